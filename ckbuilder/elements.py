@@ -1,0 +1,42 @@
+"""The element types that arrays can hold."""
+
+from enum import Enum
+
+
+class Element(Enum):
+    """A stored type. Unlike a descriptor's `fp8`, it tells the two 8-bit floats apart.
+
+    The value is the type's name in NumPy (with `ml_dtypes`) and in PyTorch.
+    """
+
+    FP32 = "float32"
+    FP16 = "float16"
+    BF16 = "bfloat16"
+    FP8_OCP = "float8_e4m3fn"
+    FP8_FNUZ = "float8_e4m3fnuz"
+    INT8 = "int8"
+    INT32 = "int32"
+
+    @property
+    def bytes(self) -> int:
+        return _BYTES[self]
+
+    @property
+    def is_integer(self) -> bool:
+        return self in (Element.INT8, Element.INT32)
+
+    @property
+    def cpp(self) -> str:
+        """The type's name in `kernel_src/numbers.hpp`."""
+        return self.name.lower()
+
+
+_BYTES = {
+    Element.FP32: 4,
+    Element.FP16: 2,
+    Element.BF16: 2,
+    Element.FP8_OCP: 1,
+    Element.FP8_FNUZ: 1,
+    Element.INT8: 1,
+    Element.INT32: 4,
+}

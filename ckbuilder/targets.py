@@ -1,0 +1,207 @@
+"""Each architecture as data: wave size, shared memory, matrix and dot instructions."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal
+
+from ckbuilder.elements import Element
+from ckbuilder.errors import ArgumentError
+
+FP32, FP16, BF16, INT8 = Element.FP32, Element.FP16, Element.BF16, Element.INT8
+OCP, FNUZ = Element.FP8_OCP, Element.FP8_FNUZ
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """An instruction by which a wave adds a (size x k) by (k x size) product to its accumulators."""
+
+    name: str
+    """AMD's builtin without its prefix, or the shape and types of NVIDIA's `mma.sync`, two of which make a square."""
+    lanes: Literal["Cdna", "Rdna3", "Rdna4", "MmaSync"]
+    """The lane layout, as `kernel_src/lanes.hpp` names it."""
+    element: Element
+    size: int
+    k: int
+    word: str = "int"
+    """The C++ type of which AMD's builtin takes one, or a vector, for each operand."""
+    tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    """What kernels are compiled for."""
+
+    arch: str
+    """The architecture without feature suffixes, such as `gfx942` or `sm_90`."""
+    wave: int
+    shared_bytes: int
+    """The most that one block can use."""
+    registers: int
+    """32-bit registers for each lane of a SIMD, shared by the waves that it holds."""
+    units: int
+    """Compute units, workgroup processors or SMs of a typical chip; a real device gives its own count."""
+    matrix_flops: int
+    """Dense 16-bit FLOP a clock for each unit, or 0 with no matrix cores."""
+    memory_bytes: float
+    """Bytes of device memory a clock for each unit."""
+    matrix: tuple[MatrixInstruction, ...] = ()
+    dots: tuple[tuple[Element, str], ...] = ()
+    """Packed dot products, as `kernel_src/dot.hpp` names them."""
+    fp8: Element = OCP
+    dies: int = 1
+    """Dies with an L2 cache each, to which blocks are dealt in turn."""
+    buffer_flags: int = 0
+    """The last word of an AMD buffer descriptor."""
+    features: str = ""
+    """Suffixes as the runtime reports them, such as `:sramecc+:xnack-`."""
+    on_host: bool = False
+    """Whether the CPU runs the kernels, with a model of `arch`."""
+
+    @property
+    def is_amd(self) -> bool:
+        """Whether the instruction set, real or modelled, is AMD's."""
+        return self.arch.startswith("gfx")
+
+    @property
+    def backend(self) -> Literal["hip", "cuda", "host"]:
+        return "host" if self.on_host else "hip" if self.is_amd else "cuda"
+
+    @property
+    def name(self) -> str:
+        """The text that `parse_target` turns into this target."""
+        if self.on_host:
+            return f"host:{self.arch}" if self.is_amd else "host"
+        return self.arch + self.features
+
+    @property
+    def compiler_arch(self) -> str:
+        """What the GPU compiler is asked for. `wgmma` needs the suffix."""
+        return "sm_90a" if self.arch == "sm_90" else self.arch + self.features
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability times ten; 0 elsewhere."""
+        return int(self.arch[3:]) if self.backend == "cuda" else 0
+
+
+def _mfma(element: Element, suffix: str, k: int, word: str, tf32: bool = False) -> tuple[MatrixInstruction, ...]:
+    """The 16-row instruction with this k, and the 32-row one with half of it."""
+    sums = "i32" if element.is_integer else "f32"
+    return tuple(
+        MatrixInstruction(f"mfma_{sums}_{size}x{size}x{depth}{suffix}", "Cdna", element, size, depth, word, tf32)
+        for size, depth in ((16, k), (32, k // 2))
+    )
+
+
+def _wmma(lanes: Literal["Rdna3", "Rdna4"], suffix: str) -> tuple[MatrixInstruction, ...]:
+    return (
+        MatrixInstruction(f"wmma_f32_16x16x16_f16_w32{suffix}", lanes, FP16, 16, 16, "_Float16"),
+        MatrixInstruction(f"wmma_f32_16x16x16_bf16_w32{suffix}", lanes, BF16, 16, 16, "short"),
+        MatrixInstruction(f"wmma_i32_16x16x16_iu8_w32{suffix}", lanes, INT8, 16, 16),
+    )
+
+
+_MFMA_FP32 = _mfma(FP32, "f32", 4, "float")
+_MFMA_FP16 = _mfma(FP16, "f16", 16, "_Float16")
+_MFMA_BF16 = _mfma(BF16, "bf16_1k", 16, "short")
+_MFMA_INT8 = _mfma(INT8, "i8", 16, "int")
+_CDNA1 = _MFMA_FP32 + _MFMA_FP16 + _mfma(BF16, "bf16", 8, "short") + _MFMA_INT8
+_CDNA2 = _MFMA_FP32 + _MFMA_FP16 + _MFMA_BF16 + _MFMA_INT8
+_CDNA3 = (
+    _MFMA_FP32
+    + _mfma(FP32, "_xf32", 8, "float", tf32=True)
+    + _MFMA_FP16
+    + _MFMA_BF16
+    + _mfma(INT8, "_i8", 32, "long")
+    + _mfma(FNUZ, "_fp8_fp8", 32, "long")
+)
+_CDNA4 = (
+    _MFMA_FP32
+    + _mfma(FP16, "_f16", 32, "_Float16")
+    + _mfma(BF16, "_bf16", 32, "__bf16")
+    + _mfma(INT8, "_i8", 64, "int")
+    + _mfma(OCP, "_fp8_fp8", 32, "long")
+)
+_RDNA3 = _wmma("Rdna3", "")
+_RDNA4 = (*_wmma("Rdna4", "_gfx12"), MatrixInstruction("wmma_f32_16x16x16_fp8_fp8_w32_gfx12", "Rdna4", OCP, 16, 16))
+_AMPERE = (
+    MatrixInstruction("m16n8k16.row.col.f32.f16.f16.f32", "MmaSync", FP16, 16, 16),
+    MatrixInstruction("m16n8k16.row.col.f32.bf16.bf16.f32", "MmaSync", BF16, 16, 16),
+    MatrixInstruction("m16n8k32.row.col.s32.s8.s8.s32", "MmaSync", INT8, 16, 32),
+    MatrixInstruction("m16n8k8.row.col.f32.tf32.tf32.f32", "MmaSync", FP32, 16, 8, tf32=True),
+)
+_ADA = (*_AMPERE, MatrixInstruction("m16n8k32.row.col.f32.e4m3.e4m3.f32", "MmaSync", OCP, 16, 32))
+
+_GCN_DOTS = ((FP16, "Fdot2"), (INT8, "Sdot4"))
+_RDNA_DOTS = ((FP16, "Fdot2"), (BF16, "Fdot2Bf16"), (INT8, "Sudot4"))
+_KIB = 1024
+
+_GFX9 = Target("gfx906", 64, 64 * _KIB, 256, 60, 0, 9.5, dots=_GCN_DOTS, buffer_flags=0x00020000)
+_GFX90A = replace(_GFX9, registers=512, units=104, matrix_flops=1024, memory_bytes=9.0, matrix=_CDNA2)
+_GFX942 = replace(_GFX90A, units=304, matrix_flops=2048, memory_bytes=8.0, matrix=_CDNA3, fp8=FNUZ, dies=8)
+_GFX11 = Target("gfx1100", 32, 64 * _KIB, 1536, 48, 1024, 8.0, _RDNA3, _RDNA_DOTS, buffer_flags=0x31004000)
+_SM80 = Target("sm_80", 32, 163 * _KIB, 512, 108, 2048, 12.0, _AMPERE, ((INT8, "Dp4a"),))
+_SM89 = replace(_SM80, shared_bytes=99 * _KIB, units=128, matrix_flops=512, memory_bytes=3.0, matrix=_ADA)
+_SM90 = replace(_SM80, shared_bytes=227 * _KIB, units=132, matrix_flops=4096, memory_bytes=13.0, matrix=_ADA)
+
+# The first pattern that matches the whole name wins.
+_ARCHITECTURES = {
+    "gfx906": _GFX9,
+    "gfx908": replace(_GFX9, units=120, matrix_flops=1024, memory_bytes=7.0, matrix=_CDNA1),
+    "gfx90a": _GFX90A,
+    "gfx942": _GFX942,
+    "gfx950": replace(
+        _GFX942,
+        shared_bytes=160 * _KIB,
+        units=256,
+        matrix_flops=4096,
+        memory_bytes=13.0,
+        matrix=_CDNA4,
+        dots=(*_GCN_DOTS, (BF16, "Fdot2Bf16")),
+        fp8=OCP,
+    ),
+    "gfx103[0-6]": Target("gfx1030", 32, 64 * _KIB, 1024, 40, 0, 6.0, dots=_GCN_DOTS, buffer_flags=0x31014000),
+    "gfx110[01]|gfx1151": _GFX11,
+    "gfx110[23]|gfx115[023]": replace(_GFX11, registers=1024, units=16),
+    "gfx120[01]": replace(_GFX11, units=32, matrix_flops=2048, matrix=_RDNA4),
+    "sm_8[07]": _SM80,
+    "sm_8[68]": replace(_SM89, units=82, matrix=_AMPERE),
+    "sm_89|sm_12[01]": _SM89,
+    "sm_90|sm_10[03]|sm_110": _SM90,
+}
+_KNOWN = (
+    "gfx906, gfx908, gfx90a, gfx942, gfx950, gfx1030 to gfx1036, gfx1100 to gfx1103, gfx1150 to gfx1153, gfx1200, "
+    "gfx1201, sm_80 to sm_121, host, and host:<an AMD architecture>"
+)
+
+# The plain host models NVIDIA's lanes and asynchronous copies, and adds the true fp32 product that they lack.
+HOST = replace(_SM80, on_host=True, matrix=(*_ADA, MatrixInstruction("fp32", "MmaSync", FP32, 16, 8)))
+
+
+@lru_cache(maxsize=256)
+def _parse(text: str) -> Target:
+    name = text.strip().lower()
+    if name == "host":
+        return HOST
+    on_host = name.startswith("host:")
+    arch, *features = name.removeprefix("host:").split(":")
+    arch = "sm_90" if arch == "sm_90a" else arch
+    row = next((row for pattern, row in _ARCHITECTURES.items() if re.fullmatch(pattern, arch)), None)
+    if row is None or (on_host and not row.is_amd):
+        raise ArgumentError(f"target: expected one of {_KNOWN}; got {text[:80]!r}")
+    # hiprtc crashes on a feature that the architecture lacks, so none may reach it.
+    allowed = ("sramecc", "xnack") if arch.startswith("gfx9") else ()
+    named = [feature[:-1] for feature in features]
+    if len(set(named)) < len(named) or any(f[:-1] not in allowed or f[-1] not in "+-" for f in features):
+        takes = "the features :sramecc and :xnack, once each and followed by + or -" if allowed else "no features"
+        raise ArgumentError(f"target: {arch} takes {takes}; got {text[:80]!r}")
+    suffix = "" if on_host else "".join(f":{feature}" for feature in sorted(features))
+    return replace(row, arch=arch, features=suffix, on_host=on_host)
+
+
+def parse_target(text: str) -> Target:
+    """The target named `gfx942`, `gfx90a:xnack-`, `sm_90`, `host`, `host:gfx1100` and so on."""
+    if not isinstance(text, str):
+        raise ArgumentError(f"target: expected a name such as 'gfx942', 'sm_90' or 'host'; got {type(text).__name__}")
+    return _parse(text)
