@@ -1,0 +1,262 @@
+"""The descriptors: what is to be computed, and optionally how."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator, model_validator
+
+from ckbuilder.limits import MAX_ELEMENTS, MAX_GROUPS
+from ckbuilder.problem.enums import DataType, Direction, Gemm, Layout, weight_layouts
+from ckbuilder.problem.expression import parse_expression
+from ckbuilder.problem.fields import AnyCase, Model, Natural, Positive, per_axis, plain
+from ckbuilder.problem.spelling import quote, squash, suggest
+
+_Op = BeforeValidator(lambda op: _op_name(op))
+
+
+class Implementation(Model):
+    """How to compute a problem. Each value that is given changes the kernel or is refused."""
+
+    family: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    tile: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(plain)] | None = None
+    tf32: bool = False
+    pipeline: Annotated[Literal["v1", "v2", "v3", "v4", "v5"], AnyCase] | None = None
+    scheduler: Annotated[Literal["intrawave", "interwave"], AnyCase] | None = None
+    split_k: Positive | None = None
+    merged_groups: Positive | None = None
+    algorithm: Annotated[Literal["implicit", "explicit"], AnyCase] | None = None
+
+
+class _Typed(Model):
+    dtype: Annotated[DataType, BeforeValidator(DataType)]
+    out_dtype: Annotated[DataType, BeforeValidator(DataType)] | None = None
+
+    @field_validator("dtype")
+    @classmethod
+    def _operand_type(cls, dtype: DataType) -> DataType:
+        if dtype is DataType.INT32:
+            raise ValueError("expected one of fp32, fp16, bf16, fp8, int8; int32 can only be an out_dtype")
+        return dtype
+
+    @property
+    def result_dtype(self) -> DataType:
+        """`out_dtype`, or its default."""
+        return self.out_dtype or {DataType.INT8: DataType.INT32, DataType.FP8: DataType.BF16}.get(
+            self.dtype, self.dtype
+        )
+
+
+class _Product(_Typed):
+    """What convolution and grouped GEMM share."""
+
+    gemm: Annotated[Gemm, BeforeValidator(Gemm)] = Gemm.AUTO
+    epilogue: str | None = None
+    a_op: str | None = None
+    b_op: str | None = None
+    implementation: Implementation | None = None
+
+    @field_validator("epilogue", "a_op", "b_op")
+    @classmethod
+    def _expression(cls, text: str | None, info: ValidationInfo) -> str | None:
+        if text is not None:
+            parse_expression(text, {"a_op": "a", "b_op": "b"}.get(str(info.field_name), "acc"))
+        return text
+
+
+class _Window(_Typed):
+    """A filter that slides over an image: what convolution and the two rearrangements share."""
+
+    layout: Annotated[Layout, BeforeValidator(Layout)]
+    batch: Natural | None = None
+    groups: Positive | None = None
+    input_size: tuple[Positive, ...] | None = None
+    filter_size: tuple[Positive, ...] | None = None
+    # These defaults are scalars until the layout gives the rank.
+    stride: tuple[Positive, ...] = Field(default=1, validate_default=True)  # type: ignore[assignment]
+    dilation: tuple[Positive, ...] = Field(default=1, validate_default=True)  # type: ignore[assignment]
+    padding: tuple[tuple[Natural, Natural], ...] | Literal["same"] = Field(default=0, validate_default=True)  # type: ignore[assignment]
+
+    @field_validator(
+        "input_size",
+        "filter_size",
+        "stride",
+        "dilation",
+        mode="before",
+        json_schema_input_type=Positive | list[Positive] | None,
+    )
+    @classmethod
+    def _each_axis(cls, value: object, info: ValidationInfo) -> object:
+        if "layout" not in info.data:
+            return ()  # The layout's own error says it all.
+        return None if value is None else per_axis(value, info.data["layout"].rank)
+
+    @field_validator(
+        "padding",
+        mode="wrap",
+        json_schema_input_type=Natural | list[Natural | tuple[Natural, Natural]] | Literal["same", "valid"],
+    )
+    @classmethod
+    def _padding(cls, given: object, validate: Any, info: ValidationInfo) -> Any:
+        if "layout" not in info.data:
+            return ()
+        rank = info.data["layout"].rank
+        value = plain(given)
+        if isinstance(value, str) and squash(value) in ("same", "valid"):
+            if squash(value) == "same":
+                return "same"
+            value = 0
+        if rank == 1 and isinstance(value, list | tuple) and len(value) == 2:
+            value = [value]
+        try:
+            return validate([per_axis(ends, 2) for ends in per_axis(value, rank)])
+        except ValueError:
+            raise ValueError(
+                f"expected 'same', 'valid', a whole number from 0 to 2**40, or for each of the layout's {rank} "
+                f"axes such a number or [before, after]; got {quote(given)}"
+            ) from None
+
+    def _check_groups(self, **totals: int | None) -> None:
+        for name, total in totals.items():
+            if total and self.groups and total % self.groups:
+                raise ValueError(f"{name} counts all groups: expected a multiple of groups={self.groups}; got {total}")
+
+    def _output_places(self) -> int:
+        """Output pixels in one image, or 1 if the sizes are open."""
+        if self.input_size is None or self.filter_size is None:
+            return 1
+        if self.padding == "same":
+            return prod(-(-size // stride) for size, stride in zip(self.input_size, self.stride, strict=True))
+        places = 1
+        for axis, letter in enumerate("DHW"[-self.layout.rank :]):
+            padded = self.input_size[axis] + sum(self.padding[axis])
+            span = (self.filter_size[axis] - 1) * self.dilation[axis] + 1
+            if span > padded:
+                raise ValueError(
+                    f"filter_size {self.filter_size[axis]} with dilation {self.dilation[axis]} spans {span} pixels "
+                    f"along {letter}, but input_size with its padding has only {padded}"
+                )
+            places *= (padded - span) // self.stride[axis] + 1
+        return places
+
+
+def _check_elements(array: str, *extents: int | None) -> None:
+    elements = prod(extent or 1 for extent in extents)
+    if elements > MAX_ELEMENTS:
+        raise ValueError(f"expected at most 2**48 elements in an array; the {array} would hold {elements}")
+
+
+class ProblemDescriptor(_Product, _Window):
+    """A convolution. In every direction the fields describe the forward one; sizes left out come from the arrays."""
+
+    op: Annotated[Literal["conv"], _Op] = "conv"
+    direction: Annotated[Direction, BeforeValidator(Direction)] = Direction.FORWARD
+    weight_layout: str | None = None
+    in_channels: Positive | None = None
+    out_channels: Positive | None = None
+
+    @field_validator("weight_layout")
+    @classmethod
+    def _weight_layout(cls, letters: str | None, info: ValidationInfo) -> str | None:
+        if letters is None or "layout" not in info.data:
+            return None
+        known = weight_layouts(info.data["layout"].rank)
+        if letters.strip().upper() not in known:
+            raise ValueError(f"expected one of {', '.join(known)} with {info.data['layout']}; got {quote(letters)}")
+        return letters.strip().upper()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self._check_groups(in_channels=self.in_channels, out_channels=self.out_channels)
+        _check_elements("input", self.batch, self.in_channels, *self.input_size or ())
+        _check_elements("output", self.batch, self.out_channels, self._output_places())
+        per_group = self.in_channels and self.groups and self.in_channels // self.groups
+        _check_elements("weight", self.out_channels, per_group, *self.filter_size or ())
+        return self
+
+
+class GroupedGemmDescriptor(_Product):
+    """Matrix products E = A B of different sizes, in one launch. `layout` has R or C for each of A, B and E."""
+
+    op: Annotated[Literal["grouped_gemm"], _Op] = "grouped_gemm"
+    layout: str
+    sizes: Annotated[tuple[tuple[Natural, Natural, Natural], ...], Field(fail_fast=True)] | None = None
+
+    @field_validator("layout")
+    @classmethod
+    def _letters(cls, text: str) -> str:
+        letters = squash(text).upper()
+        if len(letters) != 3 or set(letters) - {"R", "C"}:
+            raise ValueError(f"expected R or C for each of A, B and E, such as 'RCR'; got {quote(text)}")
+        return letters
+
+    @field_validator("sizes", mode="before")
+    @classmethod
+    def _group_count(cls, sizes: object) -> object:
+        sizes = plain(sizes)
+        if isinstance(sizes, list | tuple) and not 1 <= len(sizes) <= MAX_GROUPS:
+            raise ValueError(f"expected [M, N, K] for each of 1 to {MAX_GROUPS} groups; got {len(sizes)} groups")
+        return sizes
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for group, (m, n, k) in enumerate(self.sizes or ()):
+            if (largest := max(m * k, k * n, m * n)) > MAX_ELEMENTS:
+                _check_elements(f"largest matrix of group {group}", largest)
+        return self
+
+
+class _Rearrangement(_Window):
+    channels: Positive | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self._check_groups(channels=self.channels)
+        _check_elements("image", self.batch, self.channels, *self.input_size or ())
+        _check_elements("columns", self.batch, self.channels, self._output_places(), *self.filter_size or ())
+        return self
+
+
+class ColumnToImageDescriptor(_Rearrangement):
+    """Sums overlapping patches into an image, as PyTorch's `fold` does. `input_size` is the image's."""
+
+    op: Annotated[Literal["column_to_image"], _Op] = "column_to_image"
+
+
+class ImageToColumnDescriptor(_Rearrangement):
+    """Copies an image's patches into columns, as PyTorch's `unfold` does."""
+
+    op: Annotated[Literal["image_to_column"], _Op] = "image_to_column"
+
+
+Problem: TypeAlias = ProblemDescriptor | GroupedGemmDescriptor | ColumnToImageDescriptor | ImageToColumnDescriptor
+
+MODELS: dict[str, type[Problem]] = {
+    "conv": ProblemDescriptor,
+    "grouped_gemm": GroupedGemmDescriptor,
+    "column_to_image": ColumnToImageDescriptor,
+    "image_to_column": ImageToColumnDescriptor,
+}
+_OPS = {squash(op): op for op in MODELS} | {
+    "convolution": "conv",
+    "col2im": "column_to_image",
+    "im2col": "image_to_column",
+}
+
+
+def _op_name(op: object) -> str:
+    if not isinstance(op, str) or squash(op) not in _OPS:
+        raise ValueError(f"unknown op {quote(op)}; {suggest(op, MODELS)}")
+    return _OPS[squash(op)]
+
+
+def parse_problem(data: Mapping[str, Any]) -> Problem:
+    """The descriptor that a dict's `op` names; a convolution if it has none."""
+    op = data.get("op", "conv") if isinstance(data, Mapping) else getattr(data, "op", "conv")
+    try:
+        model = MODELS[_op_name(op)]
+    except ValueError as error:
+        raise ValidationError.from_exception_data(
+            "Problem", [{"type": "value_error", "loc": ("op",), "input": op, "ctx": {"error": error}}]
+        ) from None
+    return model.model_validate(data)
