@@ -1,0 +1,72 @@
+"""From a kernel's source to its code object, by way of the caches."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+from ckbuilder import folders
+from ckbuilder.backends import cache, cxx, hiprtc, nvrtc
+from ckbuilder.backends.code import CodeObject, Compiler, Stamp, cores, stamps
+from ckbuilder.kernel import Kernel
+from ckbuilder.targets import Target
+
+_COMPILERS: dict[str, Callable[[Target], Compiler]] = {"hip": hiprtc.find, "cuda": nvrtc.find, "host": cxx.find}
+_MOST_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One compilation. Its entry's name is a hash of all the rest."""
+
+    entry: Path
+    kernel: Kernel = field(compare=False)
+    compiler: Compiler = field(compare=False)
+    headers: Mapping[str, str] = field(compare=False)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@lru_cache(maxsize=1)
+def _read_headers(files: tuple[Stamp, ...]) -> tuple[Mapping[str, str], str]:
+    texts = {Path(path).name: Path(path).read_text(encoding="utf-8") for path, _, _ in files}
+    return texts, _digest(*(hashlib.sha256(f"{name}\0{text}".encode()).digest() for name, text in texts.items()))
+
+
+def _headers() -> tuple[Mapping[str, str], str]:
+    """Each header's text by name, and their hash. Compilers get this very text, so it always matches the key."""
+    folder = folders.KERNEL_SOURCES
+    return _read_headers(stamps(f"{folder}/{name}" for name in sorted(os.listdir(folder)) if name.endswith(".hpp")))
+
+
+@lru_cache(maxsize=256)
+def _obtain(job: _Job) -> CodeObject:
+    code = cache.read(job.entry)
+    if code is None:
+        code = job.compiler.compile(job.kernel, job.headers)
+        cache.write(job.entry, code)
+    return code
+
+
+def compile_kernel(kernel: Kernel, target: Target) -> CodeObject:
+    """Compile a kernel, unless the memory or the disk has it already. Needs no GPU."""
+    compiler = _COMPILERS[target.backend](target)
+    headers, headers_digest = _headers()
+    key = _digest(cache.FORMAT, kernel, headers_digest, compiler)
+    return _obtain(_Job(cache.entry_path(key), kernel, compiler, headers))
+
+
+def compile_kernels(kernels: Iterable[Kernel], target: Target) -> list[CodeObject]:
+    """Compile several kernels at once. The first failure is raised."""
+    kernels = list(kernels)
+    distinct = list(dict.fromkeys(kernels))
+    if len(distinct) == 1:
+        return [compile_kernel(distinct[0], target)] * len(kernels)
+    with ThreadPoolExecutor(min(cores(), _MOST_AT_ONCE)) as pool:
+        codes = dict(zip(distinct, pool.map(lambda kernel: compile_kernel(kernel, target), distinct), strict=True))
+    return [codes[kernel] for kernel in kernels]

@@ -1,0 +1,174 @@
+"""NVIDIA GPUs, through the driver. Constants and structs are those of `cuda.h`."""
+
+import ctypes
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from dataclasses import replace
+from functools import cache, cached_property, lru_cache
+from typing import Any
+
+from ckbuilder.backends.code import CodeObject
+from ckbuilder.backends.device import Function
+from ckbuilder.backends.gpu import Calls, Gpu, grid
+from ckbuilder.elements import Element
+from ckbuilder.errors import DeviceError
+from ckbuilder.kernel import Kernel, TensorMap
+from ckbuilder.targets import Target, parse_target
+
+_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_MAX_DYNAMIC_SHARED_BYTES = 8
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+_MAP_TYPES = {Element.INT32: 3, Element.FP16: 6, Element.FP32: 7, Element.BF16: 9}  # The rest are bytes, 0.
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+
+
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(_LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+def _array(kind: Any, values: Any) -> Any:
+    return (kind * len(values))(*values)
+
+
+class _CudaFunction(Function):
+    def __init__(self, kernel: Kernel, code: CodeObject, device: Gpu, handle: c_void_p) -> None:
+        super().__init__(kernel, code)
+        self._device, self._handle = device, handle
+        device.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
+        self._attributes = []
+        if kernel.cluster > 1:
+            self._attributes.append(_LaunchAttribute(_CLUSTER_DIMENSION, 0, (kernel.cluster, 1, 1)))
+        if kernel.overlaps:
+            self._attributes.append(_LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+        # A configuration is never changed once made, so threads can share it.
+        self._config = lru_cache(maxsize=64)(self._configure)
+
+    def _configure(self, blocks: int, stream: int, attribute_count: int | None = None) -> Any:
+        attributes = self._attributes[:attribute_count]
+        shape = (*grid(blocks), 1), (self.kernel.threads, 1, 1), self.kernel.shared_bytes
+        pointer = _array(_LaunchAttribute, attributes) if attributes else None
+        return byref(_LaunchConfig(*shape, stream, pointer, len(attributes)))
+
+    def launch(self, blocks: int, parameters: bytes, stream: int) -> None:
+        if blocks:
+            config = self._config(blocks, stream)
+            self._device.call("cuLaunchKernelEx", config, self._handle, byref(c_char_p(parameters)), None)
+
+    def resident_blocks(self) -> int:
+        count, kernel = c_int(), self.kernel
+        if kernel.cluster > 1:
+            config = self._configure(kernel.cluster * self._device.target.units, 0, attribute_count=1)
+            self._device.call("cuOccupancyMaxActiveClusters", byref(count), self._handle, config)
+            return count.value * kernel.cluster
+        shape = kernel.threads, c_size_t(kernel.shared_bytes)
+        self._device.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(count), self._handle, *shape)
+        return count.value * self._device.target.units
+
+
+class _CudaDevice(Gpu):
+    calls = Calls(
+        get_current="cuCtxGetCurrent",
+        set_current="cuCtxSetCurrent",
+        exchange_capture_mode="cuThreadExchangeStreamCaptureMode",
+        is_capturing="cuStreamIsCapturing",
+        load_module="cuModuleLoadData",
+        get_function="cuModuleGetFunction",
+        allocate_pinned="cuMemHostAlloc",
+        upload="cuMemcpyHtoDAsync_v2",
+    )
+
+    def _ask(self, name: str, *arguments: Any, kind: Any = c_int) -> int:
+        """The answer to a question that needs no context. Listing kernels must not cost a context's memory."""
+        answer = kind()
+        self.check(name, getattr(self.library, name)(byref(answer), *arguments))
+        return int(answer.value)
+
+    @cached_property
+    def context(self) -> int:
+        """The primary context, which PyTorch and CuPy use too."""
+        return self._ask("cuDevicePrimaryCtxRetain", self._ask("cuDeviceGet", self.index), kind=c_size_t)
+
+    @cached_property
+    def target(self) -> Target:
+        major, minor, units = (
+            self._ask("cuDeviceGetAttribute", attribute, self._ask("cuDeviceGet", self.index))
+            for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MULTIPROCESSOR_COUNT)
+        )
+        return replace(parse_target(f"sm_{major}{minor}"), units=units)
+
+    def explain(self, status: int) -> str:
+        text = c_char_p()
+        self.library.cuGetErrorString(status, byref(text))
+        return (text.value or b"unknown error").decode()
+
+    def _function(self, kernel: Kernel, code: CodeObject, handle: c_void_p) -> Function:
+        return _CudaFunction(kernel, code, self, handle)
+
+    @lru_cache(maxsize=4096)  # noqa: B019 (devices live for ever anyway)
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        space = (c_uint64 * 24)()
+        descriptor = (c_uint64 * 16).from_buffer(space, -ctypes.addressof(space) % 64)
+        if tensor_map.corners is None:
+            name, box = "cuTensorMapEncodeTiled", [_array(c_uint, tensor_map.box)]
+        else:
+            name, box = "cuTensorMapEncodeIm2col", [*(_array(c_int, c) for c in tensor_map.corners), *tensor_map.box]
+        self.call(
+            name,
+            descriptor,
+            _MAP_TYPES.get(tensor_map.element, 0),
+            len(tensor_map.extents),
+            c_void_p(address),
+            _array(c_uint64, tensor_map.extents),
+            _array(c_uint64, tensor_map.byte_strides or (0,)),
+            *box,
+            _array(c_uint, tensor_map.steps),
+            _NO_INTERLEAVE,
+            _SWIZZLES[tensor_map.swizzle],
+            _PROMOTE_128_BYTES,
+            _FILL_WITH_ZEROS,
+        )
+        # Drivers up to 13.1 set a bit that is wrong for tensors under 128 KiB; CUTLASS clears it too.
+        strides = (tensor_map.element.bytes, *tensor_map.byte_strides)
+        span = strides[0] + sum((n - 1) * stride for n, stride in zip(tensor_map.extents, strides, strict=True))
+        if span < 128 * 1024 and self._ask("cuDriverGetVersion") <= 13010:
+            descriptor[1] &= ~(1 << 21)
+        return bytes(descriptor)
+
+
+@cache
+def _driver() -> ctypes.CDLL | None:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return None if library.cuInit(0) else library
+
+
+_devices: dict[int, Gpu] = {}
+
+
+def device(index: int) -> Gpu:
+    library = _driver()
+    if library is None:
+        raise DeviceError("NVIDIA's driver (libcuda.so.1) is missing or finds no GPU: see what nvidia-smi says")
+    return _devices.get(index) or _devices.setdefault(index, _CudaDevice("cuda", index, library))
+
+
+def current() -> Gpu | None:
+    """This thread's GPU, if there is any."""
+    library = _driver()
+    if library is None:
+        return None
+    index = c_int()
+    return device(0 if library.cuCtxGetDevice(byref(index)) else index.value)

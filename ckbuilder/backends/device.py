@@ -1,0 +1,64 @@
+"""What the rest of the library sees of a processor, and of a kernel loaded on it."""
+
+from abc import ABC, abstractmethod
+
+from ckbuilder.backends.code import CodeObject
+from ckbuilder.backends.compilation import compile_kernel
+from ckbuilder.errors import ArgumentError, DeviceError
+from ckbuilder.kernel import Kernel, TensorMap
+from ckbuilder.targets import Target
+
+
+class Function(ABC):
+    """A loaded kernel. It stays usable for as long as it is referred to."""
+
+    def __init__(self, kernel: Kernel, code: CodeObject) -> None:
+        self.kernel = kernel
+        self.code = code
+
+    @abstractmethod
+    def launch(self, blocks: int, parameters: bytes, stream: int) -> None:
+        """Run this many blocks on the kernel's one struct. Safe from any thread, whichever device is current."""
+
+    def resident_blocks(self) -> int:
+        """How many blocks the device holds at once, in whole clusters."""
+        raise DeviceError("only NVIDIA GPUs have clusters")
+
+
+class Device(ABC):
+    """The CPU or one GPU. There is one object for each, so they compare and hash by identity."""
+
+    def __init__(self, kind: str, index: int) -> None:
+        self.kind = kind
+        """The back end: `host`, `cuda` or `hip`."""
+        self.index = index
+        self.is_host = kind == "host"
+
+    def __repr__(self) -> str:
+        return "cpu" if self.is_host else f"{self.kind}:{self.index}"
+
+    @property
+    @abstractmethod
+    def target(self) -> Target:
+        """The device's own architecture and number of units."""
+
+    def load(self, kernel: Kernel, target: Target) -> Function:
+        """Compile a kernel, through the caches, and make it ready to launch here."""
+        if target.backend != self.kind:
+            raise ArgumentError(f"target: arrays on {self} need one like {self.target.name}; got {target.name}")
+        return self._load(kernel, compile_kernel(kernel, target))
+
+    @abstractmethod
+    def _load(self, kernel: Kernel, code: CodeObject) -> Function: ...
+
+    @abstractmethod
+    def upload(self, address: int, data: bytes, stream: int) -> None:
+        """Copy bytes to the device, in the stream's order. A captured copy stays valid for every replay."""
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether work on this stream is being recorded into a graph."""
+        return False
+
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        """The 128 bytes of a TMA descriptor."""
+        raise DeviceError(f"only NVIDIA GPUs have tensor maps; got {self}")

@@ -1,0 +1,122 @@
+"""What CUDA's driver and HIP's runtime have in common.
+
+Both are called through ctypes, whichever library owns the arrays. No argument types are declared, which is faster:
+a Python int goes as a C int, so every handle, address and size must be wrapped in its C type.
+"""
+
+import ctypes
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_int, c_size_t, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+from ckbuilder.backends.code import CodeObject
+from ckbuilder.backends.device import Device, Function
+from ckbuilder.errors import DeviceError
+from ckbuilder.kernel import GRID_ROW, Kernel
+
+_RELAXED_CAPTURE = 2
+_PORTABLE_MEMORY = 1
+
+
+@dataclass(frozen=True)
+class Calls:
+    """A vendor's names for the calls that take the same arguments on both."""
+
+    get_current: str
+    set_current: str
+    exchange_capture_mode: str
+    is_capturing: str
+    load_module: str
+    get_function: str
+    allocate_pinned: str
+    upload: str
+
+
+def grid(blocks: int) -> tuple[int, int]:
+    return min(blocks, GRID_ROW), -(-blocks // GRID_ROW)
+
+
+class Gpu(Device):
+    calls: Calls
+
+    def __init__(self, kind: str, index: int, library: ctypes.CDLL) -> None:
+        super().__init__(kind, index)
+        self.library = library
+        self._get_current = getattr(library, self.calls.get_current)
+        # Modules and captured uploads are never freed. A graph may refer to them for ever, and waiting for running
+        # launches means synchronising the device, which would ruin a capture in another thread.
+        self._functions: dict[tuple[Kernel, CodeObject], Function] = {}
+        self._pinned: dict[bytes, c_void_p] = {}
+
+    @property
+    @abstractmethod
+    def context(self) -> int:
+        """What `get_current` gives while this device is current."""
+
+    @abstractmethod
+    def explain(self, status: int) -> str: ...
+
+    @abstractmethod
+    def _function(self, kernel: Kernel, code: CodeObject, handle: c_void_p) -> Function: ...
+
+    def call(self, name: str, *arguments: Any) -> None:
+        """Call the runtime with this device current, and put back the thread's own."""
+        previous = c_size_t()
+        self._get_current(byref(previous))
+        switch = previous.value != self.context
+        if switch:
+            self.check(self.calls.set_current, getattr(self.library, self.calls.set_current)(c_size_t(self.context)))
+        try:
+            status = getattr(self.library, name)(*arguments)
+        finally:
+            if switch:
+                getattr(self.library, self.calls.set_current)(previous)
+        if status:
+            self.check(name, status)
+
+    def check(self, name: str, status: int) -> None:
+        if status:
+            raise DeviceError(f"{name} failed on {self}: {self.explain(status)} ({status})")
+
+    @contextmanager
+    def _beside_capture(self) -> Iterator[None]:
+        """Allows calls that would otherwise invalidate a capture in progress."""
+        mode = c_int(_RELAXED_CAPTURE)
+        self.call(self.calls.exchange_capture_mode, byref(mode))
+        try:
+            yield
+        finally:
+            self.call(self.calls.exchange_capture_mode, byref(mode))
+
+    def _load(self, kernel: Kernel, code: CodeObject) -> Function:
+        function = self._functions.get((kernel, code))
+        if function is None:
+            module, handle = c_void_p(), c_void_p()
+            with self._beside_capture():
+                self.call(self.calls.load_module, byref(module), code.binary)
+                self.call(self.calls.get_function, byref(handle), module, kernel.entry.encode())
+                function = self._functions.setdefault((kernel, code), self._function(kernel, code, handle))
+        return function
+
+    def is_capturing(self, stream: int) -> bool:
+        status = c_int()
+        self.call(self.calls.is_capturing, c_void_p(stream), byref(status))
+        return status.value != 0
+
+    def _pin(self, data: bytes) -> c_void_p:
+        if data not in self._pinned:
+            pinned = c_void_p()
+            with self._beside_capture():
+                self.call(self.calls.allocate_pinned, byref(pinned), c_size_t(len(data)), _PORTABLE_MEMORY)
+            ctypes.memmove(pinned, data, len(data))
+            self._pinned[data] = pinned
+        return self._pinned[data]
+
+    def upload(self, address: int, data: bytes, stream: int) -> None:
+        if data:
+            # The runtime has read pageable memory by the time that it returns; a graph reads at each replay.
+            source = self._pin(data) if self.is_capturing(stream) else data
+            self.call(self.calls.upload, c_void_p(address), source, c_size_t(len(data)), c_void_p(stream))

@@ -1,0 +1,92 @@
+"""AMD GPUs, through the HIP runtime that PyTorch or CuPy has loaded."""
+
+import ctypes
+import struct
+from ctypes import byref, c_char_p, c_int, c_void_p
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+
+from ckbuilder.backends.code import CodeObject
+from ckbuilder.backends.device import Function
+from ckbuilder.backends.gpu import Calls, Gpu, grid
+from ckbuilder.errors import DeviceError
+from ckbuilder.kernel import Kernel
+from ckbuilder.targets import Target, parse_target
+
+# multiProcessorCount and gcnArchName in hipDeviceProp_tR0600, whose layout is fixed since ROCm 6.0.
+_PROPERTIES = struct.Struct("<388xi768x256s56x")
+
+
+class _HipFunction(Function):
+    def __init__(self, kernel: Kernel, code: CodeObject, device: Gpu, handle: c_void_p) -> None:
+        super().__init__(kernel, code)
+        self._device, self._handle = device, handle
+
+    def launch(self, blocks: int, parameters: bytes, stream: int) -> None:
+        if blocks:
+            x, y = grid(blocks)
+            threads, arguments = self.kernel.threads, byref(c_char_p(parameters))
+            # LDS is static in the code object, so none is asked for.
+            self._device.call(
+                "hipModuleLaunchKernel", self._handle, x, y, 1, threads, 1, 1, 0, c_void_p(stream), arguments, None
+            )
+
+
+class _HipDevice(Gpu):
+    # The current device is an int where CUDA has a pointer. Both travel as the low bytes of a size_t.
+    calls = Calls(
+        get_current="hipGetDevice",
+        set_current="hipSetDevice",
+        exchange_capture_mode="hipThreadExchangeStreamCaptureMode",
+        is_capturing="hipStreamIsCapturing",
+        load_module="hipModuleLoadData",
+        get_function="hipModuleGetFunction",
+        allocate_pinned="hipHostMalloc",
+        upload="hipMemcpyHtoDAsync",
+    )
+
+    @cached_property
+    def context(self) -> int:
+        return self.index
+
+    @cached_property
+    def target(self) -> Target:
+        properties = ctypes.create_string_buffer(_PROPERTIES.size)
+        self.call("hipGetDevicePropertiesR0600", properties, self.index)
+        units, name = _PROPERTIES.unpack(properties.raw)
+        return replace(parse_target(name.partition(b"\0")[0].decode()), units=units)
+
+    def explain(self, status: int) -> str:
+        self.library.hipGetLastError()  # Or the arrays' library would report it as its own.
+        self.library.hipGetErrorString.restype = c_char_p
+        return str(self.library.hipGetErrorString(status).decode())
+
+    def _function(self, kernel: Kernel, code: CodeObject, handle: c_void_p) -> Function:
+        return _HipFunction(kernel, code, self, handle)
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    """The copy that is already in the process: another would know none of its streams."""
+    mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text(errors="replace").splitlines())
+    paths = sorted({path for path in mapped if path.rpartition("/")[2].startswith("libamdhip64.so")})
+    if len(paths) != 1:
+        raise DeviceError(
+            f"expected one HIP runtime (libamdhip64.so) in this process; got {paths}. "
+            "If PyTorch and CuPy each bring one, import torch first"
+        )
+    return ctypes.CDLL(paths[0])
+
+
+_devices: dict[int, Gpu] = {}
+
+
+def device(index: int) -> Gpu:
+    return _devices.get(index) or _devices.setdefault(index, _HipDevice("hip", index, _runtime()))
+
+
+def current() -> Gpu | None:
+    """This thread's GPU, if there is any."""
+    index = c_int()
+    return None if _runtime().hipGetDevice(byref(index)) else device(index.value)

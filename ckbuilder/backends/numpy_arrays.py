@@ -1,0 +1,109 @@
+"""NumPy's arrays, and CuPy's, which describe themselves in the same way."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ckbuilder.backends import cuda, hip
+from ckbuilder.backends.device import Device
+from ckbuilder.backends.host import CPU
+from ckbuilder.backends.library import Library, Memory
+from ckbuilder.elements import Element
+from ckbuilder.errors import ArgumentError
+
+
+def _dtype(element: Element) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, element.value, element.value))
+
+
+def _memory(array: Any, name: str, device: Device, writable: bool) -> Memory:
+    dtype = array.dtype
+    if dtype.hasobject:
+        raise ArgumentError(f"{name}: expected an array of numbers; got one of Python objects")
+    if not dtype.isnative:
+        raise ArgumentError(f"{name}: expected this machine's byte order; got byte-swapped {dtype.name}. Use astype")
+    return Memory(array.shape, array.strides, dtype.name, dtype.itemsize, device, writable)
+
+
+class NumPy(Library):
+    name = "NumPy"
+
+    def address(self, array: Any) -> int:
+        address: int = array.ctypes.data
+        return address
+
+    def inspect(self, array: Any) -> tuple[int, Hashable]:
+        address = array.ctypes.data
+        return address, (array.shape, array.strides, array.dtype, array.flags.writeable, address & 3, array.__class__)
+
+    def _memory(self, array: Any, name: str) -> Memory:
+        if hasattr(array, "mask"):
+            raise ArgumentError(f"{name}: expected a plain array; got a masked one. Pass its .filled(0)")
+        return _memory(array, name, CPU, array.flags.writeable)
+
+    def _allocator(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], element: Element, device: Device
+    ) -> Callable[[], Any]:
+        dtype, byte_strides = _dtype(element), tuple(stride * element.bytes for stride in strides)
+        return lambda: np.ndarray(shape, dtype, strides=byte_strides)
+
+
+class CuPy(Library):
+    """Only allocation and views are used: CuPy's own kernels would need a whole toolkit."""
+
+    name = "CuPy"
+
+    def __init__(self) -> None:
+        self._cupy = import_module("cupy")
+        self._device = hip.device if self._cupy.cuda.runtime.is_hip else cuda.device
+
+    def address(self, array: Any) -> int:
+        address: int = array.data.ptr
+        return address
+
+    def inspect(self, array: Any) -> tuple[int, Hashable]:
+        data = array.data
+        address = data.ptr
+        return address, (array.shape, array.strides, array.dtype, data.device_id, address & 3)
+
+    def _memory(self, array: Any, name: str) -> Memory:
+        return _memory(array, name, self._device(array.data.device_id), True)
+
+    def _allocator(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], element: Element, device: Device
+    ) -> Callable[[], Any]:
+        cupy, index, dtype = self._cupy, device.index, _dtype(element)
+        order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+        axes = None if order == sorted(order) else tuple(order.index(axis) for axis in range(len(shape)))
+        is_fp8 = element in (Element.FP8_OCP, Element.FP8_FNUZ)  # CuPy can view these, but not allocate them.
+        stored = partial(cupy.ndarray, tuple(shape[axis] for axis in order), np.uint8 if is_fp8 else dtype)
+        current_index = cupy.cuda.runtime.getDevice
+
+        def empty() -> Any:
+            if current_index() == index:
+                array = stored()
+            else:
+                with cupy.cuda.Device(index):
+                    array = stored()
+            if axes:
+                array = array.transpose(axes)
+            return array.view(dtype) if is_fp8 else array
+
+        return empty
+
+    def current_stream(self, device: Device) -> Callable[[], int]:
+        get, index = self._cupy.cuda.get_current_stream, device.index
+        return lambda: get(index).ptr
+
+    @contextmanager
+    def on_stream(self, stream: int, device: Device) -> Iterator[None]:
+        streams = self._cupy.cuda.Stream
+        foreign = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
+        with self._cupy.cuda.Device(device.index), streams.from_external(foreign) if stream else streams.null:
+            yield

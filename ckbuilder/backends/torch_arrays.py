@@ -1,0 +1,80 @@
+"""PyTorch's tensors, on the CPU, CUDA or ROCm."""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from ckbuilder.backends import cuda, hip
+from ckbuilder.backends.device import Device
+from ckbuilder.backends.host import CPU
+from ckbuilder.backends.library import Library, Memory
+from ckbuilder.elements import Element
+from ckbuilder.errors import ArgumentError
+
+
+class PyTorch(Library):
+    """The two private calls are those of the code that `torch.compile` writes; public ones cost microseconds more."""
+
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self._torch = import_module("torch")
+        self._gpu = hip.device if self._torch.version.hip else cuda.device
+
+    def address(self, array: Any) -> int:
+        address: int = array.data_ptr()
+        return address
+
+    def inspect(self, array: Any) -> tuple[int, Hashable]:
+        try:
+            address = array.data_ptr()
+            # Tensors that only pose as having memory have the address 0.
+            place = address & 3 if address else None
+            return address, (array.shape, array.stride(), array.dtype, array.device, array.is_neg(), place)
+        except RuntimeError:
+            return 0, None  # `describe` says why.
+
+    def _memory(self, array: Any, name: str) -> Memory:
+        if array.is_nested or array.layout != self._torch.strided:
+            kind = "a nested one" if array.is_nested else array.layout
+            raise ArgumentError(f"{name}: expected a dense tensor; got {kind}")
+        if not (array.is_cpu or array.is_cuda):
+            raise ArgumentError(f"{name}: expected a tensor on the CPU or a GPU; got one on {array.device}")
+        if array.is_neg():
+            raise ArgumentError(f"{name}: expected stored values; got a lazily negated view. Pass its .resolve_neg()")
+        address, key = self.inspect(array)
+        if key is None or (array.numel() and not address):
+            raise ArgumentError(f"{name}: expected a tensor in memory; got a {type(array).__name__} with no storage")
+        size, device = array.element_size(), CPU if array.is_cpu else self._gpu(array.device.index)
+        byte_strides = tuple(stride * size for stride in array.stride())
+        return Memory(tuple(array.shape), byte_strides, str(array.dtype).removeprefix("torch."), size, device, True)
+
+    def _allocator(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], element: Element, device: Device
+    ) -> Callable[[], Any]:
+        torch = self._torch
+        dtype = getattr(torch, element.value)
+        if not device.is_host and torch.cuda.device_count() == 1:  # It allocates on the current device.
+            return partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)
+        where = torch.device("cpu") if device.is_host else torch.device("cuda", device.index)
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=where)
+
+    def current_stream(self, device: Device) -> Callable[[], int]:
+        if device.is_host:
+            return super().current_stream(device)
+        return partial(self._torch._C._cuda_getCurrentRawStream, device.index)
+
+    def on_stream(self, stream: int, device: Device) -> AbstractContextManager[Any]:
+        if device.is_host:
+            return super().on_stream(stream, device)
+        gpu = self._torch.cuda
+        context: AbstractContextManager[Any] = gpu.stream(
+            gpu.ExternalStream(stream, device.index) if stream else gpu.default_stream(device.index)
+        )
+        return context
+
+    def mark_written(self, array: Any) -> None:
+        """So that autograd notices if it had saved the old values."""
+        self._torch.autograd.graph.increment_version(array)
