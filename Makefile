@@ -1,0 +1,63 @@
+# `make demo` and `make test` install all that they need under .venv/ and .tools/.
+
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+PYTEST_FLAGS ?=
+
+BIN := .venv/bin
+INSTALL := install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-full lint tools clean
+
+demo: .venv/.minimal
+	$(BIN)/python examples/forward.py
+	$(BIN)/python examples/grouped_gemm.py
+	$(BIN)/python examples/column_to_image.py
+
+test: lint
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
+
+test-full: override PYTEST_FLAGS += --full
+test-full: test
+
+lint: tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+tools:
+	@$(MAKE) --no-print-directory --jobs 2 .venv/.test .tools/.compilers .tools/cupy-rocm/.installed
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.minimal: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip $(INSTALL) --editable .
+	@touch $@
+
+.venv/.test: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip $(INSTALL) --no-compile --editable '.[test]' '$(TORCH)'
+	@touch $@ .venv/.minimal
+
+# hiprtc, unless ROCm is installed; and a current clang, for architectures that hiprtc does not know yet.
+.tools/.compilers:
+ifeq ($(CONDA),)
+	@echo "Found no micromamba, mamba or conda: tests that need hiprtc or a current clang may be skipped."
+else
+ifeq ($(wildcard $(or $(ROCM_PATH),/opt/rocm)/lib/libhiprtc.so*),)
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.tools/rocm --channel conda-forge hip-runtime-amd
+endif
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.tools/clang --channel conda-forge 'clang>=21' lld llvm-tools
+	@touch $@
+endif
+
+# CuPy's ROCm and CUDA wheels both install `cupy`, so the tests' ROCm one has an environment of its own.
+# It waits for the other install, since both write ckbuilder.egg-info.
+.tools/cupy-rocm/.installed: pyproject.toml | .venv/.test
+	$(PYTHON) -m venv --without-pip .tools/cupy-rocm
+	$(BIN)/pip --python .tools/cupy-rocm/bin/python $(INSTALL) --no-compile --editable '.[rocm]' cupy-rocm-7-0
+	@touch $@
+
+clean:
+	rm -rf .venv .tools build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -1,0 +1,116 @@
+"""The calls to NVIDIA's driver, as a mock of it sees them."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from backends import tiny
+
+PRELUDE = """
+import ctypes, threading
+from backends import tiny
+from ckbuilder.backends import cuda, current_device
+from ckbuilder.elements import Element
+from ckbuilder.errors import DeviceError
+from ckbuilder.kernel import GRID_ROW, TensorMap
+
+gpu = current_device()
+"""
+
+
+@pytest.fixture(scope="module")
+def calls(needs, tmp_path_factory):
+    """Runs a script over the mock, and gives the lines that either of them printed."""
+    needs("nvrtc")
+    folders = [*(Path(root, "nvidia/cu13/include") for root in sys.path), Path("/usr/local/cuda/include")]
+    folder = tmp_path_factory.mktemp("driver")
+    source = Path(__file__).with_name("mock_cuda.cpp")
+    includes = [f"-I{include}" for include in folders]
+    subprocess.run([needs("c++"), "-shared", "-fPIC", *includes, source, "-o", folder / "libcuda.so.1"], check=True)
+
+    def run(script, **environment):
+        code = PRELUDE + textwrap.dedent(script)
+        return tiny.python(code, LD_LIBRARY_PATH=folder, PYTHONUNBUFFERED=1, **environment).split("\n")
+
+    return run
+
+
+def test_a_driver_with_no_gpu_means_the_host(calls):
+    assert calls("print(gpu, gpu.target.name)", MOCK_NO_GPU=1) == ["cpu host"]
+
+
+def test_launches(calls):
+    assert calls("""
+        print(gpu, gpu.target.name, gpu.target.units, gpu is cuda.device(0))
+        plain = gpu.load(tiny.kernel(), gpu.target)
+        assert gpu.load(tiny.kernel(), gpu.target) is plain
+        for blocks in (0, 5, GRID_ROW, 2 * GRID_ROW + 1):
+            plain.launch(blocks, tiny.pack(1 << 40, 7), 0)
+        hopper = gpu.load(tiny.kernel(shared_bytes=200_000, cluster=2, overlaps=True), gpu.target)
+        hopper.launch(6, tiny.pack(8, 9), 0xAB00000000)
+        print(hopper.resident_blocks(), plain.resident_blocks())
+        try:
+            gpu.load(tiny.kernel(shared_bytes=300_000), gpu.target)
+        except DeviceError as error:
+            print(error)
+        plain.launch(1, tiny.pack(0), 0)
+    """) == [
+        "cuda:0 sm_90 114 True",
+        "load",
+        f"launch grid=5,1,1 block=64,1,1 shared=0 stream=0 parameters={1 << 40},7",
+        f"launch grid=1048576,1,1 block=64,1,1 shared=0 stream=0 parameters={1 << 40},7",
+        f"launch grid=1048576,3,1 block=64,1,1 shared=0 stream=0 parameters={1 << 40},7",
+        "load",
+        "launch grid=6,1,1 block=64,1,1 shared=200000 stream=ab00000000 parameters=8,9 cluster=2,1,1 overlaps=1",
+        f"110 {32 * 114}",
+        "load",
+        "cuFuncSetAttribute failed on cuda:0: invalid argument (1)",
+        "launch grid=1,1,1 block=64,1,1 shared=0 stream=0 parameters=0,1",
+    ]
+
+
+def test_a_device_that_is_not_current_and_a_thread_with_no_context(calls):
+    launch = "launch grid=1,1,1 block=64,1,1 shared=0 stream=0 parameters=0,1"
+    assert calls("""
+        gpu.library.cuCtxSetCurrent(ctypes.c_size_t(cuda.device(1).context))
+        function = gpu.load(tiny.kernel(), gpu.target)
+        function.launch(1, tiny.pack(0), 0)
+        print(current_device(), current_device().target.units)
+        current_device().load(tiny.kernel(), gpu.target).launch(1, tiny.pack(0), 0)
+        threading.Thread(target=function.launch, args=(1, tiny.pack(0), 0)).start()
+    """) == ["load", launch, "cuda:1 115", "load", launch, launch]
+
+
+def test_a_captured_upload_is_pinned_once(calls):
+    assert calls("""
+        for stream in (0, 0x5100000000, 0x5100000000):
+            gpu.upload(0xD000000000, bytes([1, 0, 2]), stream)
+    """) == ["upload to=d000000000 stream=0 1,0,2", "pin", *["upload to=d000000000 stream=5100000000 1,0,2"] * 2]
+
+
+def test_tensor_maps(calls):
+    lines = calls("""
+        def show(tensor_map):
+            descriptor = gpu.encode(tensor_map, 0xD000000000)
+            print(len(descriptor), hex(int.from_bytes(descriptor, "little") ^ (1 << 1024) - 1))
+
+        show(TensorMap(Element.FP16, (64, 1024), (128,), (64, 8), (1, 1), 128))
+        show(TensorMap(Element.BF16, (64, 1023), (128,), (32, 8), (1, 1), 64))
+        corners = (-1, -2), (-3, 0)
+        show(TensorMap(Element.FP32, (8, 5, 6, 2), (32, 160, 1 << 33), (8, 128), (1, 2, 3, 1), 32, corners))
+        for element in (Element.INT32, Element.INT8, Element.FP8_OCP):
+            gpu.encode(TensorMap(element, (16,), (), (16,), (1,), 0), 16)
+    """)
+    assert lines == [
+        "FP16 swizzle=128 at=d000000000 extents=64,1024 strides=128 steps=1,1 box=64,8",
+        "128 0x0",
+        "BF16 swizzle=64 at=d000000000 extents=64,1023 strides=128 steps=1,1 box=32,8",
+        f"128 {1 << 64 + 21:#x}",  # Just under 128 KiB, so bit 21 of the second word is cleared.
+        f"FP32 swizzle=32 at=d000000000 extents=8,5,6,2 strides=32,160,{1 << 33} steps=1,2,3,1 "
+        "lower=-1,-2 upper=-3,0 channels=8 pixels=128",
+        "128 0x0",
+        *(f"{name} swizzle=0 at=10 extents=16 strides= steps=1 box=16" for name in ("INT32", "bytes", "bytes")),
+    ]
