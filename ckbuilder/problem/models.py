@@ -73,9 +73,9 @@ class _Window(_Typed):
     input_size: tuple[Positive, ...] | None = None
     filter_size: tuple[Positive, ...] | None = None
     # These defaults are scalars until the layout gives the rank.
-    stride: tuple[Positive, ...] = Field(default=1, validate_default=True)  # type: ignore[assignment]
-    dilation: tuple[Positive, ...] = Field(default=1, validate_default=True)  # type: ignore[assignment]
-    padding: tuple[tuple[Natural, Natural], ...] | Literal["same"] = Field(default=0, validate_default=True)  # type: ignore[assignment]
+    stride: tuple[Positive, ...] = Field(default=1, validate_default=True)
+    dilation: tuple[Positive, ...] = Field(default=1, validate_default=True)
+    padding: tuple[tuple[Natural, Natural], ...] | Literal["same"] = Field(default=0, validate_default=True)
 
     @field_validator(
         "input_size",

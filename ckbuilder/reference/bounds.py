@@ -1,0 +1,194 @@
+"""Arithmetic in float64 that also carries the interval in which a correct kernel's value must lie."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+
+from ckbuilder.elements import Element
+from ckbuilder.problem.expression import INTEGER_FUNCTIONS, Name, Node, Number
+from ckbuilder.reference.arrays import Array, Arrays
+
+FP32_ROUNDING = 2.0**-24
+_CORRECTLY_ROUNDED = INTEGER_FUNCTIONS | {"div", "sqrt", "leaky_relu", "round"}
+
+
+@dataclass(frozen=True)
+class Bounded:
+    """`low <= value <= high`. From -inf to inf means undecided, as for a divisor that may be zero."""
+
+    value: Array
+    low: Array
+    high: Array
+    integer: bool = False
+
+    @staticmethod
+    def exactly(value: Array, integer: bool = False) -> "Bounded":
+        return Bounded(value, value, value, integer)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.low is self.high
+
+    @property
+    def undecided(self) -> Array:
+        return (self.low == -math.inf) & (self.high == math.inf)
+
+    def map(self, function: Callable[[Array], Array]) -> "Bounded":
+        """Apply a function that never decreases, or that only moves elements about."""
+        if self.is_exact:
+            return Bounded.exactly(function(self.value), self.integer)
+        return Bounded(function(self.value), function(self.low), function(self.high), self.integer)
+
+
+def number(arrays: Arrays, value: float) -> Bounded:
+    if isinstance(value, int):
+        return Bounded.exactly(arrays.scalar(value), integer=True)
+    return Bounded.exactly(arrays.rounded(arrays.scalar(value), Element.FP32))
+
+
+def _wrap(whole: Array) -> Array:
+    return (whole + 2**31) % 2**32 - 2**31
+
+
+class Sum:
+    """A running sum of products, as a kernel keeps it in fp32 or int32, in any order."""
+
+    def __init__(self, arrays: Arrays, shape: tuple[int, ...], integer: bool, tf32: bool = False) -> None:
+        self.arrays, self.integer, self.tf32 = arrays, integer, tf32
+        self.terms = 0
+        self.total = arrays.zeros(shape)
+        self.squares = arrays.zeros(shape)
+        self.doubt: Array = None
+        """What comes of operands whose `a_op` or `b_op` lands too near a tie to say how it rounds."""
+
+    def add_product(self, a: Bounded, b: Bounded) -> None:
+        """Add the matrix product `a @ b`."""
+        self.terms += a.value.shape[-1]
+        self.total += a.value @ b.value
+        if not self.integer:
+            self.squares += (a.value * a.value) @ (b.value * b.value)
+        if not (a.is_exact and b.is_exact):
+            a_width, b_width = (self.arrays.xp.nan_to_num(each.high - each.low) for each in (a, b))
+            doubt = a_width @ (abs(b.value) + b_width) + abs(a.value) @ b_width
+            self.doubt = doubt if self.doubt is None else self.doubt + doubt
+
+    def add_terms(self, terms: Array, axis: int) -> None:
+        self.terms += terms.shape[axis]
+        self.total += terms.sum(axis)
+        self.squares += (terms * terms).sum(axis)
+
+    def result(self) -> Bounded:
+        """The sum and its error bound.
+
+        In an order that does not depend on the values, no partial sum strays far past `|sum| + 3 * norm of the terms`.
+        Roundings to nearest add up as the root of their number. Matrix cores truncate instead, which adds up
+        linearly, but they keep extra bits and do it once for several terms. The worst-case bound, n * sum |terms|,
+        would let a long sum lose many terms unnoticed.
+        """
+        arrays, xp, total = self.arrays, self.arrays.xp, self.total
+        if self.integer:
+            total = arrays.convert(_wrap(arrays.convert(total, "int64")), "float64")
+            if self.doubt is None:
+                return Bounded.exactly(total, integer=True)
+            return Bounded(total, total - self.doubt, total + self.doubt, integer=True)
+        relative = FP32_ROUNDING * (4 + 2 * math.sqrt(self.terms) + self.terms / 4)
+        if self.tf32:
+            relative += 2 * 2.0**-10  # Each operand keeps ten bits of its fraction.
+        error = relative * (abs(total) + 3 * xp.sqrt(self.squares))
+        error = xp.where(xp.isfinite(total), error if self.doubt is None else error + self.doubt, 0.0)
+        return Bounded(total, total - error, total + error)
+
+
+def _functions(arrays: Arrays) -> dict[str, Callable[..., Array]]:
+    xp = arrays.xp
+
+    def relu(x: Array) -> Array:
+        return xp.maximum(x, xp.zeros_like(x))
+
+    return {
+        "add": xp.add,
+        "sub": xp.subtract,
+        "mul": xp.multiply,
+        "div": xp.divide,
+        "neg": xp.negative,
+        "pow": lambda x, y: x**y,
+        "abs": xp.abs,
+        "min": xp.minimum,
+        "max": xp.maximum,
+        "clamp": lambda x, low, high: xp.minimum(xp.maximum(x, low), high),
+        "relu": relu,
+        "leaky_relu": lambda x, slope: xp.where(x > 0, x, x * slope),
+        "elu": lambda x, alpha: xp.where(x > 0, x, alpha * xp.expm1(x)),
+        "gelu": lambda x: x * (1 + arrays.erf(x / math.sqrt(2))) / 2,
+        "gelu_tanh": lambda x: x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
+        "silu": lambda x: x / (1 + xp.exp(-x)),
+        "sigmoid": lambda x: 1 / (1 + xp.exp(-x)),
+        "tanh": xp.tanh,
+        "hardswish": lambda x: x * (x + 3).clip(0, 6) / 6,
+        "softplus": lambda x: relu(x) + xp.log1p(xp.exp(-abs(x))),
+        "exp": xp.exp,
+        "log": xp.log,
+        "sqrt": xp.sqrt,
+        "rsqrt": lambda x: 1 / xp.sqrt(x),
+        "round": xp.round,
+    }
+
+
+def _approximation(function: str, x: Array, y: Array) -> Array:
+    """How far an fp32 approximation of y = function(x) may be off: 16 roundings of its largest intermediate."""
+    if function in ("exp", "pow"):
+        scale = abs(y) * (4 + abs(x) if function == "exp" else 16)  # Both magnify the rounding of an exponent.
+    elif function in ("gelu", "gelu_tanh", "silu", "hardswish"):
+        scale = abs(x)
+    else:
+        scale = abs(y) + (function != "rsqrt")
+    return 16 * FP32_ROUNDING * scale + 2.0**-126
+
+
+def evaluate(arrays: Arrays, node: Node, lookup: Mapping[str, Bounded]) -> Bounded:
+    """An expression's value, and its range over the arguments' intervals and every allowed fp32 rounding."""
+    if isinstance(node, Name):
+        return lookup[node.name]
+    if isinstance(node, Number):
+        return number(arrays, node.value)
+    arguments = [evaluate(arrays, argument, lookup) for argument in node.arguments]
+    xp, plain = arrays.xp, _functions(arrays)[node.function]
+    integer = node.function in INTEGER_FUNCTIONS and all(each.integer for each in arguments)
+
+    def fp32(values: Array) -> Array:
+        return arrays.rounded(values, Element.FP32)
+
+    def function(*values: Array) -> Array:
+        if integer:
+            return arrays.convert(_wrap(plain(*(arrays.convert(each, "int64") for each in values))), "float64")
+        return plain(*values)
+
+    if not integer:
+        arguments = [each.map(fp32) if each.integer else each for each in arguments]
+    value = function(*(each.value for each in arguments))
+    inexact = [each for each in arguments if not each.is_exact]
+    if integer and not inexact:
+        return Bounded.exactly(value, integer=True)
+
+    ends = [(each.value,) if each.is_exact else (each.low, each.high) for each in arguments]
+    samples = [value, *(function(*corner) for corner in product(*ends))] if inexact else [value]
+    low, high = reduce(xp.minimum, samples), reduce(xp.maximum, samples)
+    undecided = xp.isnan(low) & ~reduce(xp.logical_and, map(xp.isnan, samples))
+    for each in inexact:
+        undecided = undecided | each.undecided
+    if node.function in ("abs", "pow", "div"):  # Their extreme, or pole, lies between the ends.
+        turning = arguments[node.function == "div"]
+        crosses = (turning.low < 0) & (turning.high > 0)
+        if node.function == "abs":
+            low = xp.where(crosses, 0.0, low)
+        else:
+            undecided = undecided | crosses
+    if node.function not in _CORRECTLY_ROUNDED:
+        error = _approximation(node.function, arguments[0].value, value)
+        error = xp.where(xp.isfinite(error), error, 0.0)
+        low, high = low - error, high + error
+    if not integer:  # A compiler may round here, or fuse this step with the next and not round.
+        low, high = xp.minimum(low, fp32(low)), xp.maximum(high, fp32(high))
+    return Bounded(value, xp.where(undecided, -math.inf, low), xp.where(undecided, math.inf, high), integer)

@@ -1,0 +1,164 @@
+"""A problem with its arrays: run it on an instance, and judge the result against float64."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ckbuilder.elements import Element
+from ckbuilder.problem import GroupedGemmDescriptor, Problem
+from ckbuilder.reference.arrays import Array, Arrays
+from ckbuilder.reference.bounds import Bounded
+from ckbuilder.reference.operations import Block, Formula, Operand, Sliding, multiply_groups
+from ckbuilder.reference.shapes import Form, Storage, Window, matrices
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a result compares with the reference. It is true if every element is within its bound."""
+
+    wrong: int = 0
+    """Elements outside their bound."""
+    error: float = 0.0
+    """The largest difference from the rounded reference, over the largest reference value."""
+    complaint: str = ""
+
+    def __bool__(self) -> bool:
+        return not self.complaint
+
+
+@dataclass(frozen=True)
+class Case:
+    """A fully declared problem and the arguments of one call. `dataclasses.replace` swaps in arrays of your own."""
+
+    problem: Problem
+    arrays: Arrays
+    result_element: Element
+    operands: tuple[Any, ...] = field(repr=False)
+    arguments: dict[str, Any] = field(repr=False)
+    """The keywords of `run`: the expressions' names, and `offsets`."""
+    form: Form = "list"
+    initial: Array | None = field(default=None, repr=False)
+    """What `out` holds before a column-to-image call with `accumulate=True`."""
+
+    @cached_property
+    def _is_list(self) -> bool:
+        return isinstance(self.problem, GroupedGemmDescriptor) and self.form == "list"
+
+    @cached_property
+    def storages(self) -> list[tuple[Storage, ...]]:
+        """The operands' and then the result's: once, or for each group of a list."""
+        if isinstance(self.problem, GroupedGemmDescriptor):
+            return list(matrices(self.problem, self.form))
+        window = Window(self.problem)
+        return [(*window.operands, window.result)]
+
+    def as_list(self, result: Any) -> list[Array]:
+        return list(result) if self._is_list else [result]
+
+    def blank(self) -> Any:
+        """An `out` in which an element that was never written shows: NaN, or an unlikely integer."""
+        arrays, element = self.arrays, self.result_element
+        if self.initial is not None:
+            return arrays.store(arrays.load(self.initial), element)
+        mark = arrays.zeros((1,)) + (-(2 ** (8 * element.bytes - 1)) + 3 if element.is_integer else math.nan)
+        blanks = [arrays.filled(storages[-1].shape, element, lambda _: mark) for storages in self.storages]
+        return blanks if self._is_list else blanks[0]
+
+    def run(self, instance: Any, **keywords: Any) -> Any:
+        """Call `instance.run` with this case's arguments and any further keywords."""
+        if self.initial is not None:
+            keywords = {"out": self.blank(), "accumulate": True, **keywords}
+        return instance.run(*self.operands, **self.arguments, **keywords)
+
+    def check(self, instance: Any) -> Verdict:
+        """Run into a blank `out`, and compare. The instance's own problem may leave sizes open."""
+        out = self.blank()
+        self.run(instance, out=out)
+        return self.compare(out)
+
+    def expected(self) -> Any:
+        """The whole result in float64, before its rounding."""
+        results = [self.arrays.zeros(storages[-1].shape) for storages in self.storages]
+        with np.errstate(all="ignore"):
+            for result, (position, storages) in zip(results, enumerate(self.storages), strict=True):
+                view = storages[-1].view(self.arrays, result)
+                for index, block in self._blocks(position):
+                    view[index] = block.value
+        return results if self._is_list else results[0]
+
+    def compare(self, result: Any) -> Verdict:
+        """Each element must be a rounding of some value that fp32 arithmetic could have given; integers are exact."""
+        arrays, xp, element = self.arrays, self.arrays.xp, self.result_element
+        results = self.as_list(result)
+        got_forms = [(tuple(each.shape), arrays.element(each).value) for each in results]
+        forms = [(storages[-1].shape, element.value) for storages in self.storages]
+        if got_forms != forms:
+            return Verdict(complaint=f"expected results of {forms[:8]}; got {got_forms[:8]}")
+        wrong, error, largest, first = 0, 0.0, 0.0, ""
+        with np.errstate(all="ignore"):
+            for position, each in enumerate(results):
+                storage = self.storages[position][-1]
+                view = storage.view(arrays, each)
+                for index, block in self._blocks(position):
+                    got, bound = arrays.load(view, index), block.map(lambda x: arrays.rounded(x, element))
+                    right = ((bound.low <= got) & (got <= bound.high)) | block.undecided
+                    right |= xp.isnan(block.low) if element.is_integer else xp.isnan(block.low) & xp.isnan(got)
+                    finite = xp.isfinite(bound.value) & ~block.undecided
+                    difference = xp.where(finite, abs(got - bound.value), 0.0)
+                    error = max(error, float(xp.where(xp.isnan(difference), math.inf, difference).max()))
+                    largest = max(largest, float(xp.where(finite, abs(bound.value), 0.0).max()))
+                    wrong += int((~right).sum())
+                    if wrong and not first:
+                        group = f"group {position}, " if self._is_list else ""
+                        first = group + _describe(storage, index, xp.argwhere(~right)[0].tolist(), got, bound)
+        complaint = f"{wrong} of {sum(math.prod(shape) for shape, _ in forms)} elements are wrong; {first}"
+        return Verdict(wrong, error / (largest or 1.0), complaint if wrong else "")
+
+    def _blocks(self, position: int) -> Iterator[Block]:
+        """The blocks of one result, after the epilogue."""
+        problem, arrays = self.problem, self.arrays
+        *inputs, result = self.storages[position]
+
+        def pick(value: Any) -> Any:
+            return value[position] if isinstance(value, list | tuple) else value
+
+        arguments = {name: pick(value) for name, value in self.arguments.items()}
+        operands = [
+            Operand(
+                storage.view(arrays, pick(array)),
+                Formula(arrays, getattr(problem, f"{subject}_op", None), subject, storage, arguments),
+            )
+            for subject, storage, array in zip("ab", inputs, self.operands, strict=False)
+        ]
+        tf32 = bool(getattr(getattr(problem, "implementation", None), "tf32", False))
+
+        def epilogue(arguments: dict[str, Any]) -> Formula:
+            return Formula(arrays, getattr(problem, "epilogue", None), "acc", result, arguments)
+
+        if not isinstance(problem, GroupedGemmDescriptor):
+            initial = None if self.initial is None else result.view(arrays, self.initial)
+            formula = epilogue(arguments)
+            for index, total in Sliding(Window(problem), operands, tf32, initial).blocks():
+                yield index, formula.apply(total, index)
+            return
+        packed = self.form == "packed"
+        ends = [] if self._is_list else arguments["offsets"].tolist()
+        for group, (index, total) in multiply_groups(operands[0], operands[1], self.form, ends, tf32):
+            own = {name: x[group] if packed and getattr(x, "ndim", 0) == 3 else x for name, x in arguments.items()}
+            yield index, epilogue(own).apply(total, index)
+        rows, columns = result.extents("MN")
+        if packed and ends[-1] < rows and columns:
+            yield (slice(ends[-1], rows, 1),), Bounded.exactly(arrays.zeros((rows - ends[-1], columns)))
+
+
+def _describe(storage: Storage, index: tuple[Any, ...], offsets: list[int], got: Array, bound: Bounded) -> str:
+    """One wrong element, by its logical coordinates."""
+    at = tuple(offsets)
+    remaining = iter(offsets)
+    coordinates = [part if isinstance(part, int) else part.start + part.step * next(remaining) for part in index]
+    place = ", ".join(f"{x}={i}" for x, i in zip(storage.logical, [*coordinates, *remaining], strict=True))
+    return f"at {place}: expected {float(bound.low[at]):.9g} to {float(bound.high[at]):.9g}, got {float(got[at]):.9g}"

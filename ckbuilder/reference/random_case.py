@@ -1,0 +1,112 @@
+"""Seeded random operands and expression arguments for a fully declared problem."""
+
+import math
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from ckbuilder.elements import Element
+from ckbuilder.problem import DataType, GroupedGemmDescriptor, Problem
+from ckbuilder.problem.expression import parse_expression
+from ckbuilder.reference.arrays import Array, Arrays, Shape, arrays_for
+from ckbuilder.reference.case import Case, Verdict
+from ckbuilder.reference.shapes import Form, Storage, Window, matrices
+from ckbuilder.targets import parse_target
+
+Kind: TypeAlias = Literal["number", "vector", "array"]
+
+_INTEGER_SPREAD = 48
+_NUMBERS = ("alpha", "beta", "scale", "slope", "lo", "hi")
+
+
+class Draws:
+    """A seeded source of normal-random arrays on one device."""
+
+    def __init__(self, arrays: Arrays, seed: int) -> None:
+        self.arrays, self._normal = arrays, arrays.normal_source(seed)
+
+    def __call__(self, shape: Shape, element: Element, spread: float = 1.0) -> Array:
+        def values(count: int) -> Array:
+            drawn = self._normal(count) * (_INTEGER_SPREAD if element.is_integer else spread)
+            # Some matrix cores flush fp16's subnormal numbers, so none is drawn.
+            return drawn * (abs(drawn) >= 2.0**-14) if element is Element.FP16 else drawn
+
+        return self.arrays.filled(shape, element, values)
+
+
+def _terms(problem: Problem) -> float:
+    """About how many products one element of the result sums."""
+    if isinstance(problem, GroupedGemmDescriptor):
+        return max(k for _, _, k in problem.sizes or ())
+    window = Window(problem)
+    if window.job == "backward_weight":
+        return window.batch * math.prod(axis.places for axis in window.axes)
+    if window.job == "backward_data":
+        return window.k * math.prod(max(axis.taps / axis.stride, 1) for axis in window.axes)
+    return window.c * math.prod(axis.taps for axis in window.axes)
+
+
+def make_case(
+    problem: Problem,
+    target: str = "host",
+    *,
+    arrays: Arrays | None = None,
+    seed: int = 0,
+    form: Form = "list",
+    kinds: Mapping[str, Kind] | None = None,
+) -> Case:
+    """Random arguments for a problem, in the target's fp8 and by default in a library that can run on it.
+
+    `kinds` says what the expressions' names are. By default alpha, beta, scale, slope, lo and hi are numbers, a
+    name that holds `bias` is a vector, and any other is an array of the full shape.
+    """
+    parsed = parse_target(target)
+    arrays = arrays or arrays_for(parsed)
+    draw = Draws(arrays, seed)
+    element, result_element = problem.dtype.element(parsed.fp8), problem.result_dtype.element(parsed.fp8)
+    arguments: dict[str, Any] = {}
+    storages: list[tuple[Storage, ...]]
+    if isinstance(problem, GroupedGemmDescriptor):
+        storages = list(matrices(problem, form))
+        if form != "list":
+            lengths = [size[0 if form == "packed" else 2] for size in problem.sizes or ()]
+            arguments["offsets"] = arrays.upload(np.array(list(accumulate(lengths)), np.int32))
+    else:
+        window = Window(problem)
+        storages = [(*window.operands, window.result)]
+
+    def drawn(role: int, element: Element, spread: float = 1.0, vector: bool = False) -> Any:
+        roles = [each[role] for each in storages]
+        shapes = [(math.prod(each.extents(each.channels)),) if vector else each.shape for each in roles]
+        made = [draw(shape, element, spread) for shape in shapes]
+        return made if problem.op == "grouped_gemm" and form == "list" else made[0]
+
+    # The second operand is scaled, as far as its type allows, so that sums stay near 1, where activations bend.
+    root = math.sqrt(max(_terms(problem), 1))
+    b_spread = max(1 / root, 2.0**-2 if problem.dtype is DataType.FP8 else 2.0**-5)
+    sum_spread = root * (_INTEGER_SPREAD**2 if element.is_integer else b_spread)
+    operands = tuple(drawn(role, element, (1.0, b_spread)[role]) for role in range(len(storages[0]) - 1))
+
+    uses: dict[str, list[int]] = {}
+    for role, field, subject in ((0, "a_op", "a"), (1, "b_op", "b"), (-1, "epilogue", "acc")):
+        if text := getattr(problem, field, None):
+            for name in parse_expression(text, subject).names:
+                uses.setdefault(name, []).append(role)
+    for position, (name, roles) in enumerate(uses.items()):
+        usual = "number" if name in _NUMBERS or len(roles) > 1 else "vector" if "bias" in name else "array"
+        kind, role = (kinds or {}).get(name, usual), roles[-1]
+        if kind != "number":
+            arguments[name] = drawn(role, result_element if role == -1 else element, vector=kind == "vector")
+        elif name in ("lo", "hi"):
+            arguments[name] = (-1.25 if name == "lo" else 1.5) * (sum_spread if role == -1 else 1.0)
+        else:  # A factor that requantises to int8 has to bring the sums into its range.
+            requantises = role == -1 and result_element is Element.INT8 and name in ("scale", "alpha")
+            arguments[name] = (0.7 + 0.1 * position) * (_INTEGER_SPREAD / sum_spread if requantises else 1.0)
+    return Case(problem, arrays, result_element, operands, arguments, form)
+
+
+def check(instance: Any, problem: Problem, **options: Any) -> Verdict:
+    """Run an instance on random arguments for `problem`, and compare. The options are those of `make_case`."""
+    return make_case(problem, instance.target, **options).check(instance)
