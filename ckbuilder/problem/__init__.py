@@ -1,6 +1,8 @@
 """Problems: the models, their expressions, and the files that hold them."""
 
+from ckbuilder.problem.entries import Entry
 from ckbuilder.problem.enums import DataType, Direction, Gemm, Layout
+from ckbuilder.problem.files import SkippedLineWarning, load_problems
 from ckbuilder.problem.models import (
     ColumnToImageDescriptor,
     GroupedGemmDescriptor,
@@ -15,6 +17,7 @@ __all__ = [
     "ColumnToImageDescriptor",
     "DataType",
     "Direction",
+    "Entry",
     "Gemm",
     "GroupedGemmDescriptor",
     "ImageToColumnDescriptor",
@@ -22,5 +25,7 @@ __all__ = [
     "Layout",
     "Problem",
     "ProblemDescriptor",
+    "SkippedLineWarning",
+    "load_problems",
     "parse_problem",
 ]

@@ -23,3 +23,8 @@ def suggest(word: object, known: Iterable[str]) -> str:
     squashed = {squash(name): name for name in known}
     close = difflib.get_close_matches(squash(word[:80]), squashed, n=1) if isinstance(word, str) else []
     return f"did you mean {squashed[close[0]]!r}?" if close else f"expected one of {', '.join(squashed.values())}"
+
+
+def printable(text: str) -> str:
+    """The text on one line, with nothing that a terminal would act on."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,0 +1,106 @@
+"""Finding and reading problem files: JSON, TOML, MIOpen logs, and the bundled workloads."""
+
+import io
+import json
+import os
+import re
+import tomllib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from ckbuilder.errors import ProblemFileError
+from ckbuilder.folders import PROBLEM_SPECS
+from ckbuilder.limits import MAX_FILE_BYTES, MAX_FILE_NESTING, MAX_LINE_LENGTH, MAX_LOG_BYTES
+from ckbuilder.problem.entries import Entry, entries_of, normal_keys
+from ckbuilder.problem.miopen import COMMAND, read_log
+from ckbuilder.problem.spelling import printable, quote, suggest
+
+# tomllib takes quadratic time and memory over the parts of a dotted key, so these are refused unparsed.
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\."""
+_DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}){{{MAX_FILE_NESTING}}}", re.MULTILINE)
+_TOO_DEEP = f"expected lists and tables nested at most {MAX_FILE_NESTING} deep"
+
+
+class SkippedLineWarning(UserWarning):
+    """A log holds a convolution that no descriptor can express. The other lines were read."""
+
+
+def bundled_names() -> list[str]:
+    return sorted(path.stem for path in PROBLEM_SPECS.glob("*.json"))
+
+
+def load_problems(path: str | os.PathLike[str]) -> list[Entry]:
+    """Read a `.json` or `.toml` file, an MIOpen log (any other suffix), a bundled workload, or `MIOpenDriver` lines.
+
+    Lines that cannot be honoured each give a `SkippedLineWarning`, or a `ProblemFileError` if there are no others.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ProblemFileError(f"path: expected a file, a bundled name or an MIOpenDriver line; got {quote(path)}")
+    source = os.fspath(path)
+    is_text = not os.path.exists(source) and COMMAND.search(source)
+    label = "the MIOpenDriver text" if is_text else printable(source[:500])
+    try:
+        entries, skipped = _read_log(io.StringIO(source, newline=None), "line") if is_text else _read(_find(source))
+    except OSError as error:
+        raise ProblemFileError(f"{label}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise ProblemFileError(f"{label}: expected UTF-8 text; {error}") from None
+    except RecursionError:
+        raise ProblemFileError(f"{label}: {_TOO_DEEP}") from None
+    except ValueError as error:  # Ours, and the parsers' own, which give the line and column.
+        raise ProblemFileError(f"{label}: {printable(str(error)[:4000])}") from None
+    for reason in skipped:
+        warnings.warn(f"{label}: skipped {reason}", SkippedLineWarning, stacklevel=2)
+    return entries
+
+
+def _find(source: str) -> Path:
+    if os.path.exists(source) and not os.path.isdir(source):
+        return Path(source)
+    names = bundled_names()
+    if (name := source.lower().removesuffix(".json")) in names:
+        return PROBLEM_SPECS / f"{name}.json"
+    what = "this is a folder" if os.path.isdir(source) else "there is no such file"
+    raise ProblemFileError(f"{what}, nor a bundled workload of that name; {suggest(source, names)}")
+
+
+def _read(path: Path) -> tuple[list[Entry], list[str]]:
+    suffix = path.suffix.lower()
+    if suffix not in (".json", ".toml"):
+        if path.stat().st_size > MAX_LOG_BYTES:
+            raise ProblemFileError(f"expected a log of at most {MAX_LOG_BYTES} bytes; got {path.stat().st_size}")
+        with path.open(encoding="utf-8-sig", errors="replace") as log:
+            return _read_log(log, path.stem)
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ProblemFileError(f"expected a file of at most {MAX_FILE_BYTES} bytes")
+    document = json.loads(data, object_pairs_hook=normal_keys) if suffix == ".json" else _toml(data.decode("utf-8-sig"))
+    level = [document]
+    for _ in range(MAX_FILE_NESTING):
+        level = [inner for outer in level for inner in _members(outer) if isinstance(inner, list | dict)]
+    if level:
+        raise ProblemFileError(_TOO_DEEP)
+    return entries_of(document, path.stem), []
+
+
+def _toml(text: str) -> object:
+    if _DEEP_KEY.search(text):
+        raise ProblemFileError(_TOO_DEEP)
+    return tomllib.loads(text)
+
+
+def _members(value: object) -> Iterator[object]:
+    return iter(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
+
+
+def _read_log(log: TextIO, stem: str) -> tuple[list[Entry], list[str]]:
+    entries, skipped = read_log(iter(lambda: log.readline(MAX_LINE_LENGTH + 1), ""), stem)
+    if not entries:
+        raise ProblemFileError(
+            "; ".join(skipped[:10])
+            or "found no MIOpenDriver convolution. A log must be UTF-8 text; other problem files end in .json or .toml"
+        )
+    return entries, skipped
