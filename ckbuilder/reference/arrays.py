@@ -57,8 +57,8 @@ class Arrays(ABC):
     def _narrow(self, values: Array, element: Element) -> Array:
         return self.convert(values, element.value)
 
-    def _widen(self, array: Array) -> Array:
-        return self.convert(array, "float64")
+    def _widen(self, array: Array, index: Any) -> Array:
+        return self.convert(array[index], "float64")
 
     def scalar(self, value: float) -> Array:
         return self.zeros(()) + value
@@ -72,7 +72,7 @@ class Arrays(ABC):
         if element in _FP8_LARGEST:  # As bytes: CuPy can do nothing else with them.
             codes = self.convert(array.view(self.dtype("uint8"))[index], "int64")
             return self.upload(_fp8_values(element))[codes.reshape(-1)].reshape(codes.shape)
-        return self._widen(array[index])
+        return self._widen(array, index)
 
     def store(self, values: Array, element: Element) -> Array:
         """Values rounded to nearest even. Integers and fp8 saturate."""
@@ -128,10 +128,11 @@ class NumpyArrays(Arrays):
         generator = np.random.default_rng(seed)
         return lambda count: generator.standard_normal(count, dtype=np.float32)
 
-    def _widen(self, array: Array) -> Array:
-        if self.element(array) is Element.BF16:
-            array = self.convert(self.convert(array.view(np.uint16), "uint32") << 16, "uint32").view(np.float32)
-        return self.convert(array, "float64")
+    def _widen(self, array: Array, index: Any) -> Array:
+        if self.element(array) is not Element.BF16:
+            return super()._widen(array, index)
+        bits = self.convert(array.view(np.uint16)[index], "uint32") << 16
+        return self.convert(self.convert(bits, "uint32").view(np.float32), "float64")
 
     def _narrow(self, values: Array, element: Element) -> Array:
         xp = self.xp

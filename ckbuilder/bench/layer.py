@@ -1,0 +1,104 @@
+"""One problem's inputs, peer and floor, against which any number of instances can be checked and timed."""
+
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
+
+from ckbuilder.backends import current_device
+from ckbuilder.bench.floor import copy_rate, matmul_rate, work
+from ckbuilder.bench.peer import make_peer, peer_settings
+from ckbuilder.errors import DeviceError
+from ckbuilder.problem import DataType, GroupedGemmDescriptor, Problem
+from ckbuilder.reference import TorchArrays, make_case
+from ckbuilder.reference.shapes import Form
+from ckbuilder.reference.timing import rotate, time_calls, time_run
+from ckbuilder.targets import Target, parse_target
+
+# One unit in the last place of the 16-bit types; for fp32, room for a peer's Winograd or FFT algorithm.
+_AGREEMENT = {DataType.BF16: 2.0**-7, DataType.FP16: 2.0**-10, DataType.FP32: 2.0**-14}
+
+
+def resolve(target: str | None) -> Target:
+    """The named target, or else the current device's."""
+    return current_device().target if target is None else parse_target(target)
+
+
+def usual_form(problem: Problem) -> Form:
+    """A grouped GEMM that has a mixture of experts' shapes is called packed."""
+    if isinstance(problem, GroupedGemmDescriptor) and problem.layout[::2] == "RR":
+        return "packed" if len({size[1:] for size in problem.sizes or ()}) == 1 else "list"
+    return "list"
+
+
+def peer_arrays(target: Target) -> TorchArrays:
+    if find_spec("torch") is None:
+        raise DeviceError("the benchmark's peer is PyTorch, which is not installed; `ckbuilder run` times without it")
+    arrays = TorchArrays("cpu" if target.on_host else "cuda")
+    if arrays.on_gpu and not arrays.xp.cuda.is_available():
+        raise DeviceError(f"target: timing {target.name} needs that GPU and a PyTorch built for it; PyTorch sees none")
+    return arrays
+
+
+class Layer:
+    """All times are in microseconds."""
+
+    def __init__(self, problem: Problem, target: str | None = None) -> None:
+        resolved = resolve(target)
+        self.problem, self.arrays = problem, peer_arrays(resolved)
+        self.case = make_case(problem, resolved.name, arrays=self.arrays, form=usual_form(problem))
+        self.flop, self.bytes = work(problem)
+        self._tf32 = bool(getattr(getattr(problem, "implementation", None), "tf32", False))
+        self._peer_result: list[Any] | None = None
+
+    @property
+    def copy_rate(self) -> float:
+        return copy_rate(self.arrays.device)
+
+    @property
+    def matmul_rate(self) -> float:
+        return matmul_rate(self.arrays.device, self.problem.dtype, self._tf32)
+
+    @property
+    def floor(self) -> float:
+        return max(self.flop / self.matmul_rate if self.flop else 0.0, self.bytes / self.copy_rate)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the peer computes all of the problem."""
+        expressions = (getattr(self.problem, field, None) for field in ("epilogue", "a_op", "b_op"))
+        return not any(expressions) and self.problem.result_dtype is self.problem.dtype
+
+    def time_peer(self) -> float | None:
+        """None if there is no peer. Later checks compare with its result."""
+        peer = make_peer(self.case)
+        if peer is None:
+            return None
+        with peer_settings(self.arrays.xp, self._tf32):
+            time = time_calls(self.arrays, lambda inputs: peer.call(*inputs), rotate(self.arrays, peer.inputs))
+            if self.is_plain:
+                self._peer_result = peer.logical(peer.call(*peer.inputs))
+        return time
+
+    @cached_property
+    def _inputs(self) -> list[Any]:
+        return rotate(self.arrays, (self.case.operands, self.case.arguments))
+
+    def time(self, instance: Any) -> float:
+        return time_run(self.case, instance, self._inputs)
+
+    def check(self, instance: Any) -> str:
+        """What is wrong with an instance's result, or nothing. Unless it agrees with the peer's, float64 decides."""
+        out = self.case.blank()
+        self.case.run(instance, out=out)
+        return "" if self._agrees(out) else self.case.compare(out).complaint
+
+    def _agrees(self, out: Any) -> bool:
+        if self._peer_result is None:
+            return False
+        for storages, stored, theirs in zip(self.case.storages, self.case.as_list(out), self._peer_result, strict=True):
+            theirs = theirs.float()
+            difference = (storages[-1].view(self.arrays, stored).float() - theirs).abs_()
+            size = theirs.abs()
+            if not bool((difference <= size.add_(size.mean()).mul_(_AGREEMENT[self.problem.dtype])).all()):
+                return False
+        return True

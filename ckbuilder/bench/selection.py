@@ -1,0 +1,56 @@
+"""Picking entries by name, and changing them for one run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pydantic import ValidationError
+
+from ckbuilder.errors import ArgumentError
+from ckbuilder.problem import Direction, Entry, Layout
+from ckbuilder.problem.entries import explain
+from ckbuilder.problem.spelling import quote
+
+
+def select(entries: Sequence[Entry], patterns: Sequence[str]) -> list[Entry]:
+    """The entries that some pattern names: in whole, or else as a part of the name, with `*` and `?` as wildcards."""
+    names = {entry.name for entry in entries}
+    chosen: set[str] = set()
+    for pattern in patterns:
+        matched = {pattern} & names or {name for name in names if fnmatchcase(name, f"*{pattern}*")}
+        if not matched:
+            raise ArgumentError(f"filter: no name holds {quote(pattern)}; the first is {quote(entries[0].name)}")
+        chosen |= matched
+    return [entry for entry in entries if entry.name in chosen or not patterns]
+
+
+def vary(
+    entries: Sequence[Entry],
+    *,
+    direction: str | None = None,
+    dtype: str | None = None,
+    gemm: str | None = None,
+    batch: int | None = None,
+    channels_first: bool = False,
+) -> list[Entry]:
+    """The entries with these fields replaced, where they have them. Direction `all` makes three of a convolution."""
+    directions = list(Direction) if direction and direction.lower() == "all" else [direction]
+    varied = []
+    for position, each_direction in enumerate(directions):
+        for entry in entries:
+            problem = entry.problem
+            if position and problem.op != "conv":
+                continue
+            changes: dict[str, Any] = {"direction": each_direction, "dtype": dtype, "gemm": gemm, "batch": batch}
+            changes = {
+                field: value for field, value in changes.items() if value is not None and hasattr(problem, field)
+            }
+            if channels_first and isinstance(problem.layout, Layout):
+                changes["layout"] = ("NGC" if problem.layout.has_groups else "NC") + "DHW"[-problem.layout.rank :]
+                changes |= {"weight_layout": None} if problem.op == "conv" else {}
+            try:
+                varied.append(replace(entry, problem=problem.model_copy(update=changes) if changes else problem))
+            except ValidationError as error:
+                raise ArgumentError(explain(error)) from None
+    return varied

@@ -1,0 +1,85 @@
+"""`ckbuilder run`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import typer
+
+from ckbuilder.bench import time_run
+from ckbuilder.bench.layer import resolve, usual_form
+from ckbuilder.bench.suite import build_all, describe, job_of
+from ckbuilder.cli import options
+from ckbuilder.cli.output import complain, figure, say, show_json, show_table, with_progress
+from ckbuilder.problem import Entry
+from ckbuilder.problem.spelling import printable
+from ckbuilder.reference import arrays_for, make_case
+
+
+def run(
+    source: options.Source,
+    target: options.TargetName = None,
+    as_json: options.AsJson = False,
+    patterns: options.Filter = None,
+    direction: options.Direction = None,
+    dtype: options.Dtype = None,
+    gemm: options.Gemm = None,
+    batch: options.Batch = None,
+    channels_first: options.ChannelsFirst = False,
+) -> None:
+    """Run each problem on random arrays, check it against float64, and print its error and time."""
+    entries = options.read_entries(
+        source, patterns, direction=direction, dtype=dtype, gemm=gemm, batch=batch, channels_first=channels_first
+    )
+    outcomes = list(with_progress(_outcomes(entries, target), len(entries), "running"))
+    failed = [outcome for outcome in outcomes if outcome["failure"]]
+    if as_json:
+        show_json(target=resolve(target).name, problems=outcomes)
+    else:
+        show_table(
+            ("problem", "job", "result", ">error", ">time (us)", "kernels"),
+            (
+                (
+                    each["name"],
+                    each["job"],
+                    "FAILED" if each["failure"] else "ok",
+                    figure(each["error"], ".1e"),
+                    figure(each["microseconds"]),
+                    ", ".join(each["kernels"]),
+                )
+                for each in outcomes
+            ),
+        )
+        say(f"{len(outcomes) - len(failed)} of {len(outcomes)} correct on {resolve(target).name}")
+        for each in failed:
+            complain(f"{printable(each['name'])} ({each['job']}): {each['failure']}")
+    raise typer.Exit(int(bool(failed)))
+
+
+def _outcomes(entries: Sequence[Entry], target: str | None) -> Iterator[dict[str, Any]]:
+    resolved = resolve(target)
+    arrays = arrays_for(resolved)
+
+    def measure(entry: Entry, instance: Any) -> dict[str, Any]:
+        case = make_case(entry.problem, resolved.name, arrays=arrays, form=usual_form(entry.problem))
+        verdict = case.check(instance)
+        return {
+            "kernels": list(instance.kernel_names()),
+            "failure": verdict.complaint,
+            "error": verdict.error if math.isfinite(verdict.error) else None,
+            "microseconds": time_run(case, instance) if verdict else None,
+        }
+
+    for entry, instance in zip(entries, build_all(entries, target), strict=True):
+        try:
+            found = {"failure": instance} if isinstance(instance, str) else measure(entry, instance)
+        except Exception as error:
+            found = {"failure": describe(error)}
+        yield {
+            "name": entry.name,
+            "job": job_of(entry.problem),
+            "kernels": [],
+            "error": None,
+            "microseconds": None,
+            **found,
+        }
