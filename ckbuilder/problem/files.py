@@ -7,12 +7,13 @@ import re
 import tomllib
 import warnings
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
 from ckbuilder.errors import ProblemFileError
 from ckbuilder.folders import PROBLEM_SPECS
-from ckbuilder.limits import MAX_FILE_BYTES, MAX_FILE_NESTING, MAX_LINE_LENGTH, MAX_LOG_BYTES
+from ckbuilder.limits import MAX_FILE_BYTES, MAX_FILE_NESTING, MAX_LINE_LENGTH, MAX_LOG_BYTES, MAX_PROBLEMS
 from ckbuilder.problem.entries import Entry, entries_of, normal_keys
 from ckbuilder.problem.miopen import COMMAND, read_log
 from ckbuilder.problem.spelling import printable, quote, suggest
@@ -49,7 +50,11 @@ def load_problems(path: str | os.PathLike[str]) -> list[Entry]:
         raise ProblemFileError(f"{label}: expected UTF-8 text; {error}") from None
     except RecursionError:
         raise ProblemFileError(f"{label}: {_TOO_DEEP}") from None
-    except ValueError as error:  # Ours, and the parsers' own, which give the line and column.
+    except json.JSONDecodeError as error:
+        raise ProblemFileError(f"{label}: not valid JSON: {error}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ProblemFileError(f"{label}: not valid TOML: {printable(str(error)[:4000])}") from None
+    except ValueError as error:  # Ours, and Python's refusal of a number with thousands of digits.
         raise ProblemFileError(f"{label}: {printable(str(error)[:4000])}") from None
     for reason in skipped:
         warnings.warn(f"{label}: skipped {reason}", SkippedLineWarning, stacklevel=2)
@@ -80,7 +85,8 @@ def _read(path: Path) -> tuple[list[Entry], list[str]]:
     document = json.loads(data, object_pairs_hook=normal_keys) if suffix == ".json" else _toml(data.decode("utf-8-sig"))
     level = [document]
     for _ in range(MAX_FILE_NESTING):
-        level = [inner for outer in level for inner in _members(outer) if isinstance(inner, list | dict)]
+        below = (inner for outer in level for inner in _members(outer) if isinstance(inner, list | dict))
+        level = list(islice(below, MAX_PROBLEMS))  # This only words the refusal: no valid problem is so deep.
     if level:
         raise ProblemFileError(_TOO_DEEP)
     return entries_of(document, path.stem), []

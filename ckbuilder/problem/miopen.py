@@ -83,16 +83,19 @@ def read_log(lines: Iterable[str], stem: str) -> tuple[list[Entry], list[str]]:
 
 def _joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """Lines with their numbers, continued after a backslash as a shell does."""
-    held, first = "", 1
+    held: list[str] = []
+    number = length = 0
     for number, line in enumerate(lines, 1):
-        first = first if held else number
-        if len(held) + len(line) > MAX_LINE_LENGTH:
-            raise ProblemFileError(f"line {first}: expected at most {MAX_LINE_LENGTH} characters in a line")
-        text = held + line.rstrip()
-        held = text[:-1] + " " if text.endswith("\\") else ""
-        if not held:
-            yield first, text
-    yield first, held
+        length += len(line)
+        if length > MAX_LINE_LENGTH:
+            raise ProblemFileError(
+                f"line {number - len(held)}: expected at most {MAX_LINE_LENGTH} characters in a line"
+            )
+        held.append(line.rstrip().removesuffix("\\"))
+        if not line.rstrip().endswith("\\"):
+            yield number + 1 - len(held), " ".join(held)
+            held, length = [], 0
+    yield number + 1 - len(held), " ".join(held)
 
 
 def _words(command: str) -> tuple[str, ...]:
