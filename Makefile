@@ -8,6 +8,9 @@ PYTEST_FLAGS ?=
 BIN := .venv/bin
 INSTALL := install --quiet --disable-pip-version-check
 
+# The tests' packages are installed uncompiled, so Python must be free to keep the bytecode of what they import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-full lint tools clean
 
 demo: .venv/.minimal
