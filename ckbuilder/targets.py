@@ -42,7 +42,7 @@ class Target:
     units: int
     """Compute units, workgroup processors or SMs of a typical chip; a real device gives its own count."""
     matrix_flops: int
-    """Dense 16-bit FLOP a clock for each unit, or 0 with no matrix cores."""
+    """Dense 16-bit FLOP a clock for each unit with the instructions below, or 0 with no matrix cores."""
     memory_bytes: float
     """Bytes of device memory a clock for each unit."""
     matrix: tuple[MatrixInstruction, ...] = ()
@@ -62,6 +62,21 @@ class Target:
     def is_amd(self) -> bool:
         """Whether the instruction set, real or modelled, is AMD's."""
         return self.arch.startswith("gfx")
+
+    @property
+    def lanes(self) -> int:
+        """fp32 multiply-adds a clock for each unit."""
+        return 64 if self.wave == 64 or self.arch == "sm_80" else 128
+
+    @property
+    def shared_reserve(self) -> int:
+        """Shared memory that the system takes for each block."""
+        return 0 if self.is_amd else 1024
+
+    @property
+    def unit_shared_bytes(self) -> int:
+        """What the blocks on one unit share. RDNA's workgroup processor is two compute units."""
+        return self.shared_bytes * (2 if self.is_amd and self.wave == 32 else 1) + self.shared_reserve
 
     @property
     def backend(self) -> Literal["hip", "cuda", "host"]:
@@ -143,7 +158,7 @@ _GFX942 = replace(_GFX90A, units=304, matrix_flops=2048, memory_bytes=8.0, matri
 _GFX11 = Target("gfx1100", 32, 64 * _KIB, 1536, 48, 1024, 8.0, _RDNA3, _RDNA_DOTS, buffer_flags=0x31004000)
 _SM80 = Target("sm_80", 32, 163 * _KIB, 512, 108, 2048, 12.0, _AMPERE, ((INT8, "Dp4a"),))
 _SM89 = replace(_SM80, shared_bytes=99 * _KIB, units=128, matrix_flops=512, memory_bytes=3.0, matrix=_ADA)
-_SM90 = replace(_SM80, shared_bytes=227 * _KIB, units=132, matrix_flops=4096, memory_bytes=13.0, matrix=_ADA)
+_SM90 = replace(_SM80, shared_bytes=227 * _KIB, units=132, matrix_flops=2600, memory_bytes=13.0, matrix=_ADA)
 
 # The first pattern that matches the whole name wins.
 _ARCHITECTURES = {
@@ -176,7 +191,7 @@ _KNOWN = (
 )
 
 # The plain host models NVIDIA's lanes and asynchronous copies, and adds the true fp32 product that they lack.
-HOST = replace(_SM80, on_host=True, matrix=(*_ADA, MatrixInstruction("fp32", "MmaSync", FP32, 16, 8)))
+HOST = replace(_SM80, on_host=True, units=8, matrix=(*_ADA, MatrixInstruction("fp32", "MmaSync", FP32, 16, 8)))
 
 
 @lru_cache(maxsize=256)

@@ -1,0 +1,130 @@
+"""A view as a C++ struct, as `kernel_src/indexing.hpp` describes it."""
+
+from collections.abc import Iterable, Sequence
+
+from ckbuilder.codegen.formulas import Term, write_formula
+from ckbuilder.codegen.program import Program
+from ckbuilder.index.tensors import Scalar, Tensor
+from ckbuilder.index.values import Expr, Value, is_constant, multiple
+from ckbuilder.index.views import Side, View, Walk
+
+_CONTEXT = "const Parameters& p, const Tile& t"
+
+
+def write_pointer(program: Program, tensor: Tensor) -> str:
+    """The tensor's lowest element."""
+    program.need_offset(tensor.span)
+    address = tensor.address.code if isinstance(tensor.address, Expr) else f"p.address[{tensor.address}]"
+    pointer = f"reinterpret_cast<{tensor.element.cpp}*>({address})"
+    return pointer if is_constant(tensor.shift, 0) else f"{pointer} + {program.number(tensor.shift)}"
+
+
+def _total(program: Program, kind: str, terms: Iterable[tuple[str, Value]]) -> str:
+    """The sum of coordinates times steps, in a type that wraps."""
+    parts = [
+        f"{kind}({code})" + ("" if is_constant(step, 1) else f" * {kind}({program.number(step)})")
+        for code, step in terms
+        if not is_constant(step, 0)
+    ]
+    return " + ".join(parts) or "0"
+
+
+def _place(offsets: Sequence[str], coordinates: Sequence[str]) -> str:
+    return f"return {{{{{', '.join(offsets)}}}, {{{', '.join(coordinates)}}}}};"
+
+
+def _walk(program: Program, view: View, digits: Sequence[str], walks: Sequence[Walk]) -> str:
+    tensors = len(view.operand.tensors)
+    totals = [
+        _total(
+            program, "offset_t" if i < tensors else "uindex_t", zip(digits, (w.steps[i] for w in walks), strict=True)
+        )
+        for i in range(tensors + len(view.guards))
+    ]
+    return _place(totals[:tensors], totals[tensors:])
+
+
+def _side(program: Program, view: View, name: str, side: Side, walks: Sequence[Walk]) -> list[str]:
+    """Splits an index into its digits, from the fastest."""
+    lines = [f"static DEVICE index_t {name}s({_CONTEXT}) {{ return {program.index(side.extent)}; }}"]
+    lines.append(f"static DEVICE Place {name}({_CONTEXT}, index_t i0) {{")
+    if side.window:
+        program.need_index(side.window[0] + side.window[1])
+        lines.append(f"  i0 += {program.number(side.window[0])};")
+    digits = []
+    for i, walk in enumerate(walks[:0:-1]):
+        quotient, extent = program.quotient(f"i{i}", walk.extent), program.number(walk.extent)
+        lines.append(f"  const index_t i{i + 1} = {quotient}, digit{i} = i{i} - i{i + 1} * {extent};")
+        digits.append(f"digit{i}")
+    return [*lines, f"  {_walk(program, view, [*digits, f'i{len(digits)}'], walks[::-1])}", "}"]
+
+
+def _origin(program: Program, view: View) -> str:
+    def starts(tensor: Tensor) -> list[tuple[str, Value]]:
+        moved = {axis: tensor.strides.get(axis, 0) for axis, start in view.origin.items() if not is_constant(start, 0)}
+        terms = [(program.number(view.origin[axis]), step) for axis, step in moved.items() if not is_constant(step, 0)]
+        return [*terms, ("1", tensor.lead)]
+
+    offsets = [_total(program, "offset_t", starts(tensor)) for tensor in view.operand.tensors]
+    return _place(offsets, [f"uindex_t({program.index(view.origin.get(axis, 0))})" for axis in view.guards])
+
+
+def _formula(program: Program, view: View, along_rows: bool, vector: int, subject_is_integer: bool) -> list[str]:
+    """`read` loads what the formula needs at a place, and `apply` evaluates it for one element of the vector."""
+    formula, inner = view.operand.formula, (view.row_walks if along_rows else view.col_walks)[-1]
+    fields, loads, inputs = [], [], {}
+    for name, argument in formula.arguments.items() if formula else ():
+        if isinstance(argument, Scalar):
+            inputs[name] = Term(f"p.scalar{argument.slot}", argument.is_integer)
+            continue
+        i = len(fields) + 1
+        run, step = min(view.vector(along_rows, i), vector), f"offset_t({program.number(inner.steps[i])})"
+        fields.append(f"Pack<{argument.element.cpp}, vector> v{i};")
+        loads.append(f"load_pack<vector, {run}>({write_pointer(program, argument)}, place.offset[{i}], {step})")
+        inputs[name] = Term(f"inputs.v{i}[e]", argument.element.is_integer)
+    result = write_formula(formula.tree, inputs, Term("value", subject_is_integer)).code if formula else "value"
+    return [
+        f"struct Inputs {{ {' '.join(fields)} }};",
+        f"static DEVICE Inputs read({_CONTEXT}, const Place& place) {{ return {{{', '.join(loads)}}}; }}",
+        f"static DEVICE auto apply(const Parameters& p, const Inputs& inputs, int e, "
+        f"{'int' if subject_is_integer else 'float'} value) {{",
+        f"  return {result};",
+        "}",
+    ]
+
+
+def write_view(program: Program, name: str, view: View, along_rows: bool, vector: int, sums_are_integers: bool) -> str:
+    """Add the struct for a view whose vectors run along the given side."""
+    tensor, inner = view.tensor, view.col_walks[-1]
+    for axis in view.guards:
+        program.need_index(*view.reach(axis))
+    tests = [f"(place.at[{i}] < uindex_t({program.index(view.bounds[axis])}))" for i, axis in enumerate(view.guards)]
+    members = [
+        f"static DEVICE Element* data({_CONTEXT}) {{ return {write_pointer(program, tensor)}; }}",
+        f"static DEVICE Place origin({_CONTEXT}) {{ {_origin(program, view)} }}",
+        *_side(program, view, "row", view.rows, view.row_walks),
+        *_side(program, view, "col", view.cols, view.col_walks),
+        f"static DEVICE Place run({_CONTEXT}, index_t j) {{ {_walk(program, view, ['j'], [inner])} }}",
+        f"static DEVICE bool inside({_CONTEXT}, const Place& place) {{ return {' & '.join(tests) or 'true'}; }}",
+        *_formula(program, view, along_rows, vector, sums_are_integers),
+    ]
+    return program.struct(
+        name,
+        types={"Element": tensor.element.cpp, "Place": f"::Place<{len(view.operand.tensors)}, {len(view.guards)}>"},
+        constants={
+            "vector": vector,
+            "along_rows": along_rows,
+            "col_run": column_run(view),
+            "under_2gb": tensor.span * tensor.element.bytes < 2**31 - 1,
+            "has_formula": view.operand.formula is not None,
+        },
+        members="\n".join(members),
+    )
+
+
+def column_run(view: View) -> int:
+    """A power of two such that aligned runs of that many columns are evenly spaced; 0 if all columns are."""
+    extent = view.col_walks[-1].extent
+    if len(view.col_walks) == 1:
+        return 0
+    return min(multiple(extent) & -multiple(extent), 256) if type(extent) is int else 1

@@ -1,0 +1,159 @@
+"""Convolutions in every direction, and grouped GEMMs, as matrix products over views."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ckbuilder.index.tensors import Operand
+from ckbuilder.index.values import Expr, Value, ceil_div, derived, limits, most, named, variable
+from ckbuilder.index.views import Dim, Side, View, along
+from ckbuilder.index.work import Axis, Convolution, Groups
+from ckbuilder.problem import Direction
+
+_FEW_PHASES = 8
+
+
+@dataclass(frozen=True)
+class Product:
+    """`batches` products E = A B^T, where A is M x K, B is N x K and E is M x N."""
+
+    a: View
+    b: View
+    e: View
+    batches: int
+    mean_depth: int
+    """K, on average over the batches."""
+    groups: Groups | None = None
+    """Set where a table or offsets tell the batches apart."""
+    is_transposed: bool = False
+
+    def transposed(self) -> "Product":
+        return replace(self, a=self.b, b=self.a, e=self.e.transposed(), is_transposed=not self.is_transposed)
+
+    @cached_property
+    def oriented(self) -> "Product":
+        """The form in which the result's memory runs along N, as kernels store it."""
+        return self.transposed() if self.e.along_rows else self
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The image's pixels `stride * j + residue` on one axis, and the taps that reach them.
+
+    Tap `first_tap + t * tap_step` brings output pixel `j + first_place - t * place_step`, for t below `taps`.
+    """
+
+    residue: Value
+    taps: Value
+    first_tap: Value
+    tap_step: int
+    first_place: Value
+    place_step: int
+
+    @staticmethod
+    def of(axis: Axis, residue: Value) -> "Phase":
+        common = math.gcd(axis.stride, axis.dilation)
+        tap_step, place_step = axis.stride // common, axis.dilation // common
+        padded = residue + axis.before
+        # The first tap solves tap * dilation = padded (mod stride), which has no solution unless `common` divides it.
+        first_tap = named(
+            padded // common % tap_step * pow(place_step, -1, tap_step) % tap_step, f"first_{axis.filter}"
+        )
+        solvable = 1 - (padded % common + (common - 1)) // common
+        taps = (axis.taps + (tap_step - 1) - first_tap) // tap_step * solvable
+        first_place = (padded + (tap_step - first_tap) * axis.dilation) // axis.stride - place_step
+        return Phase(
+            residue,
+            named(taps, f"taps_{axis.filter}", (axis.taps // tap_step, ceil_div(axis.taps, tap_step))),
+            first_tap,
+            tap_step,
+            named(first_place, f"first_{axis.output}"),
+            place_step,
+        )
+
+
+def phase_count(axis: Axis) -> int:
+    """Residues that the image has. A small stride counts whole, so that a new size makes no new kernel."""
+    return axis.stride if axis.stride <= _FEW_PHASES else derived(min(axis.stride, axis.size), "phases", axis.size)
+
+
+def places(work: Convolution) -> Side:
+    """Every output pixel of every image, and where its window starts."""
+    dims = (Dim(axis.places, {axis.output: 1, axis.image: axis.stride}) for axis in work.window.axes)
+    return along("n", work.window.batch) + Side(tuple(dims))
+
+
+def _with_channels(taps: Side, channels: Side, operand: Operand, axis: str) -> Side:
+    """Channels are the faster digit unless the tensor that is read the most keeps them apart."""
+    strides = operand.tensor.strides
+    last_spatial = next(strides[name] for name in "wq" if name in strides)
+    return channels + taps if last_spatial == 1 and strides[axis] not in (0, 1) else taps + channels
+
+
+def convolve(work: Convolution, merged: int = 1) -> Product:
+    """The implicit GEMM. `merged` groups share a product, and the results that pair two different ones are dropped."""
+    window, direction = work.window, work.problem.direction
+    taps = Side(tuple(Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}) for axis in window.axes))
+    c, k, siblings = along("c", window.c), along("k", window.k), along("g", merged)
+    image_bounds = {axis.image: axis.size for axis in window.axes}
+    origin: dict[str, Value] = {axis.image: -axis.before for axis in window.axes}
+    batches = window.groups // merged
+    a_bounds: Mapping[str, Value] = {}
+    b_bounds: Mapping[str, Value] = {}
+    e_bounds: Mapping[str, Value] = {}
+    phases = 1
+
+    if direction is Direction.FORWARD:
+        a, b, e, a_bounds = work.image, work.weight, work.output, image_bounds
+        m, n, depth = places(work) + siblings, siblings + k, _with_channels(taps, c, work.image, "c")
+    elif direction is Direction.BACKWARD_WEIGHT:
+        a, b, e, b_bounds = work.output, work.image, work.weight, image_bounds
+        m, n, depth = siblings + k, _with_channels(taps, siblings + c, work.image, "c"), places(work)
+    else:
+        a, b, e, e_bounds = work.output, work.weight, work.image, image_bounds
+        a_bounds = {axis.output: axis.places for axis in window.axes}
+        phases = math.prod(phase_count(axis) for axis in window.axes)
+        rest = variable("t.batch", batches * phases)
+        pixels, reaching = Side(), Side()
+        for axis in reversed(window.axes):
+            phase = Phase.of(axis, named(rest % phase_count(axis), f"phase_{axis.image}"))
+            rest = rest // phase_count(axis)
+            origin |= {axis.image: phase.residue, axis.output: phase.first_place, axis.filter: phase.first_tap}
+            pixels = Side((Dim(ceil_div(axis.size, axis.stride), {axis.image: axis.stride, axis.output: 1}),)) + pixels
+            reaching = (
+                Side((Dim(phase.taps, {axis.filter: phase.tap_step, axis.output: -phase.place_step}),)) + reaching
+            )
+        m, n = along("n", window.batch) + pixels + siblings, siblings + c
+        depth = _with_channels(reaching, k, work.output, "k")
+
+    origin["g"] = 0 if batches == 1 else named(variable("t.batch", batches * phases) // phases * merged, "group")
+    e_view = View(e, m, n, origin, e_bounds)
+    if merged > 1:
+        # The result's group is its row's; the column's must be the same, so their difference has only 0 in bounds.
+        def swap(side: Side, steps: Mapping[str, int]) -> Side:
+            return Side(tuple(Dim(merged, steps) if dim is siblings.dims[0] else dim for dim in side.dims))
+
+        rows, cols = swap(m, {"g": 1, "difference": 1}), swap(n, {"difference": -1})
+        e_view = View(e, rows, cols, origin, {**e_bounds, "difference": 1})
+    mean_depth = most(depth.extent) if phases == 1 else window.k * most(taps.extent) // int(phases)
+    return Product(
+        View(a, m, depth, origin, a_bounds), View(b, n, depth, origin, b_bounds), e_view, batches * phases, mean_depth
+    )
+
+
+def multiply(work: Groups) -> Product:
+    """A grouped GEMM. In the packed forms a block's position holds its group's share of the ragged axis."""
+    extents, count = dict(work.extents), most(work.extents["g"])
+    origin: dict[str, Value] = {}
+    mean_depth = most(extents["k"])
+    if work.form != "list":
+        ragged = work.form[-1]
+        total = limits(extents[ragged])[1]
+        origin = {"g": variable("t.batch", count), ragged: Expr("t.first", 0, total)}
+        extents[ragged] = Expr("t.count", 0, total)
+        mean_depth = mean_depth // max(count, 1) if ragged == "k" else mean_depth
+    m, n, k = (along(axis, extents[axis]) for axis in "mnk")
+    return Product(
+        View(work.a, m, k, origin), View(work.b, n, k, origin), View(work.e, m, n, origin), count, mean_depth, work
+    )

@@ -1,0 +1,158 @@
+"""Gathered sums over views: the two rearrangements, and the steps around a product that use the workspace."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ckbuilder.elements import Element
+from ckbuilder.index.products import Product
+from ckbuilder.index.tensors import Operand, Signature, Tensor
+from ckbuilder.index.values import Dynamic, Value, ceil_div, limits, most, variable
+from ckbuilder.index.views import Dim, Side, View, along
+from ckbuilder.index.work import Rearrangement
+
+
+@dataclass(frozen=True)
+class Sum:
+    """`batches` times, result(i) = the sum over j of source(i, j)."""
+
+    source: View
+    result: View
+    batches: int = 1
+
+
+def _in_memory_order(dims: list[Dim], tensor: Tensor) -> Side:
+    """So that adjacent threads write adjacent elements."""
+
+    def distance(dim: Dim) -> int:
+        return abs(sum(limits(step)[1] * limits(tensor.strides.get(axis, 0))[1] for axis, step in dim.steps.items()))
+
+    return Side(tuple(sorted(dims, key=distance, reverse=True)))
+
+
+def image_to_column(work: Rearrangement) -> Sum:
+    window = work.window
+    dims = [Dim(window.batch, {"n": 1}), Dim(window.groups, {"g": 1}), Dim(window.c, {"c": 1})]
+    dims += [Dim(axis.places, {axis.output: 1, axis.image: axis.stride}) for axis in window.axes]
+    dims += [Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}) for axis in window.axes]
+    rows = _in_memory_order(dims, work.columns.tensor)
+    origin = {axis.image: -axis.before for axis in window.axes}
+    bounds = {axis.image: axis.size for axis in window.axes}
+    return Sum(View(work.image, rows, Side(), origin, bounds), View(work.columns, rows))
+
+
+def column_to_image(work: Rearrangement) -> Sum:
+    """Each pixel gathers its own terms, so one launch needs no atomics.
+
+    A padded coordinate is `stride * j + dilation * tap + rest` in exactly one way with tap below stride / gcd and rest
+    below gcd. Only rest = 0 has terms: place j at that tap, and earlier places at later taps.
+    """
+    window = work.window
+    dims = [Dim(window.batch, {"n": 1}), Dim(window.groups, {"g": 1}), Dim(window.c, {"c": 1})]
+    terms: list[Dim] = []
+    origin: dict[str, Value] = {}
+    bounds: dict[str, Value] = {}
+    for axis in window.axes:
+        common = math.gcd(axis.stride, axis.dilation)
+        tap_step, place_step, rest = axis.stride // common, axis.dilation // common, f"rest_{axis.image}"
+        first = ceil_div(axis.before - (tap_step - 1) * axis.dilation - (common - 1), axis.stride)
+        dims += [
+            Dim((axis.size - 1 + axis.before) // axis.stride + 1 - first, {axis.image: axis.stride, axis.output: 1}),
+            Dim(tap_step, {axis.image: axis.dilation, axis.filter: 1}),
+            Dim(common, {axis.image: 1, rest: 1}),
+        ]
+        terms.append(Dim(ceil_div(axis.taps, tap_step), {axis.filter: tap_step, axis.output: -place_step}))
+        origin |= {axis.image: first * axis.stride - axis.before, axis.output: first}
+        bounds |= {axis.output: axis.places, axis.filter: axis.taps, rest: 1}
+    rows = _in_memory_order(dims, work.image.tensor)
+    image_bounds = {axis.image: axis.size for axis in window.axes}
+    return Sum(
+        View(work.columns, rows, Side(tuple(terms)), origin, bounds),
+        View(work.image, rows, Side(), origin, image_bounds),
+    )
+
+
+@dataclass(frozen=True)
+class Slices:
+    """A split reduction's partial sums in the workspace, unrounded, one slice after another."""
+
+    product: Product
+    count: int
+    signature: Signature
+
+    @property
+    def tensor(self) -> Tensor:
+        e = self.product.e
+        element = Element.INT32 if self.product.a.tensor.element.is_integer else Element.FP32
+        extents = {
+            "slice": self.count,
+            "batch": self.product.batches,
+            "m": most(e.rows.extent),
+            "n": most(e.cols.extent),
+        }
+        return self.signature.scratch(element, extents)
+
+    @property
+    def bytes(self) -> int:
+        return ceil_div(self.tensor.span * 4, 256) * 256
+
+    def writer(self, slice_number: Value) -> View:
+        """What the first stage stores to, in place of the product's result."""
+        e, origin = self.product.e, {"slice": slice_number, "batch": variable("t.batch", self.product.batches)}
+        return View(Operand(self.tensor), along("m", e.rows.extent), along("n", e.cols.extent), origin)
+
+    def total(self) -> Sum:
+        """The second stage, which also applies the epilogue."""
+        e, parts = self.product.e, self.writer(0)
+        source = replace(parts, rows=parts.rows + parts.cols, cols=along("slice", self.count))
+        return Sum(source, replace(e, rows=e.rows + e.cols, cols=Side()), self.product.batches)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The explicit algorithm: the operand that slides is copied to the workspace, `chunk` pixels at a time."""
+
+    product: Product
+    pixels_are_depth: bool
+    """In backward weight it is B that slides, and pixels are summed over; otherwise it is A, and they are rows."""
+    signature: Signature
+
+    LIMIT = 64 << 20
+    """Bytes of a chunk, unless `ROUND` pixels take more."""
+    ROUND = 256
+
+    @property
+    def _sliding(self) -> View:
+        """With pixels as its rows."""
+        return self.product.b.transposed() if self.pixels_are_depth else self.product.a
+
+    @property
+    def chunk(self) -> int:
+        view = self._sliding
+        pixel_bytes = int(most(view.cols.extent)) * int(self.product.batches) * view.tensor.element.bytes
+        rounds = min(self.LIMIT // max(pixel_bytes * self.ROUND, 1), ceil_div(int(most(view.rows.extent)), self.ROUND))
+        return Dynamic(max(rounds, 1) * self.ROUND, "chunk")
+
+    @property
+    def count(self) -> int:
+        return Dynamic(max(ceil_div(most(self._sliding.rows.extent), self.chunk), 1), "chunks")
+
+    def tensor(self, start: int) -> Tensor:
+        extents = {"batch": self.product.batches, "flat": self.chunk * most(self._sliding.cols.extent)}
+        return self.signature.scratch(self._sliding.tensor.element, extents, start)
+
+    def steps(self, start: int) -> Iterator[tuple[Sum, Product]]:
+        """For each chunk, the copy to `start` bytes into the workspace and the product that reads it."""
+        view, product, columns = self._sliding, self.product, Operand(self.tensor(start))
+        origin, patch = {"batch": variable("t.batch", product.batches)}, view.cols.extent
+        for first in range(0, self.count * self.chunk, self.chunk):
+            count = Dynamic(min(self.chunk, most(view.rows.extent) - first), "pixels")
+            window = (Dynamic(first, "first_pixel"), count)
+            source = replace(view, rows=replace(view.rows, window=window) + view.cols, cols=Side())
+            copy = Sum(source, View(columns, along("flat", count * patch), Side(), origin), product.batches)
+            dense = View(columns, Side((Dim(count, {"flat": patch}),)), along("flat", patch), origin)
+            if self.pixels_are_depth:
+                a = replace(product.a, cols=replace(product.a.cols, window=window))
+                yield copy, replace(product, a=a, b=dense.transposed(), mean_depth=count)
+            else:
+                yield copy, replace(product, a=dense, e=replace(product.e, rows=replace(product.e.rows, window=window)))

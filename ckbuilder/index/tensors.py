@@ -1,0 +1,84 @@
+"""Arrays by their logical axes, and the formulas applied to them.
+
+The axes of a convolution are n, g, c and k; d, h, w in the image; o, p, q in the output; and z, y, x in the filter.
+Those of a grouped GEMM are g, m, n and k.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ckbuilder.elements import Element
+from ckbuilder.index.values import Expr, Value
+from ckbuilder.problem.expression import Node
+
+
+@dataclass(frozen=True)
+class Tensor:
+    element: Element
+    strides: Mapping[str, Value]
+    """In elements, for each axis that it has."""
+    address: int | Expr
+    """Which of the call's addresses is the array's, or where a table holds it."""
+    span: int
+    """Elements from the lowest to the highest."""
+    alignment: int = 16
+    """Bytes, up to 16, that divide the address."""
+    shift: Value = 0
+    """Elements from the address to the lowest one. Offsets count from there, so that none is negative."""
+    lead: Value = 0
+    """The offset of the element whose coordinates are all zero."""
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """One of the call's Python numbers."""
+
+    slot: int
+    is_integer: bool
+
+
+@dataclass(frozen=True)
+class Formula:
+    """An expression with its names bound. The one name that is not among them is the value being transformed."""
+
+    tree: Node
+    arguments: Mapping[str, Tensor | Scalar]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor, with the formula applied as it is read or before it is written."""
+
+    tensor: Tensor
+    formula: Formula | None = None
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        arguments = self.formula.arguments.values() if self.formula else ()
+        return (self.tensor, *(argument for argument in arguments if isinstance(argument, Tensor)))
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How every kernel's parameters begin: the call's addresses, the workspace's last, and then its numbers."""
+
+    addresses: int
+    scalars: tuple[Scalar, ...]
+
+    @property
+    def workspace(self) -> int:
+        return self.addresses - 1
+
+    @property
+    def format(self) -> str:
+        """For `struct`. It ends on a multiple of 8 bytes."""
+        numbers = "".join("i" if scalar.is_integer else "f" for scalar in self.scalars)
+        return f"<{self.addresses}Q{numbers}{4 * (len(numbers) % 2)}x"
+
+    def scratch(self, element: Element, extents: Mapping[str, int], start: int = 0) -> Tensor:
+        """A dense tensor, `start` bytes into the workspace."""
+        strides, step = {}, 1
+        for axis in reversed(list(extents)):
+            strides[axis] = step
+            step = step * extents[axis]
+        return Tensor(element, strides, self.workspace, int(step), shift=start // element.bytes)

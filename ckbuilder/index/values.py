@@ -1,0 +1,138 @@
+"""The three kinds of number in a kernel: constants, launch arguments and values that only the device knows.
+
+Planning code does plain arithmetic on all three. Whatever touches a `Dynamic` becomes a launch argument, so sizes that
+a problem leaves open never reach the source. Branching on one is safe: it only makes another size class.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+_OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.floordiv,
+    "%": operator.mod,
+}
+
+
+def _operator(symbol: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    return lambda self, other: _combine(symbol, other, self) if reflected else _combine(symbol, self, other)
+
+
+class Dynamic(int):
+    """A number that is known now but is passed at launch. `name` says how it came about."""
+
+    name: str
+
+    def __new__(cls, value: int, name: str) -> "Dynamic":
+        self = super().__new__(cls, value)
+        self.name = name
+        return self
+
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __floordiv__, __rfloordiv__ = _operator("/"), _operator("/", True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", True)
+
+    def __neg__(self) -> int:
+        return 0 - self
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    """A value that differs between blocks, with what is known of it. Dividends must not be negative."""
+
+    code: str
+    """An operator, or C++ if there are no operands."""
+    low: int
+    high: int
+    multiple: int = 1
+    operands: tuple["Value", ...] = ()
+    name: str | None = None
+    """If set, a block computes it once, under this name."""
+    choices: tuple[int, ...] = ()
+    """All its values but zero. A divisor must have them, so that no division reaches the device."""
+
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __floordiv__, __mod__ = _operator("/"), _operator("%")
+
+
+Value: TypeAlias = int | Expr
+
+
+def is_constant(value: Value, number: int) -> bool:
+    return type(value) is int and value == number
+
+
+def limits(value: Value) -> tuple[int, int]:
+    """The least and the most that it can be."""
+    return (value.low, value.high) if isinstance(value, Expr) else (int(value), int(value))
+
+
+def most(value: Value) -> int:
+    """The most that it can be; a `Dynamic` stays one."""
+    return Dynamic(value.high, f"most of {value.name or 'a size'}") if isinstance(value, Expr) else value
+
+
+def multiple(value: Value) -> int:
+    """A number that is known to divide it. Everything divides 0."""
+    return value.multiple if isinstance(value, Expr) else abs(int(value))
+
+
+def product(values: Iterable[Value]) -> Value:
+    result: Value = 1
+    for value in values:
+        result = result * value
+    return result
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + (b - 1)) // b
+
+
+def derived(value: int, name: str, *inputs: Value) -> int:
+    """A number computed by other means than arithmetic, which is dynamic if any input is."""
+    return int(value) if all(type(each) is int for each in inputs) else Dynamic(value, name)
+
+
+def variable(code: str, count: int) -> Value:
+    """A field of the block's position, from 0 to count - 1."""
+    return 0 if is_constant(count, 1) else Expr(code, 0, max(int(count) - 1, 0))
+
+
+def named(value: Value, name: str, choices: Iterable[int] = ()) -> Value:
+    if not isinstance(value, Expr):
+        return value
+    return replace(value, name=name, choices=tuple(sorted(set(choices) - {0})))
+
+
+def _name(value: int) -> str:
+    return value.name if isinstance(value, Dynamic) else str(value)
+
+
+def _combine(symbol: str, a: Value, b: Value) -> Any:
+    if not isinstance(a, int | Expr) or not isinstance(b, int | Expr):
+        return NotImplemented
+    if is_constant(b, 0 if symbol in "+-" else 1):
+        return 0 if symbol == "%" else a
+    if (symbol == "+" and is_constant(a, 0)) or (symbol == "*" and is_constant(a, 1)):
+        return b
+    if symbol in "*/%" and (is_constant(a, 0) or is_constant(b, 0)):
+        return 0
+    if isinstance(a, int) and isinstance(b, int):
+        return Dynamic(_OPERATORS[symbol](int(a), int(b)), f"({_name(a)} {symbol} {_name(b)})")
+    (a_low, a_high), (b_low, b_high) = limits(a), limits(b)
+    if symbol == "%":
+        return Expr(symbol, 0, min(a_high, b_high - 1), math.gcd(multiple(a), multiple(b)), (a, b))
+    if symbol == "/":
+        return Expr(symbol, max(a_low, 0) // b_high, a_high // b_high, 1, (a, b))
+    ends = [_OPERATORS[symbol](x, y) for x in (a_low, a_high) for y in (b_low, b_high)]
+    divisor = multiple(a) * multiple(b) if symbol == "*" else math.gcd(multiple(a), multiple(b))
+    return Expr(symbol, min(ends), max(ends), divisor, (a, b))

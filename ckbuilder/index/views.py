@@ -1,0 +1,141 @@
+"""Tensors seen as matrices.
+
+CK's three transforms are all affine, so one description holds them: `merge` is a side's list of dimensions, `embed`
+is a dimension that steps along several axes, and `pad` is an origin outside an axis that has a bound.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from ckbuilder.index.tensors import Operand, Tensor
+from ckbuilder.index.values import Expr, Value, is_constant, limits, multiple, product
+
+VECTOR_BYTES = 16
+
+
+class Dim(NamedTuple):
+    """One digit of a row or column number, and how far it moves along each logical axis."""
+
+    extent: Value
+    steps: Mapping[str, Value]
+
+
+class Walk(NamedTuple):
+    """A dimension as the device sees it: its step in each tensor's offset, and then along each guarded axis."""
+
+    extent: Value
+    steps: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Side:
+    """The rows or the columns of a matrix. The last dimension is the fastest."""
+
+    dims: tuple[Dim, ...] = ()
+    window: tuple[Value, Value] | None = None
+    """The first index and the count, where only a part is wanted."""
+
+    @cached_property
+    def extent(self) -> Value:
+        return self.window[1] if self.window else product(dim.extent for dim in self.dims)
+
+    def __add__(self, inner: "Side") -> "Side":
+        """Both sides as one, with `inner` the faster."""
+        window = self.window and (self.window[0] * inner.extent, self.window[1] * inner.extent)
+        return Side(self.dims + inner.dims, window)
+
+
+def along(axis: str, extent: Value) -> Side:
+    return Side((Dim(extent, {axis: 1}),))
+
+
+@dataclass(frozen=True)
+class View:
+    operand: Operand
+    rows: Side
+    cols: Side = Side()
+    origin: Mapping[str, Value] = field(default_factory=dict)
+    bounds: Mapping[str, Value] = field(default_factory=dict)
+    """The extents of the axes that a coordinate might leave. Outside them a load gives zero and a store is dropped."""
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.operand.tensor
+
+    def transposed(self) -> "View":
+        return replace(self, rows=self.cols, cols=self.rows)
+
+    def reach(self, axis: str) -> tuple[int, int]:
+        """The lowest and highest coordinate on an axis."""
+        low, high = limits(self.origin.get(axis, 0))
+        for dim in self.rows.dims + self.cols.dims:
+            ends = [step * max(limits(dim.extent)[1] - 1, 0) for step in limits(dim.steps.get(axis, 0))]
+            low, high = low + min(0, *ends), high + max(0, *ends)
+        return low, high
+
+    @cached_property
+    def guards(self) -> tuple[str, ...]:
+        """The bounded axes that coordinates do leave."""
+        reaches = {axis: self.reach(axis) for axis in self.bounds}
+        return tuple(axis for axis, (low, high) in reaches.items() if low < 0 or high >= limits(self.bounds[axis])[0])
+
+    def _walks(self, side: Side) -> tuple[Walk, ...]:
+        """Dimensions that continue one another everywhere become one, which saves the device a division."""
+        walks: list[Walk] = []
+        for extent, moves in side.dims:
+            if is_constant(extent, 1):
+                continue
+            offsets = [
+                sum((step * tensor.strides.get(axis, 0) for axis, step in moves.items()), 0)
+                for tensor in self.operand.tensors
+            ]
+            steps = (*offsets, *(moves.get(axis, 0) for axis in self.guards))
+            if walks and all(outer == step * extent for outer, step in zip(walks[-1].steps, steps, strict=True)):
+                extent = walks.pop().extent * extent
+            walks.append(Walk(extent, steps))
+        return tuple(walks) or (Walk(1, (0,) * (len(self.operand.tensors) + len(self.guards))),)
+
+    @cached_property
+    def row_walks(self) -> tuple[Walk, ...]:
+        return self._walks(self.rows)
+
+    @cached_property
+    def col_walks(self) -> tuple[Walk, ...]:
+        return self._walks(self.cols)
+
+    def vector(self, along_rows: bool, index: int = 0) -> int:
+        """How many elements of one tensor an aligned access can take along a side, all inside or all outside."""
+        tensor, first_guard = self.operand.tensors[index], len(self.operand.tensors)
+        *others, inner = (self.col_walks + self.row_walks) if along_rows else (self.row_walks + self.col_walks)
+        if inner.steps[index] != 1:
+            return 1
+        factors = [VECTOR_BYTES // tensor.element.bytes, tensor.alignment // tensor.element.bytes]
+        factors += [multiple(value) for value in (inner.extent, *(walk.steps[index] for walk in others))]
+        factors += [multiple(start) * multiple(tensor.strides.get(axis, 0)) for axis, start in self.origin.items()]
+        factors += [multiple(value) for value in (self.rows if along_rows else self.cols).window or ()]
+        for guard, axis in enumerate(self.guards, first_guard):
+            if inner.steps[guard] == 1:
+                edges = (self.origin.get(axis, 0), self.bounds[axis], *(walk.steps[guard] for walk in others))
+                factors += map(multiple, edges)
+            elif inner.steps[guard] != 0:
+                return 1
+        return math.gcd(*factors)
+
+    @cached_property
+    def along_rows(self) -> bool:
+        """Whether memory runs along the rows rather than the columns."""
+
+        def merit(along_rows: bool) -> tuple[int, float]:
+            step = (self.row_walks if along_rows else self.col_walks)[-1].steps[0]
+            distance = max(map(abs, limits(step))) if isinstance(step, Expr) else abs(int(step))
+            return self.vector(along_rows), -(distance or math.inf)
+
+        return merit(True) > merit(False)
+
+    @cached_property
+    def width(self) -> int:
+        """The vector that it is read or written by."""
+        return self.vector(self.along_rows)

@@ -1,0 +1,125 @@
+"""A problem bound to one call: every size is known, and so is every array's arrangement. Families plan from these."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import gcd
+from typing import Literal, TypeAlias
+
+from ckbuilder.index.tensors import Operand, Signature, Tensor
+from ckbuilder.index.values import Expr, Value
+from ckbuilder.problem import (
+    ColumnToImageDescriptor,
+    GroupedGemmDescriptor,
+    ImageToColumnDescriptor,
+    ProblemDescriptor,
+)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One spatial axis: its name and extent in the image, the output and the filter, and how the filter moves."""
+
+    image: str
+    output: str
+    filter: str
+    size: int
+    places: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+
+
+@dataclass(frozen=True)
+class Window:
+    """A filter sliding over a batch of images. `c` and `k` count the channels of one group."""
+
+    batch: int
+    groups: int
+    c: int
+    k: int
+    axes: tuple[Axis, ...]
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether the filter is one tap that never meets padding."""
+        return all(a.taps == 1 and a.before == 0 and (a.places - 1) * a.stride < a.size for a in self.axes)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    problem: ProblemDescriptor
+    signature: Signature
+    window: Window
+    image: Operand
+    weight: Operand
+    output: Operand
+
+
+@dataclass(frozen=True)
+class Rearrangement:
+    problem: ColumnToImageDescriptor | ImageToColumnDescriptor
+    signature: Signature
+    window: Window
+    image: Operand
+    columns: Operand
+
+
+@dataclass
+class Table:
+    """What differs between the groups of a list, for the device to look up. Groups with no result are left out."""
+
+    RESERVED = 3
+    """Columns that the tile order fills."""
+
+    sizes: Sequence[tuple[int, int, int]]
+    columns: list[Sequence[int]] = field(default_factory=list)
+    address_columns: list[int] = field(default_factory=list)
+    """These hold which of the call's addresses goes there."""
+
+    def _add(self, values: Sequence[int]) -> int:
+        self.columns.append(values)
+        return self.RESERVED + len(self.columns) - 1
+
+    def column(self, values: Sequence[int]) -> Value:
+        """A constant if the groups share one, and else the block's own entry."""
+        if all(type(value) is int and value == values[0] for value in values):
+            return values[0]
+        plain = [int(value) for value in values]
+        return Expr(f"uniform(index_t(t.entry[{self._add(plain)}]))", min(plain), max(plain), gcd(*plain))
+
+    def tensor(self, tensors: Sequence[Tensor]) -> Tensor:
+        """One tensor that stands for each group's own."""
+        position = self._add([tensor.address for tensor in tensors if isinstance(tensor.address, int)])
+        self.address_columns.append(position)
+        return Tensor(
+            tensors[0].element,
+            {axis: self._numbers([tensor.strides.get(axis, 0) for tensor in tensors]) for axis in "mnk"},
+            Expr(f"uniform(t.entry[{position}])", 0, 0),
+            max(tensor.span for tensor in tensors),
+            min(tensor.alignment for tensor in tensors),
+            self._numbers([tensor.shift for tensor in tensors]),
+            self._numbers([tensor.lead for tensor in tensors]),
+        )
+
+    def _numbers(self, values: Sequence[Value]) -> Value:
+        return self.column([value for value in values if isinstance(value, int)])
+
+
+@dataclass(frozen=True)
+class Groups:
+    """A grouped GEMM: a list described by a table, or packed arrays whose m or k is split at `ends`."""
+
+    problem: GroupedGemmDescriptor
+    signature: Signature
+    form: Literal["list", "ragged_m", "ragged_k"]
+    extents: Mapping[str, Value]
+    """Of g, m, n and k. A ragged axis has its total."""
+    a: Operand
+    b: Operand
+    e: Operand
+    table: Table | None = None
+    ends: Tensor | None = None
+
+
+Work: TypeAlias = Convolution | Rearrangement | Groups

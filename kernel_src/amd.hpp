@@ -1,0 +1,136 @@
+// The primitives of platform.hpp for hiprtc, without its built-in header.
+#pragma once
+
+#define DEVICE __attribute__((device, always_inline)) inline
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#define CK_MEMCPY __builtin_memcpy
+#define KERNEL(name, blocks_per_unit)                                                                   \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(CK_THREADS, CK_THREADS),                \
+                            amdgpu_waves_per_eu((blocks_per_unit * CK_THREADS / CK_WAVE + 3) / 4))) void \
+  name(const Parameters p)
+
+#include "basics.hpp"
+
+template <class T, int count> using NativeVector = T __attribute__((ext_vector_type(count)));
+// The type that makes one access of this many bytes.
+template <int bytes>
+using Access = Either<bytes == 1, u8, Either<bytes == 2, u16, Either<bytes == 4, u32, NativeVector<u32, bytes == 8 ? 2 : 4>>>>;
+
+template <int bytes> DEVICE Words<bytes> to_words(Access<bytes> v) {
+  if constexpr (bytes <= 4) return {v};
+  else return bit_cast<Words<bytes>>(v);
+}
+template <int bytes> DEVICE Access<bytes> to_access(const Words<bytes>& v) {
+  if constexpr (bytes <= 4) return v.word[0];
+  else return bit_cast<Access<bytes>>(v);
+}
+
+DEVICE char* shared_memory() {
+  __attribute__((shared, aligned(16))) static char memory[CK_SHARED_BYTES + !CK_SHARED_BYTES];
+  return memory;
+}
+
+DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE u32 block_index() { return __builtin_amdgcn_workgroup_id_y() * grid_row + __builtin_amdgcn_workgroup_id_x(); }
+DEVICE void await_inputs() {}
+
+// Moves a value that all lanes share to scalar registers, where arithmetic costs no vector instruction.
+template <class T> DEVICE T uniform(T value) {
+  Words<sizeof(T)> v = bit_cast<Words<sizeof(T)>>(value);
+  UNROLL for (u32& word : v.word) word = __builtin_amdgcn_readfirstlane(word);
+  return bit_cast<T>(v);
+}
+
+// Fencing LDS alone leaves prefetched global loads in flight.
+DEVICE void barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+}
+DEVICE void wave_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+#define CK_GLOBAL __attribute__((address_space(1)))
+template <int bytes> DEVICE Words<bytes> load_global(const void* from) {
+  return to_words<bytes>(*(const CK_GLOBAL Access<bytes>*)from);
+}
+template <int bytes> DEVICE void store_global(void* to, const Words<bytes>& v) {
+  *(CK_GLOBAL Access<bytes>*)to = to_access<bytes>(v);
+}
+template <int bytes> DEVICE Words<bytes> load_shared(int at) {
+  return to_words<bytes>(*reinterpret_cast<const Access<bytes>*>(shared_memory() + at));
+}
+template <int bytes> DEVICE void store_shared(int at, const Words<bytes>& v) {
+  *reinterpret_cast<Access<bytes>*>(shared_memory() + at) = to_access<bytes>(v);
+}
+
+// An array that a buffer descriptor cannot span.
+template <class T, bool under_2gb> struct Source {
+  const T* data;
+  DEVICE explicit Source(const T* data) : data(data) {}
+  template <int bytes> DEVICE Words<bytes> load(offset_t offset, bool valid) const {
+    return valid ? load_global<bytes>(data + offset) : Words<bytes>{};
+  }
+};
+
+// The descriptor ends at 2 GB, and its range check turns a load from there into zeros.
+template <class T> struct Source<T, true> {
+  static constexpr u32 end = 1u << 31;
+  const T* data;
+  DEVICE explicit Source(const T* data) : data(uniform(data)) {}
+  template <int bytes> DEVICE Words<bytes> load(offset_t offset, bool valid) const {
+    const auto buffer = __builtin_amdgcn_make_buffer_rsrc(const_cast<T*>(data), 0, end - 1, CK_BUFFER_FLAGS);
+    const u32 at = valid ? u32(offset) * u32(sizeof(T)) : end;
+    if constexpr (bytes == 16) return to_words<16>(__builtin_amdgcn_raw_buffer_load_b128(buffer, at, 0, 0));
+    else if constexpr (bytes == 8) return to_words<8>(__builtin_amdgcn_raw_buffer_load_b64(buffer, at, 0, 0));
+    else if constexpr (bytes == 4) return to_words<4>(__builtin_amdgcn_raw_buffer_load_b32(buffer, at, 0, 0));
+    else if constexpr (bytes == 2) return to_words<2>(__builtin_amdgcn_raw_buffer_load_b16(buffer, at, 0, 0));
+    else return to_words<1>(__builtin_amdgcn_raw_buffer_load_b8(buffer, at, 0, 0));
+  }
+};
+
+// Declared so that portable code can name them in branches that AMD's configurations never take.
+template <int bytes> DEVICE void copy_async(int to, const void* from, bool valid);
+template <bool transposed> DEVICE Words<16> load_matrices(int at);
+DEVICE void commit_copies() {}
+template <int pending> DEVICE void wait_copies() {}
+
+// Intrawave scheduling: asks for the step's global loads and LDS stores to be spread among its matrix instructions.
+template <int products, int loads, int stores> DEVICE void interleave() {
+  constexpr int matrix = 0x008, global_read = 0x020, lds_write = 0x200;
+  constexpr int gap = larger(products / (loads + stores), 1);
+  UNROLL for (int i = 0; i < loads; ++i) {
+    __builtin_amdgcn_sched_group_barrier(global_read, 1, 0);
+    __builtin_amdgcn_sched_group_barrier(matrix, gap, 0);
+  }
+  UNROLL for (int i = 0; i < stores; ++i) {
+    __builtin_amdgcn_sched_group_barrier(lds_write, 1, 0);
+    __builtin_amdgcn_sched_group_barrier(matrix, gap, 0);
+  }
+}
+
+// Interwave scheduling: a wave multiplies in one burst at raised priority, while its neighbour on the SIMD loads.
+DEVICE void begin_burst() {
+  __builtin_amdgcn_sched_barrier(0);
+  __builtin_amdgcn_s_setprio(1);
+}
+DEVICE void end_burst() {
+  __builtin_amdgcn_s_setprio(0);
+  __builtin_amdgcn_sched_barrier(0);
+}
+
+DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+DEVICE u64 multiply_high(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }
+
+namespace native {
+DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+DEVICE float exp(float x) { return __builtin_expf(x); }
+DEVICE float log(float x) { return __builtin_logf(x); }
+DEVICE float sqrt(float x) { return __builtin_sqrtf(x); }
+DEVICE float rint(float x) { return __builtin_rintf(x); }
+DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+}  // namespace native

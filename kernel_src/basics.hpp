@@ -1,0 +1,34 @@
+// Integer types and small helpers. No compiler's own headers are used: each has different ones.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+template <bool condition, class Yes, class No> struct Choose { using Type = Yes; };
+template <class Yes, class No> struct Choose<false, Yes, No> { using Type = No; };
+template <bool condition, class Yes, class No> using Either = typename Choose<condition, Yes, No>::Type;
+
+template <class T, class U> constexpr bool same = false;
+template <class T> constexpr bool same<T, T> = true;
+
+template <class T> constexpr T smaller(T a, T b) { return b < a ? b : a; }
+template <class T> constexpr T larger(T a, T b) { return a < b ? b : a; }
+template <class T, class U> constexpr T ceil_div(T a, U b) { return (a + b - 1) / b; }
+
+template <class To, class From> DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  CK_MEMCPY(&to, &from, sizeof to);
+  return to;
+}
+
+// What one memory instruction moves. One or two bytes lie in the low bits of a word of their own.
+template <int bytes> struct alignas(bytes < 4 ? 4 : bytes > 16 ? 16 : bytes) Words {
+  u32 word[(bytes + 3) / 4];
+};
+
+// Back ends fold a launch into rows of this many blocks.
+constexpr u32 grid_row = 1u << 20;

@@ -1,0 +1,59 @@
+// Multiplies a wave's fragments without matrix cores. Each lane owns single sums, eight lanes to a row, and the
+// K1 elements of a 32-bit word feed one packed dot product where the target has one.
+#pragma once
+
+#include "functions.hpp"
+
+enum DotInstruction { NoDot, Fdot2, Fdot2Bf16, Sdot4, Sudot4, Dp4a };
+
+template <DotInstruction instruction, class Element> DEVICE Wide<Element> dot(u32 a, u32 b, Wide<Element> sum) {
+#if defined(__HIP__)
+  using Halves = NativeVector<_Float16, 2>;
+  using Shorts = NativeVector<short, 2>;
+  if constexpr (instruction == Fdot2) return __builtin_amdgcn_fdot2(bit_cast<Halves>(a), bit_cast<Halves>(b), sum, false);
+  if constexpr (instruction == Fdot2Bf16) return __builtin_amdgcn_fdot2_f32_bf16(bit_cast<Shorts>(a), bit_cast<Shorts>(b), sum, false);
+  if constexpr (instruction == Sdot4) return __builtin_amdgcn_sdot4(a, b, sum, false);
+  if constexpr (instruction == Sudot4) return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+#elif defined(__CUDACC_RTC__)
+  if constexpr (instruction == Dp4a) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+#endif
+  return sum;
+}
+
+template <class Element, DotInstruction instruction> struct DotProducts {
+  using Sum = Wide<Element>;
+  static constexpr int cols = 8, rows = CK_WAVE / cols, sums = 1, groups = 1, run = 1, instructions = 4;
+  static constexpr int elements = 16 / sizeof(Element);
+  static constexpr bool by_ldmatrix = false;
+  using Fragment = Pack<Element, elements>;
+  using Sums = Sum[1];
+
+  static DEVICE int a_line(int lane) { return lane / cols; }
+  static DEVICE int b_line(int lane) { return lane % cols; }
+  static DEVICE int chunk(int) { return 0; }
+  static DEVICE int sum_row(int lane, int) { return a_line(lane); }
+  static DEVICE int sum_col(int lane, int) { return b_line(lane); }
+  static DEVICE Fragment prepare(const Fragment& fragment) { return fragment; }
+
+  template <int m, int n> static DEVICE void multiply(Sums (&sums)[m][n], const Fragment (&a)[m], const Fragment (&b)[n]) {
+#if !defined(CK_HOST)
+    if constexpr (instruction != NoDot) {
+      UNROLL for (int w = 0; w < 4; ++w)
+        UNROLL for (int i = 0; i < m; ++i)
+          UNROLL for (int j = 0; j < n; ++j) sums[i][j][0] = dot<instruction, Element>(a[i].word[w], b[j].word[w], sums[i][j][0]);
+      return;
+    }
+#endif
+    UNROLL for (int e = 0; e < elements; ++e) {
+      Sum column[n];
+      UNROLL for (int j = 0; j < n; ++j) column[j] = b[j][e];
+      UNROLL for (int i = 0; i < m; ++i) {
+        const Sum x = a[i][e];
+        UNROLL for (int j = 0; j < n; ++j) {
+          if constexpr (same<Sum, int>) sums[i][j][0] = fn::add(sums[i][j][0], x * column[j]);
+          else sums[i][j][0] = native::fma(x, column[j], sums[i][j][0]);
+        }
+      }
+    }
+  }
+};

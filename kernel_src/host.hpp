@@ -1,0 +1,127 @@
+// The primitives of platform.hpp on the CPU. They are as strict as a GPU: a misaligned access fails, and an
+// asynchronous copy lands only when it is waited for.
+#pragma once
+
+#define DEVICE inline
+#define UNROLL
+#define NO_UNROLL
+#define CK_MEMCPY __builtin_memcpy
+#define CK_HOST 1
+#define KERNEL(name, blocks_per_unit)                                                                         \
+  static void kernel_body(const Parameters& p);                                                               \
+  extern "C" __attribute__((visibility("default"))) int name(const void* bytes, long first, long end, int order) { \
+    Parameters p;                                                                                             \
+    __builtin_memcpy(&p, bytes, sizeof p);                                                                    \
+    return run_blocks([](const void* q) { kernel_body(*static_cast<const Parameters*>(q)); }, &p, first, end, order); \
+  }                                                                                                           \
+  static void kernel_body(const Parameters& p)
+
+#include "basics.hpp"
+#include "fibers.hpp"
+
+// Tests define this to watch shared memory traffic.
+#ifndef CK_ON_SHARED_ACCESS
+#define CK_ON_SHARED_ACCESS(at, bytes, is_store)
+#endif
+
+DEVICE int thread_index() { return this_block->running->index; }
+DEVICE u32 block_index() { return this_block->index; }
+template <class T> DEVICE T uniform(T value) { return value; }
+DEVICE void await_inputs() {}
+
+DEVICE Wave& this_wave() { return this_block->wave[thread_index() / CK_WAVE]; }
+DEVICE void barrier() { meet(this_block->meeting, CK_THREADS, [] {}); }
+DEVICE void wave_barrier() { meet(this_wave().meeting, CK_WAVE, [] {}); }
+
+// Ends the launch with an error: the scheduler never resumes a block that has failed.
+DEVICE void require(bool condition) {
+  if (__builtin_expect(condition, true)) return;
+  this_block->status = bad_access;
+  this_block->running->context.switch_to(this_block->scheduler);
+}
+
+template <int bytes> DEVICE Words<bytes> load_global(const void* from) {
+  require(reinterpret_cast<u64>(from) % bytes == 0);
+  Words<bytes> v{};
+  __builtin_memcpy(&v, from, bytes);
+  return v;
+}
+template <int bytes> DEVICE void store_global(void* to, const Words<bytes>& v) {
+  require(reinterpret_cast<u64>(to) % bytes == 0);
+  __builtin_memcpy(to, &v, bytes);
+}
+
+DEVICE char* checked_shared(int at, int bytes) {
+  require(at >= 0 && at + bytes <= CK_SHARED_BYTES);
+  return this_block->shared + at;
+}
+template <int bytes> DEVICE Words<bytes> load_shared(int at) {
+  CK_ON_SHARED_ACCESS(at, bytes, false);
+  return load_global<bytes>(checked_shared(at, bytes));
+}
+template <int bytes> DEVICE void store_shared(int at, const Words<bytes>& v) {
+  CK_ON_SHARED_ACCESS(at, bytes, true);
+  store_global<bytes>(checked_shared(at, bytes), v);
+}
+
+template <class T, bool under_2gb> struct Source {
+  const T* data;
+  explicit Source(const T* data) : data(data) {}
+  template <int bytes> Words<bytes> load(offset_t offset, bool valid) const {
+    if (!valid) return {};
+    require(!under_2gb || u64(offset) * sizeof(T) + bytes < 1ull << 31);
+    return load_global<bytes>(data + offset);
+  }
+};
+
+template <int bytes> DEVICE void copy_async(int to, const void* from, bool valid) {
+  Fiber& self = *this_block->running;
+  require(to % bytes == 0 && (!valid || reinterpret_cast<u64>(from) % bytes == 0));
+  require(self.copy_count < int(sizeof self.copies / sizeof(PendingCopy)));
+  __builtin_memset(checked_shared(to, bytes), 0xff, bytes);
+  self.copies[self.copy_count++] = {to, bytes, self.copy_groups, valid ? from : nullptr};
+}
+DEVICE void commit_copies() { ++this_block->running->copy_groups; }
+template <int pending> DEVICE void wait_copies() {
+  Fiber& self = *this_block->running;
+  int kept = 0;
+  for (int i = 0; i < self.copy_count; ++i) {
+    const PendingCopy copy = self.copies[i];
+    if (copy.group >= self.copy_groups - pending) self.copies[kept++] = copy;
+    else if (copy.from) __builtin_memcpy(this_block->shared + copy.to, copy.from, copy.bytes);
+    else __builtin_memset(this_block->shared + copy.to, 0, copy.bytes);
+  }
+  self.copy_count = kept;
+}
+
+// ldmatrix: lanes 8m to 8m + 7 name the rows of matrix m, and each lane receives two elements of each matrix.
+template <bool transposed> DEVICE Words<16> load_matrices(int at) {
+  Wave& wave = this_wave();
+  const int lane = thread_index() % CK_WAVE;
+  reinterpret_cast<Words<16>*>(wave.in)[lane] = load_shared<16>(at);
+  meet(wave.meeting, CK_WAVE, [&] { __builtin_memcpy(wave.out, wave.in, 32 * 16); });
+  const auto& matrices = *reinterpret_cast<const u16(*)[4][8][8]>(wave.out);
+  Words<16> v{};
+  for (int m = 0; m < 4; ++m)
+    for (int e = 0; e < 2; ++e) {
+      const int row = lane / 4, col = lane % 4 * 2 + e;
+      v.word[m] |= u32(transposed ? matrices[m][col][row] : matrices[m][row][col]) << 16 * e;
+    }
+  return v;
+}
+
+template <int products, int loads, int stores> DEVICE void interleave() {}
+DEVICE void begin_burst() {}
+DEVICE void end_burst() {}
+
+DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+DEVICE u64 multiply_high(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }
+
+namespace native {
+DEVICE float fma(float a, float b, float c) { return a * b + c; }
+DEVICE float exp(float x) { return __builtin_expf(x); }
+DEVICE float log(float x) { return __builtin_logf(x); }
+DEVICE float sqrt(float x) { return __builtin_sqrtf(x); }
+DEVICE float rint(float x) { return __builtin_rintf(x); }
+DEVICE float reciprocal(float x) { return 1.0f / x; }
+}  // namespace native

@@ -1,0 +1,49 @@
+// Which lane holds which element of a matrix instruction's operands, for D[m][n] += sum over k of A[m][k] B[n][k].
+//
+// A lane reads a fragment of whole 16-byte chunks from row `line` of each operand, starting at chunk `chunk`, and
+// feeds it to as many instructions as it takes. That permutes k, but in the same way for A and B.
+// `row` and `k` say where the hardware takes element e of one instruction's operand from; the host's model uses them.
+#pragma once
+
+#include "numbers.hpp"
+
+template <int side, int lane_groups> struct SquareLanes {
+  static constexpr int rows = side, cols = side, sums = side * side / CK_WAVE;
+  static constexpr int groups = lane_groups;  // sets of lanes that hold different k
+  static constexpr int run = 1;               // adjacent columns in adjacent sums
+  static constexpr bool by_ldmatrix = false;
+  static DEVICE int a_line(int lane) { return lane % side; }
+  static DEVICE int b_line(int lane) { return lane % side; }
+  static DEVICE int chunk(int lane) { return lane / side % groups; }
+  static DEVICE int sum_col(int lane, int) { return lane % side; }
+  static DEVICE int row(int lane, int, int) { return lane % side; }
+};
+
+template <int side> struct Cdna : SquareLanes<side, 64 / side> {
+  static DEVICE int k(int lane, int e, int per_lane) { return lane / side * per_lane + e; }
+  static DEVICE int sum_row(int lane, int r) { return 8 * (r / 4) + 4 * (lane / side) + r % 4; }
+};
+
+// The second half of the wave repeats the first.
+template <int side> struct Rdna3 : SquareLanes<side, 1> {
+  static DEVICE int k(int, int e, int) { return e; }
+  static DEVICE int sum_row(int lane, int r) { return 2 * r + lane / side; }
+};
+
+template <int side> struct Rdna4 : SquareLanes<side, 2> {
+  static DEVICE int k(int lane, int e, int) { return 8 * (e / 4) + 4 * (lane / side) + e % 4; }
+  static DEVICE int sum_row(int lane, int r) { return 8 * (lane / side) + r; }
+};
+
+// Two m16n8 instructions side by side. ldmatrix deals out the lines that the lanes name.
+template <int side> struct MmaSync : SquareLanes<side, 2> {
+  static constexpr int run = 2;
+  static constexpr bool by_ldmatrix = true;
+  static DEVICE int row(int lane, int e, int per_lane) { return lane / 4 + 8 * (e / (per_lane / 4) % 2); }
+  static DEVICE int k(int lane, int e, int per_lane) {
+    const int per_word = per_lane / 4;
+    return (e / per_word / 2 * 4 + lane % 4) * per_word + e % per_word;
+  }
+  static DEVICE int sum_row(int lane, int r) { return lane / 4 + 8 * (r / 2 % 2); }
+  static DEVICE int sum_col(int lane, int r) { return 8 * (r / 4) + 2 * (lane % 4) + r % 2; }
+};

@@ -1,0 +1,22 @@
+// The primitives that portable kernels are written in, from whichever back end compiles this.
+// A source defines CK_THREADS, CK_WAVE, CK_SHARED_BYTES, offset_t and index_t before it includes anything.
+//
+//   thread_index, block_index, uniform     where a thread is
+//   barrier, wave_barrier                  meeting points that also order shared memory
+//   load_global, store_global, Source      global memory; a Source reads zeros where told to
+//   load_shared, store_shared              shared memory, by byte offset
+//   copy_async, commit_copies, wait_copies global to shared memory past the registers (NVIDIA and the host)
+//   load_matrices                          ldmatrix (NVIDIA and the host)
+//   await_inputs                           called before a kernel first touches global memory
+#pragma once
+
+#if defined(__CUDACC_RTC__)
+#include "nvidia.hpp"
+#elif defined(__HIP__)
+#include "amd.hpp"
+#else
+#include "host.hpp"
+#endif
+
+DEVICE int lane_index() { return u32(thread_index()) % CK_WAVE; }
+DEVICE int wave_index() { return uniform(u32(thread_index()) / CK_WAVE); }
