@@ -1,0 +1,17 @@
+"""Checks a call's arguments against a problem, and binds the two into the work that families plan from."""
+
+from ckbuilder.binding.arguments import Arguments, Bound, Given, keyword_names, operand_names
+from ckbuilder.binding.groups import bind_groups
+from ckbuilder.binding.window import bind_window
+from ckbuilder.elements import Element
+from ckbuilder.problem import GroupedGemmDescriptor, Problem
+
+__all__ = ["Arguments", "Bound", "Given", "bind", "keyword_names", "operand_names"]
+
+
+def bind(problem: Problem, fp8: Element, arguments: Arguments | None = None) -> Bound:
+    """With no arguments, for dense arrays of the declared sizes; typical ones stand in for sizes that are open."""
+    element, result = problem.dtype.element(fp8), problem.result_dtype.element(fp8)
+    if isinstance(problem, GroupedGemmDescriptor):
+        return bind_groups(problem, [element, element, result], arguments)
+    return bind_window(problem, element, result, arguments)

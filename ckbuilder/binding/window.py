@@ -1,0 +1,204 @@
+"""Binds a convolution or a rearrangement."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ckbuilder.binding.arguments import Arguments, Bound, Given, StandIns, operand_names
+from ckbuilder.binding.storage import Storage, check_element, formula, names_of, one_array
+from ckbuilder.elements import Element
+from ckbuilder.errors import ArgumentError
+from ckbuilder.index.tensors import Formula, Operand, Scalar, Tensor
+from ckbuilder.index.values import Dynamic, ceil_div, derived
+from ckbuilder.index.work import Axis, Convolution, Rearrangement, Window
+from ckbuilder.problem import ColumnToImageDescriptor, Direction, ImageToColumnDescriptor, ProblemDescriptor
+from ckbuilder.problem.expression import Call, Name
+
+Sliding: TypeAlias = ProblemDescriptor | ColumnToImageDescriptor | ImageToColumnDescriptor
+
+# The operands and then the result.
+_ROLES = {
+    Direction.FORWARD: ("image", "weight", "output"),
+    Direction.BACKWARD_DATA: ("output", "weight", "image"),
+    Direction.BACKWARD_WEIGHT: ("image", "output", "weight"),
+    "column_to_image": ("columns", "image"),
+    "image_to_column": ("image", "columns"),
+}
+
+
+@dataclass(frozen=True)
+class _Geometry:
+    problem: Sliding
+
+    def letters(self, all_three: str) -> str:
+        return all_three[-self.problem.layout.rank :]
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return _ROLES[self.problem.direction if isinstance(self.problem, ProblemDescriptor) else self.problem.op]
+
+    def storage(self, role: str) -> Storage:
+        layout = self.problem.layout
+        if role == "columns":
+            places, patch = self.letters("opq"), self.letters("zyx")
+            if layout.channels_first:
+                return Storage(("n", f"gc{patch}", places), "N, channels x taps, places", "gc")
+            rows, cols = f"n{places}", f"{patch}c"
+            if layout.startswith("G"):
+                return Storage(("g", rows, cols), "G, N x places, taps x C", "gc")
+            if layout.has_groups or (self.problem.groups or 1) > 1:
+                return Storage((rows, "g", cols), "N x places, G, taps x C", "gc")
+            return Storage((rows, f"g{cols}"), "N x places, taps x C", "gc")
+        label = {"image": layout.value, "output": layout.output}.get(role)
+        label = label or getattr(self.problem, "weight_layout", None) or layout.weight
+        channel = "c" if role == "image" else "k"
+        axes = label.lower().translate(str.maketrans("dhw", "opq") if role == "output" else {})
+        merged = tuple(f"g{axis}" if axis == channel and "g" not in axes else axis for axis in axes)
+        return Storage(merged, label, f"g{channel}")
+
+    def declared(self, groups: int) -> dict[str, int]:
+        problem = self.problem
+        totals = {"c": getattr(problem, "in_channels", None) or getattr(problem, "channels", None)}
+        totals["k"] = getattr(problem, "out_channels", None) if problem.op == "conv" else groups
+        extents = {"g": groups} | ({} if problem.batch is None else {"n": problem.batch})
+        for axis, total in totals.items():
+            if total is not None:
+                if total % groups:
+                    raise ArgumentError(
+                        f"the arrays have {groups} groups, which do not divide {total} declared channels"
+                    )
+                extents[axis] = total // groups
+        extents |= zip(self.letters("dhw"), problem.input_size or (), strict=False)
+        return extents | dict(zip(self.letters("zyx"), problem.filter_size or (), strict=False))
+
+    def axes(self, extents: Mapping[str, int]) -> tuple[Axis, ...]:
+        problem, axes = self.problem, []
+        for i, names in enumerate(zip(self.letters("dhw"), self.letters("opq"), self.letters("zyx"), strict=True)):
+            size, taps, stride, dilation = extents[names[0]], extents[names[2]], problem.stride[i], problem.dilation[i]
+            span = (taps - 1) * dilation + 1
+            if problem.padding == "same":
+                places = ceil_div(size, stride)
+                total = (
+                    span - 1
+                    if stride == 1
+                    else derived(max((places - 1) * stride + span - size, 0), f"pad_{names[0]}", size)
+                )
+                before = total // 2
+            else:
+                before, padded = problem.padding[i][0], size + sum(problem.padding[i])
+                if span > padded:
+                    raise ArgumentError(
+                        f"{operand_names(problem)[0]}: a filter of {taps} with dilation {dilation} spans {span} pixels "
+                        f"along {names[0].upper()}, but the image with its padding has only {padded}"
+                    )
+                places = (padded - span) // stride + 1
+            if places == 1 and stride > size + before + span:  # Never taken, and it would only widen the indices.
+                stride = 1 << int(size + before + span).bit_length()
+            axes.append(Axis(*names, size, places, taps, stride, dilation if taps > 1 else 1, before))
+        return tuple(axes)
+
+
+def _measure(geometry: _Geometry, arrays: list[tuple[Storage, Given]]) -> tuple[dict[str, int], tuple[Axis, ...]]:
+    """Every extent: the declared ones, and the rest from the arrays."""
+    problem, image, taps = geometry.problem, geometry.letters("dhw"), geometry.letters("zyx")
+    stored_groups = (given.shape[storage.axes.index("g")] for storage, given in arrays if "g" in storage.axes)
+    groups = problem.groups or next(stored_groups, 1)
+    if not groups:
+        raise ArgumentError(f"{arrays[0][1].name}: expected at least one group; got shape {arrays[0][1].shape}")
+    extents = geometry.declared(groups)
+    for storage, given in arrays:
+        storage.infer(given, extents, f"nck{image}{taps}", f"n{image}")
+    for letters, field in ((image, "input_size"), (taps, "filter_size")):
+        if any(axis not in extents for axis in letters):
+            can_tell = field == "input_size" or problem.op == "conv"
+            raise ArgumentError(f"{field}: the operands cannot tell it. Declare it{', or pass out=' * can_tell}")
+    axes = geometry.axes(extents)
+    extents |= {axis.output: axis.places for axis in axes}
+    for storage, given in arrays:
+        storage.infer(given, extents, "nc", "n")
+    for storage, given in arrays:
+        if (
+            any(not extents.get(axis) for merged in storage.axes for axis in merged if axis != "n")
+            or "n" not in extents
+        ):
+            raise ArgumentError(f"{given.name}: only the batch can be empty; got shape {given.shape} ({storage.label})")
+        storage.check(given, extents)
+    return extents, axes
+
+
+def _stand_ins(geometry: _Geometry, element: Element, result: Element) -> tuple[Arguments, bool]:
+    """Arrays for a problem's declared sizes, and whether those are all of them."""
+    problem = geometry.problem
+    declared = geometry.declared(problem.groups or 1)
+    extents = {"n": Dynamic(32, "n"), "c": 64, "k": 64} | dict.fromkeys(geometry.letters("zyx"), 3) | declared
+    for i, (image, tap) in enumerate(zip(geometry.letters("dhw"), geometry.letters("zyx"), strict=True)):
+        if tap not in declared and image in declared:
+            extents[tap] = 1 + 2 * (declared[image] > 2 * problem.dilation[i])
+        extents.setdefault(image, (4096, 32, 16)[problem.layout.rank - 1] + (extents[tap] - 1) * problem.dilation[i])
+    is_declared = extents.keys() == declared.keys()
+    extents |= {axis.output: axis.places for axis in geometry.axes(extents)}
+    *inputs, last = [geometry.storage(role) for role in geometry.roles]
+    made = StandIns()
+    operands = tuple(
+        made.array(name, storage.shape(extents), element)
+        for name, storage in zip(operand_names(problem), inputs, strict=True)
+    )
+    subjects = {
+        **{name: (storage, element) for name, storage in zip("ab", inputs, strict=False)},
+        "acc": (last, result),
+    }
+    roles = {
+        subject: [(storage.shape(extents), math.prod(extents[axis] for axis in storage.channels), kind)]
+        for subject, (storage, kind) in subjects.items()
+    }
+    made.guess(problem, roles, as_lists=False)
+    slot = made.slots
+    return Arguments(operands, made.named, slot, out=made.array("out", last.shape(extents), result)), is_declared
+
+
+def bind_window(problem: Sliding, element: Element, result_element: Element, arguments: Arguments | None) -> Bound:
+    geometry = _Geometry(problem)
+    is_declared = True
+    if arguments is None:
+        if problem.op != "conv" and problem.filter_size is None:
+            geometry = _Geometry(problem.model_copy(update={"filter_size": (1,) * problem.layout.rank}))
+        arguments, is_declared = _stand_ins(geometry, element, result_element)
+        is_declared = is_declared and problem.filter_size is not None
+    storages = [geometry.storage(role) for role in geometry.roles]
+    arrays = [
+        one_array(argument, name) for argument, name in zip(arguments.operands, operand_names(problem), strict=True)
+    ]
+    for given in arrays:
+        check_element(given, element, "the problem's dtype")
+    if arguments.out is not None:
+        arrays.append(one_array(arguments.out, "out"))
+        check_element(arrays[-1], result_element, "the problem's out_dtype")
+    for storage, given in zip(storages, arrays, strict=False):
+        storage.check_rank(given)
+    extents, axes = _measure(geometry, list(zip(storages, arrays, strict=False)))
+    if arguments.out is None:
+        arrays.append(storages[-1].dense("out", extents, result_element, arguments.result_slot))
+
+    operands = {}
+    subjects = [*"ab"[: len(storages) - 1], "acc"]
+    for role, subject, storage, given in zip(geometry.roles, subjects, storages, arrays, strict=True):
+        bound: dict[str, Tensor | Scalar] = {}
+        for name in names_of(problem, subject):
+            argument = arguments.named[name]
+            bound[name] = (
+                argument if isinstance(argument, Scalar) else storage.broadcast(one_array(argument, name), extents)
+            )
+        tensor = storage.tensor(given, extents)
+        if subject == "acc" and arguments.accumulate:
+            operands[role] = Operand(tensor, Formula(Call("add", (Name("acc"), Name("out"))), {"out": tensor}))
+        else:
+            operands[role] = Operand(tensor, formula(problem, subject, bound))
+
+    window = Window(extents["n"], extents["g"], extents["c"], extents["k"], axes)
+    work = (
+        Convolution(problem, arguments.signature, window, **operands)
+        if isinstance(problem, ProblemDescriptor)
+        else Rearrangement(problem, arguments.signature, window, **operands)
+    )
+    return Bound(work, [arrays[-1].shape], result_element, is_declared=is_declared)

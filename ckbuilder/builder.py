@@ -1,0 +1,67 @@
+"""The builder: lists the kernels for a problem, and makes an instance."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from ckbuilder.backends import current_device
+from ckbuilder.binding import Bound, bind
+from ckbuilder.errors import ArgumentError
+from ckbuilder.families import rank
+from ckbuilder.families.base import Candidate
+from ckbuilder.instance import Instance
+from ckbuilder.problem import Problem, parse_problem
+from ckbuilder.selection import select
+from ckbuilder.targets import Target, parse_target
+
+
+class ConvolutionBuilder:
+    """Selects and compiles kernels for a convolution, a grouped GEMM or a rearrangement.
+
+    `target` is an architecture such as "gfx942" or "sm_90", "host", or "host:gfx942". With None, an instance runs
+    wherever its arrays are, and listing is for the current GPU, else the host.
+    """
+
+    def __init__(self, problem: Problem, target: str | None = None) -> None:
+        if isinstance(problem, Mapping):
+            problem = parse_problem(problem)
+        if not isinstance(problem, Problem):
+            raise ArgumentError(
+                f"problem: expected a descriptor such as ProblemDescriptor; got {type(problem).__name__}"
+            )
+        self.problem = problem
+        self._named_target = None if target is None else parse_target(target)
+
+    @cached_property
+    def _target(self) -> Target:
+        return self._named_target or current_device().target
+
+    @cached_property
+    def _bound(self) -> Bound:
+        return bind(self.problem, self._target.fp8)
+
+    @property
+    def target(self) -> str:
+        """The name of the target that is listed for."""
+        return self._target.name
+
+    def candidates(self) -> list[Candidate]:
+        """Every configuration considered, the best first. While sizes are open, typical ones stand in for them."""
+        return rank(self._bound.work, self._target)
+
+    def kernel_names(self) -> list[str]:
+        """The selected kernels in launch order: with their configurations, or bare names while sizes are open."""
+        names = select(self._bound.work, self._target)._kernels
+        return [name if self._bound.is_declared else name.partition("<")[0] for name in names]
+
+    def build(self, tune: bool = False, *, candidate: Candidate | None = None) -> Instance:
+        """An instance, compiled now if all sizes are declared and else on its first run.
+
+        `candidate` is one of `candidates()`, to be used in place of the best.
+        """
+        instance = Instance(self.problem, self._named_target, candidate)
+        instance._anticipate(self._bound, self._target)
+        return instance
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{k}={v!r}" for k, v in self.problem.model_dump(mode="json", exclude_defaults=True).items())
+        return f"ConvolutionBuilder({type(self.problem).__name__}({fields}), target={self.target!r})"

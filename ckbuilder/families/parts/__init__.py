@@ -1,0 +1,1 @@
+"""What families share: each kernel's configurations, cost and launch."""

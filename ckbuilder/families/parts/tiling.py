@@ -1,0 +1,232 @@
+"""One configuration of `kernel_src/tiled_gemm.hpp` for one product: what follows from it, its limits and its cost."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ckbuilder.codegen.views import column_run
+from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS, Sizes
+from ckbuilder.index.products import Product
+from ckbuilder.index.values import ceil_div
+from ckbuilder.index.views import View
+from ckbuilder.targets import MatrixInstruction, Target
+
+SIMDS = 4
+MOST_REGISTERS = 255
+
+
+class Pipeline(NamedTuple):
+    """Settings of the one main loop."""
+
+    prefetch: int
+    """Steps whose global loads are in flight in registers."""
+    buffers: int
+    read_early: bool = False
+    interleaved: bool = False
+
+
+# CK's five, and NVIDIA's asynchronous copies through several buffers.
+PIPELINES = {
+    "v1": Pipeline(1, 1),
+    "v2": Pipeline(3, 1),
+    "v3": Pipeline(2, 1, read_early=True, interleaved=True),
+    "v4": Pipeline(2, 2, interleaved=True),
+    "v5": Pipeline(3, 1, read_early=True, interleaved=True),
+    "async2": Pipeline(1, 2),
+    "async3": Pipeline(1, 3),
+    "async4": Pipeline(1, 4),
+}
+
+
+class Loader(NamedTuple):
+    """How one operand's tile travels; `kernel_src/loader.hpp` derives the same figures."""
+
+    turned: bool
+    is_async: bool
+    loads: int
+    """By each thread in each step."""
+    staged: int
+    """Registers that hold one step's loads."""
+    addressing: int
+    """Registers that hold places."""
+    instructions: int
+    """Issued by each thread in each step."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    product: Product
+    """Oriented; so are the tile's sides."""
+    target: Target
+    instructions: tuple[MatrixInstruction, ...]
+    """The matrix instructions to choose from; none means dot products."""
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    pipeline: str
+    interwave: bool = False
+
+    @cached_property
+    def size(self) -> int:
+        return self.product.a.tensor.element.bytes
+
+    @cached_property
+    def waves(self) -> tuple[int, int]:
+        """Along M and N. A block has a wave for each SIMD if it can, and more if its sums need the registers."""
+        sums = 128 if self.instructions and not self.target.is_amd else 64
+        waves_m = waves_n = 1
+        while True:
+            rows, cols = self.tile_m // waves_m, self.tile_n // waves_n
+            if max(rows, cols) <= 16 or (waves_m * waves_n >= SIMDS and rows * cols <= sums * self.target.wave):
+                return waves_m, waves_n
+            waves_m, waves_n = (waves_m * 2, waves_n) if rows >= cols else (waves_m, waves_n * 2)
+
+    @cached_property
+    def wave_tile(self) -> tuple[int, int]:
+        return self.tile_m // self.waves[0], self.tile_n // self.waves[1]
+
+    @cached_property
+    def threads(self) -> int:
+        return self.waves[0] * self.waves[1] * self.target.wave
+
+    def _fragment_bytes(self, instruction: MatrixInstruction | None) -> int:
+        """Bytes of K that a wave's fragments span."""
+        if instruction is None:
+            return 16
+        if instruction.lanes == "Rdna3":
+            return 16 * self.size
+        return 16 * self.target.wave // instruction.size
+
+    @cached_property
+    def instruction(self) -> MatrixInstruction | None:
+        """16 rows suit 16-bit types best; otherwise the larger instruction saves issue slots."""
+        fitting = [
+            each
+            for each in self.instructions
+            if each.size <= min(self.wave_tile) and self._fragment_bytes(each) <= self.tile_k * self.size
+        ] or self.instructions
+        return (min if self.size == 2 else max)(fitting, key=lambda each: each.size, default=None)
+
+    @cached_property
+    def op_shape(self) -> tuple[int, int]:
+        return (self.instruction.size, self.instruction.size) if self.instruction else (self.target.wave // 8, 8)
+
+    def _loader(self, view: View, rows: int) -> Loader:
+        piece_bytes, has_ldmatrix = view.width * self.size, self.instruction and self.instruction.lanes == "MmaSync"
+        turned = view.along_rows and not (has_ldmatrix and self.size == 2 and piece_bytes >= 4)
+        is_async = self.pipeline.startswith("async") and piece_bytes >= 4 and not turned and not view.operand.formula
+        pieces = (max(view.width, rows // self.threads) if turned else 16 // self.size) // view.width
+        lines = max(rows * self.tile_k // (pieces * view.width * self.threads), 1)
+        fixed, moving = (pieces, lines) if view.along_rows else (lines, pieces)
+        place = len(view.guards) + len(view.operand.tensors) * (1 if view.tensor.span <= 2**32 else 2)
+        decoding = 0 if column_run(view) % self.tile_k == 0 else 6 * (len(view.col_walks) - 1)
+        packing = 0 if is_async else lines * pieces * view.width * (turned or piece_bytes < 4) // 2
+        loads = lines * pieces
+        instructions = loads * (4 + 2 * len(view.guards)) + moving * decoding + packing
+        return Loader(
+            turned, is_async, loads, 0 if is_async else loads * ceil_div(piece_bytes, 4), fixed * place, instructions
+        )
+
+    @cached_property
+    def loaders(self) -> tuple[Loader, Loader]:
+        return self._loader(self.product.a, self.tile_m), self._loader(self.product.b, self.tile_n)
+
+    @cached_property
+    def shuffle_padding(self) -> int:
+        """Words added to a row of sums, so that the rows that one store touches lie in different banks."""
+        return 4 if self.instruction and self.instruction.lanes == "Cdna" else 8
+
+    def _shuffle_bytes(self, rows: int) -> int:
+        return self.threads // self.target.wave * rows * (self.wave_tile[1] + self.shuffle_padding) * 4
+
+    @cached_property
+    def _loop_bytes(self) -> int:
+        return PIPELINES[self.pipeline].buffers * (self.tile_m + self.tile_n) * self.tile_k * self.size
+
+    @cached_property
+    def shuffle_rows(self) -> int:
+        """As many as the main loop's memory has room for."""
+        rows = self.wave_tile[0]
+        while rows > max(self.op_shape[0], 16) and self._shuffle_bytes(rows) > self._loop_bytes:
+            rows //= 2
+        return rows
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        return max(self._loop_bytes, self._shuffle_bytes(self.shuffle_rows))
+
+    @cached_property
+    def registers(self) -> int:
+        """An estimate, for each thread."""
+        pipeline, (rows, cols) = PIPELINES[self.pipeline], self.wave_tile
+        fragment = 8 if self.instruction and self.instruction.lanes == "Rdna3" and self.size == 2 else 4
+        fragments = (rows // self.op_shape[0] + cols // self.op_shape[1]) * fragment
+        if pipeline.read_early:
+            fragments *= self.tile_k * self.size // self._fragment_bytes(self.instruction)
+        loading = sum(loader.staged * pipeline.prefetch + loader.addressing for loader in self.loaders)
+        return rows * cols // self.target.wave + fragments + loading + 36
+
+    @cached_property
+    def resident(self) -> int:
+        """Blocks that one unit holds at once."""
+        waves = self.threads // self.target.wave
+        by_registers = min(self.target.registers // self.registers, 8) * SIMDS // waves
+        return max(
+            min(by_registers, self.target.unit_shared_bytes // (self.shared_bytes + self.target.shared_reserve)), 1
+        )
+
+    @cached_property
+    def refusal(self) -> str | None:
+        least_k = max(self._fragment_bytes(self.instruction), 32) // self.size
+        if self.tile_k < least_k:
+            return f"a tile's K must be at least {least_k} for this type on {self.target.name}; got {self.tile_k}"
+        if self.threads > 1024 or self.shared_bytes > self.target.shared_bytes:
+            return (
+                f"it needs {self.threads} threads and {self.shared_bytes} bytes of shared memory, and a block of "
+                f"{self.target.name} has at most 1024 and {self.target.shared_bytes}: take a smaller tile"
+            )
+        budget = min(MOST_REGISTERS, self.target.registers * SIMDS * self.target.wave // self.threads)
+        if self.registers > budget:
+            return f"it needs about {self.registers} registers a thread and would have {budget}: take a smaller tile"
+        if self.tile_k * self.size > 16 * self.threads or (self.interwave and PIPELINES[self.pipeline].interleaved):
+            return (
+                "interwave scheduling goes with pipelines v1 and v2" if self.interwave else "the tile's K is too long"
+            )
+        return None
+
+    @cached_property
+    def _step_clocks(self) -> float:
+        """How long a step keeps the unit's busiest part busy."""
+        target, (rows, cols), waves = self.target, self.wave_tile, self.threads // self.target.wave
+        flops, depth = 2 * self.tile_m * self.tile_n * self.tile_k, self.tile_k * self.size
+        issue = sum(loader.instructions for loader in self.loaders) * self.threads / target.lanes
+        if self.instruction is None:
+            packed = 4 // self.size if self.product.a.tensor.element in dict(target.dots) else 1
+            arithmetic = 1.15 * flops / (2 * target.lanes * packed) + issue
+            reading = (rows / self.op_shape[0] + cols / 8) * depth / 16 * waves * target.wave / 16
+        else:
+            slower = 8 if self.size == 4 and not self.instruction.tf32 else self.size / 2
+            arithmetic = flops * slower / target.matrix_flops + 0.5 * issue
+            reading = waves * (rows + cols) * depth / 128
+        tile_bytes = (self.tile_m + self.tile_n) * depth
+        fetching = sum(loader.loads for loader in self.loaders) * waves * 2 + tile_bytes / 40
+        return float((arithmetic**3 + (reading + tile_bytes / 128) ** 3 + fetching**3) ** (1 / 3))
+
+    def clocks(self, sizes: Sizes, tiles: float, slices: int) -> float:
+        """Blocks on one unit share its throughput and hide one another's latencies."""
+        target, pipeline = self.target, PIPELINES[self.pipeline]
+        steps = ceil_div(ceil_div(sizes.k, self.tile_k), slices)
+        storing = self.tile_m * self.tile_n * (0.06 + 0.25 / self.product.e.width)
+        busy = steps * (self._step_clocks + 30) + storing + 200
+        in_flight = pipeline.prefetch + (pipeline.buffers - 2) * all(loader.is_async for loader in self.loaders)
+        barriers = 60 if pipeline.buffers > 1 or pipeline.read_early else 200
+        alone = steps * max(self._step_clocks + barriers + 60, 900 / max(in_flight, 1)) + 1.5 * storing + 2000
+        blocks = math.ceil(tiles * slices / target.units)
+        computing = (blocks * busy) ** 3 + (max(blocks / self.resident, 1) * alone) ** 3
+        moving = (sizes.least_bytes + 4 * (slices > 1) * slices * sizes.m * sizes.n * sizes.batches) / target.units
+        return float(
+            LAUNCH_CLOCKS
+            + (computing + (moving / target.memory_bytes) ** 3) ** (1 / 3)
+            + sizes.summing_clocks(slices, target)
+        )
