@@ -36,13 +36,10 @@ def list_kernels(
     )
     listings = [_listing(entry, target) for entry in entries]
     for listing, instance in zip(listings, build_all(entries, target) if verbose else (), strict=False):
-        try:
-            if isinstance(instance, str):
-                listing["failure"] = instance
-            else:
-                listing["resources"] = [asdict(resources) for resources in instance.resources]
-        except CkBuilderError as error:  # With open sizes, nothing is compiled before the first run.
-            listing["note"] = str(error)
+        if isinstance(instance, str):
+            listing["failure"] = instance
+        else:
+            listing["resources"] = [asdict(resources) for resources in instance.resources]
     if as_json:
         show_json(target=target_name, problems=listings)
     else:
@@ -79,9 +76,7 @@ def _show(entry: Entry, listing: dict[str, Any], verbose: bool) -> None:
     say(f"  chosen    {' then '.join(listing['kernels'])}: first of {len(usable)} that fit{estimate}", "green")
     for resources in listing.get("resources", ()):
         figures = (f"{name.replace('_', ' ')} {value}" for name, value in resources.items() if value is not None)
-        say(f"  resources {', '.join(figures)}")
-    if "note" in listing:
-        say(f"  resources {listing['note']}")
+        say(f"  resources {', '.join(figures) or 'none reported'}")
     shown = {each["family"] for each in usable[:1]}
     for each in listing["candidates"]:  # They are ranked, so a family's first is its best.
         if each is usable[0] or (each["family"] in shown and not verbose):

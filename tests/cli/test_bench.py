@@ -5,12 +5,13 @@ import time
 import pytest
 import torch
 
-from ckbuilder.bench import Layer, Row, rotate, select, summarise, time_calls, vary
+from ckbuilder import ConvolutionBuilder
+from ckbuilder.bench import Layer, Row, rotate, select, summarise, time_calls, time_run, vary
 from ckbuilder.bench.floor import work
 from ckbuilder.bench.peer import make_peer
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem import load_problems, parse_problem
-from ckbuilder.reference import NumpyArrays, TorchArrays, make_case
+from ckbuilder.reference import CupyArrays, NumpyArrays, TorchArrays, make_case
 
 WINDOW = {"dtype": "fp32", "batch": 2, "groups": 2, "input_size": 7, "filter_size": 3, "stride": 2}
 CONV = {**WINDOW, "in_channels": 4, "out_channels": 6}
@@ -106,3 +107,17 @@ def test_selecting_and_varying():
     assert vary(load_problems("moe"), direction="all", batch=2) == load_problems("moe")
     with pytest.raises(ArgumentError, match="dtype: expected one of"):
         vary(entries, dtype="fp64")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "fp8"])
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_checking_and_timing_on_a_gpu(library, dtype, needs):
+    needs(library)
+    fields = {"layout": "NHWC", "dtype": dtype, "input_size": 200, "epilogue": "gelu(acc + bias)"}
+    problem = parse_problem({**CONV, **fields})
+    instance = ConvolutionBuilder(problem).build()
+    case = make_case(problem, instance.target, arrays=TorchArrays("cuda") if library == "torch" else CupyArrays())
+    assert case.check(instance)
+    assert not case.compare(case.blank())
+    assert 0.5 < time_run(case, instance) < 10_000

@@ -1,0 +1,121 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from ckbuilder.cli import main
+
+SMALL = {
+    "name": "[red]small\x1b[2J $x^$",
+    "layout": "NHWC",
+    "dtype": "fp16",
+    "batch": 1,
+    "in_channels": 8,
+    "out_channels": 16,
+    "input_size": 6,
+    "filter_size": 3,
+}
+IMPOSSIBLE = {**SMALL, "name": "impossible", "gemm": "wmma"}
+
+
+@pytest.fixture
+def command(capsys, tmp_path):
+    def command(*words, problems=None):
+        if problems:
+            (tmp_path / "problems.json").write_text(json.dumps(problems))
+            words = (*words, str(tmp_path / "problems.json"), "--target", "host")
+        with pytest.raises(SystemExit) as ended:
+            main(words)
+        out, err = capsys.readouterr()
+        assert "\x1b" not in out + err
+        return ended.value.code, out, err
+
+    return command
+
+
+def test_list_explains_and_keeps_names_as_text(command):
+    status, out, _ = command("list", "--gemm", "dl", problems=[SMALL])
+    assert status == 0
+    assert r"[red]small\x1b[2J" in out
+    assert "chosen    DeviceGroupedConvFwdDlMultipleD_NHWC_KYXC_NHWK<" in out
+    assert "refused   GroupedConvFwdMultipleABD_Xdl_CShuffle" in out
+
+
+def test_list_needs_no_hardware(command):
+    status, out, _ = command("list", "MIOpenDriver convfp16 -c 64 -k 64", "--target", "gfx942", "--json")
+    assert status == 0
+    assert [bool(each["kernels"]) for each in json.loads(out)["problems"]] == [True] * 3
+
+
+def test_verbose_list_compiles(command):
+    status, out, _ = command("list", "--verbose", "--json", problems=[SMALL, IMPOSSIBLE])
+    small, impossible = json.loads(out)["problems"]
+    assert status == 1
+    assert len(small["resources"]) == len(small["kernels"])
+    assert "wmma" in impossible["failure"].lower()
+
+
+def test_run_goes_on_after_a_failure(command):
+    status, out, err = command("run", problems=[IMPOSSIBLE, SMALL, {**SMALL, "batch": None}])
+    assert status == 1
+    assert "1 of 3 correct" in out
+    assert "impossible (forward)" in err and "missing batch" in err
+
+
+def test_bench(command):
+    status, out, _ = command("bench", "--json", problems=[IMPOSSIBLE, SMALL])
+    report = json.loads(out)
+    row = report["problems"][1]
+    assert status == 1
+    assert 0 < row["floor"] < row["ours"]
+    assert report["summaries"][0]["speedup"] == pytest.approx(row["peer"] / row["ours"])
+
+
+def test_bench_plots(command, tmp_path, needs):
+    needs("matplotlib")
+    status, out, _ = command("bench", "--plot", str(tmp_path / "plot.png"), problems=[SMALL])
+    assert status == 0 and "geometric mean" in out
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "resnet5"], "did you mean 'resnet50'"),
+        (["list", "moe", "--target", "gfx1"], "target: expected one of"),
+        (["bench", "moe", "--filter", "nothing"], "no name holds"),
+        (["bench", "moe", "--plot", "picture.bmp"], "plot: expected"),
+    ],
+)
+def test_mistakes_get_a_message(command, words, message):
+    status, out, err = command(*words)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_cache(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("CKBUILDER_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "cache/kernels").mkdir(parents=True)
+    (tmp_path / "cache/kernels/one.ckb").write_bytes(b"12345")
+    assert json.loads(command("cache", "--json")[1])["bytes"] == 5
+    assert "0 kernels" in command("cache", "clear")[1]
+
+
+def test_module_entry_point():
+    done = subprocess.run([sys.executable, "-m", "ckbuilder", "schema"], capture_output=True, check=True)
+    assert "ProblemDescriptor" in json.loads(done.stdout)["$defs"]
+
+
+def test_doctor_names_a_missing_compiler(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
+    status, out, _ = command("doctor", "--target", "host")
+    assert status == 1
+    assert "C++ compiler: FAILED" in out
+
+
+@pytest.mark.full
+def test_doctor_checks_the_families(command):
+    status, out, _ = command("doctor", "--json")
+    assert status == 0
+    assert {"DeviceGroupedGemm_Xdl", "DeviceColumnToImage"} < {each["family"] for each in json.loads(out)["checks"]}
