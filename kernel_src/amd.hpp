@@ -4,7 +4,6 @@
 #define DEVICE __attribute__((device, always_inline)) inline
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
-#define CK_MEMCPY __builtin_memcpy
 #define KERNEL(name, blocks_per_unit)                                                                   \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(CK_THREADS, CK_THREADS),                \
                             amdgpu_waves_per_eu((blocks_per_unit * CK_THREADS / CK_WAVE + 3) / 4))) void \

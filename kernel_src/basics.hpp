@@ -20,9 +20,13 @@ template <class T, class U> constexpr T ceil_div(T a, U b) { return (a + b - 1) 
 
 template <class To, class From> DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
+#if defined(__CUDACC_RTC__)
+  return reinterpret_cast<const To&>(from);  // NVRTC's memcpy goes byte by byte.
+#else
   To to;
-  CK_MEMCPY(&to, &from, sizeof to);
+  __builtin_memcpy(&to, &from, sizeof to);
   return to;
+#endif
 }
 
 // What one memory instruction moves. One or two bytes lie in the low bits of a word of their own.

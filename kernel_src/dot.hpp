@@ -30,6 +30,7 @@ template <class Element, DotInstruction instruction> struct DotProducts {
 
   static DEVICE int a_line(int lane) { return lane / cols; }
   static DEVICE int b_line(int lane) { return lane % cols; }
+  static DEVICE int b_lane(int lane) { return lane; }
   static DEVICE int chunk(int) { return 0; }
   static DEVICE int sum_row(int lane, int) { return a_line(lane); }
   static DEVICE int sum_col(int lane, int) { return b_line(lane); }

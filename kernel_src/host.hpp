@@ -5,7 +5,6 @@
 #define DEVICE inline
 #define UNROLL
 #define NO_UNROLL
-#define CK_MEMCPY __builtin_memcpy
 #define CK_HOST 1
 #define KERNEL(name, blocks_per_unit)                                                                         \
   static void kernel_body(const Parameters& p);                                                               \

@@ -17,6 +17,9 @@ template <int side, int lane_groups> struct SquareLanes {
   static DEVICE int chunk(int lane) { return lane / side % groups; }
   static DEVICE int sum_col(int lane, int) { return lane % side; }
   static DEVICE int row(int lane, int, int) { return lane % side; }
+  // B is laid out as A is, once its lanes and elements are renumbered by these.
+  static DEVICE int b_lane(int lane) { return lane; }
+  static DEVICE int b_element(int e, int) { return e; }
 };
 
 template <int side> struct Cdna : SquareLanes<side, 64 / side> {
@@ -43,6 +46,12 @@ template <int side> struct MmaSync : SquareLanes<side, 2> {
   static DEVICE int k(int lane, int e, int per_lane) {
     const int per_word = per_lane / 4;
     return (e / per_word / 2 * 4 + lane % 4) * per_word + e % per_word;
+  }
+  // Each instruction wants B in adjacent registers, so the two middle matrices of ldmatrix change places.
+  static DEVICE int b_lane(int lane) { return lane % 8 + lane / 8 % 2 * 16 + lane / 16 * 8; }
+  static DEVICE int b_element(int e, int per_lane) {
+    const int per_word = per_lane / 4, word = e / per_word;
+    return (word % 2 * 2 + word / 2) * per_word + e % per_word;
   }
   static DEVICE int sum_row(int lane, int r) { return lane / 4 + 8 * (r / 2 % 2); }
   static DEVICE int sum_col(int lane, int r) { return 8 * (r / 4) + 2 * (lane % 4) + r % 2; }

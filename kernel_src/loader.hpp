@@ -104,9 +104,9 @@ template <class View, class Config, int rows, bool turned, bool async> struct Lo
     }
   }
 
-  // This lane's fragment of the instruction whose first element is (row, k). `lane_line` comes from the lane layout.
-  template <class Op> static DEVICE typename Op::Fragment fragment(int base, int row, int k, int lane_line) {
-    const int lane = lane_index();
+  // This lane's fragment of the instruction whose first element is (row, k).
+  template <class Op, bool is_b> static DEVICE typename Op::Fragment fragment(int base, int row, int k) {
+    const int lane = is_b ? Op::b_lane(lane_index()) : lane_index(), lane_line = is_b ? Op::b_line(lane) : Op::a_line(lane);
     typename Op::Fragment fragment;
     if constexpr (!stored_k_inner) {
       fragment = {load_matrices<true>(base + at(row + lane / 8 % 2 * 8, k + lane / 16 * 8 + lane % 8))};

@@ -41,7 +41,7 @@ template <class Lanes, class Element, int depth, bool tf32> struct MatrixCores :
       const int row = Lanes::row(lane, e % per_lane, per_lane);
       const int k = e / per_lane * depth + Lanes::k(lane, e % per_lane, per_lane);
       for (int i = 0; i < m; ++i) in.a[copy][k][i * side + row] = a[i][e];
-      for (int j = 0; j < n; ++j) in.b[copy][k][j * side + row] = b[j][e];
+      for (int j = 0; j < n; ++j) in.b[copy][k][j * side + row] = b[j][Lanes::b_element(e, per_lane)];
     }
     meet(wave.meeting, CK_WAVE, [&] {
       // Lanes that must repeat others do so exactly.
@@ -74,7 +74,7 @@ template <class Lanes, class Element, int depth, bool tf32> struct MatrixCores :
 #define CK_MMA(kind, ...)                                                                                  \
   asm("mma.sync.aligned." CK_TEXT(__VA_ARGS__) " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3])                                                     \
-      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[half]), "r"(b.word[half + 2]))
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[2 * half]), "r"(b.word[2 * half + 1]))
   static DEVICE void issue(Sums& sums, const Fragment& a, const Fragment& b, int) {
     UNROLL for (int half = 0; half < 2; ++half) {
       Sum* d = sums + 4 * half;

@@ -4,7 +4,6 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
-#define CK_MEMCPY memcpy
 #define KERNEL(name, blocks_per_unit)                                       \
   extern "C" __global__ void __launch_bounds__(CK_THREADS, blocks_per_unit) \
       name(const __grid_constant__ Parameters p)
@@ -27,16 +26,21 @@ DEVICE void await_inputs() {
 #endif
 }
 
+// The type that makes one access of this many bytes.
+template <int bytes>
+using Access = Either<bytes == 1, u8, Either<bytes == 2, u16, Either<bytes == 4, u32, Either<bytes == 8, uint2, uint4>>>>;
+
 template <int bytes> DEVICE Words<bytes> load_words(const void* from) {
-  if constexpr (bytes == 16) return bit_cast<Words<16>>(*static_cast<const uint4*>(from));
-  else if constexpr (bytes == 8) return bit_cast<Words<8>>(*static_cast<const uint2*>(from));
-  else return {*static_cast<const Either<bytes == 4, u32, Either<bytes == 2, u16, u8>>*>(from)};
+  const auto v = *static_cast<const Access<bytes>*>(from);
+  if constexpr (bytes == 16) return {v.x, v.y, v.z, v.w};
+  else if constexpr (bytes == 8) return {v.x, v.y};
+  else return {v};
 }
 
 template <int bytes> DEVICE void store_words(void* to, const Words<bytes>& v) {
   if constexpr (bytes == 16) *static_cast<uint4*>(to) = make_uint4(v.word[0], v.word[1], v.word[2], v.word[3]);
   else if constexpr (bytes == 8) *static_cast<uint2*>(to) = make_uint2(v.word[0], v.word[1]);
-  else *static_cast<Either<bytes == 4, u32, Either<bytes == 2, u16, u8>>*>(to) = v.word[0];
+  else *static_cast<Access<bytes>*>(to) = v.word[0];
 }
 
 template <int bytes> DEVICE Words<bytes> load_global(const void* from) {

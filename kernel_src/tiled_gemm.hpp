@@ -26,11 +26,9 @@ template <class Config> struct TiledGemm {
   static DEVICE int wave_col() { return wave_index() % Config::waves_n * wave_cols; }
 
   static DEVICE void read(Fragments& f, int base, int k) {
-    const int lane = lane_index();
-    UNROLL for (int i = 0; i < m; ++i)
-      f.a[i] = LoaderA::template fragment<Op>(base, wave_row() + i * Op::rows, k, Op::a_line(lane));
+    UNROLL for (int i = 0; i < m; ++i) f.a[i] = LoaderA::template fragment<Op, false>(base, wave_row() + i * Op::rows, k);
     UNROLL for (int j = 0; j < n; ++j)
-      f.b[j] = LoaderB::template fragment<Op>(base + LoaderA::bytes, wave_col() + j * Op::cols, k, Op::b_line(lane));
+      f.b[j] = LoaderB::template fragment<Op, true>(base + LoaderA::bytes, wave_col() + j * Op::cols, k);
   }
 
   static DEVICE void multiply(Sums& sums, const Fragments& f) {
@@ -84,12 +82,15 @@ template <class Config> struct TiledGemm {
           commit(next, slot + ahead, writing);
           UNROLL for (int k = 0; k < fragments; ++k) multiply(sums, f[k]);
         } else {
-          UNROLL for (int k = 0; k < fragments; ++k) {
-            Fragments f;
-            read(f, reading, k * fragment_k);
-            if (k == 0) fetch(next + prefetch - 1, slot + ahead + prefetch - 1, writing);
-            multiply(sums, f);
-          }
+          fetch(next + prefetch - 1, slot + ahead + prefetch - 1, writing);
+          // A fragment of dot products is hundreds of instructions already.
+          constexpr int unrolled = Op::sums == 1 ? 1 : fragments;
+          NO_UNROLL for (int first = 0; first < fragments; first += unrolled)
+            UNROLL for (int k = first; k < first + unrolled; ++k) {
+              Fragments f;
+              read(f, reading, k * fragment_k);
+              multiply(sums, f);
+            }
           if constexpr (buffers == 1) barrier();
           commit(next, slot + ahead, writing);
         }

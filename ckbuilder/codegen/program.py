@@ -23,7 +23,7 @@ _MOST_BLOCKS = 2**31 - 1
 @cache
 def _template() -> jinja2.Template:
     text = (KERNEL_SOURCES / "kernel.cpp.jinja").read_text(encoding="utf-8")
-    return jinja2.Template(text, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    return jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined).from_string(text)
 
 
 def literal(value: bool | int | str) -> str:

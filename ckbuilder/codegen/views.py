@@ -72,7 +72,8 @@ def _origin(program: Program, view: View) -> str:
 def _formula(program: Program, view: View, along_rows: bool, vector: int, subject_is_integer: bool) -> list[str]:
     """`read` loads what the formula needs at a place, and `apply` evaluates it for one element of the vector."""
     formula, inner = view.operand.formula, (view.row_walks if along_rows else view.col_walks)[-1]
-    fields, loads, inputs = [], [], {}
+    fields: list[str] = []
+    loads, inputs = [], {}
     for name, argument in formula.arguments.items() if formula else ():
         if isinstance(argument, Scalar):
             inputs[name] = Term(f"p.scalar{argument.slot}", argument.is_integer)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from ckbuilder.elements import Element
-from ckbuilder.families.base import Candidate, Decline, Family, printed
+from ckbuilder.families.base import Candidate, Decline, Family, Settings, printed
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US, Sizes, split_counts
 from ckbuilder.families.parts.gather import IMAGE_TO_COLUMN, SUM_SLICES
 from ckbuilder.families.parts.tiled_plan import plan_tiled
@@ -100,7 +100,7 @@ class TiledFamily(Family):
                 if tiling.refusal:
                     yield Candidate(self.name, name, tiling.refusal)
                     continue
-                settings = {
+                settings: Settings = {
                     "tile_m": tile[0],
                     "tile_n": tile[1],
                     "tile_k": tiling.tile_k,
