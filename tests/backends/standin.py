@@ -104,7 +104,7 @@ class Runtime:
         assert block[0] <= record[".max_flat_workgroup_size"]
         assert 0 < grid[0] * block[0] < 2**32 and 0 < grid[1] < 2**16 and grid[2] == 1
         assert dynamic_lds == 0
-        assert record[".group_segment_fixed_size"] <= kernel.shared_bytes <= 65536
+        assert record[".group_segment_fixed_size"] == kernel.shared_bytes <= 65536
         assert (struct_argument[".offset"], struct_argument[".size"]) == (0, len(parameters))
         received = ctypes.string_at(argument, struct_argument[".size"])
         assert received == parameters

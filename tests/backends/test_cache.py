@@ -117,8 +117,16 @@ def test_entries_are_private_and_others_are_not_trusted(empty_cache, monkeypatch
 
 
 def test_sixteen_processes_build_at_once(empty_cache):
-    processes = [tiny.start(RUN_SEVEN) for _ in range(16)]
-    assert [tiny.finish(process) for process in processes] == ["7"] * 16
+    script = """
+        import os
+        from backends import tiny
+
+        for _ in range(16):
+            if not os.fork():
+                os._exit(tiny.run(tiny.constant(7))[0])
+        print(*(os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(16)))
+    """
+    assert tiny.python(script).split() == ["7"] * 16
     (entry,) = empty_cache.iterdir()
     assert cache.read(entry) is not None
 
