@@ -211,7 +211,7 @@ class Space:
             accumulate=op == "column_to_image" and self.chance(0.3),
             names=names,
             views=views,
-            wildcard=self.chance(0.2),
+            wildcard=self.chance(0.3, 0.5),
             seed=self.random.randrange(1000),
         )
 

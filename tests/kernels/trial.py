@@ -175,7 +175,9 @@ def check(trial):
         chosen = list({each.family: each for each in reversed(usable)}.values())
         others = [each for each in usable if each not in chosen]
         if trial.wildcard and others:
-            chosen.append(Random(trial.seed).choice(others))
+            # Small problems are given small tiles, so the large ones of real layers need the favour.
+            areas = [each.settings.get("tile_m", 128) * each.settings.get("tile_n", 128) for each in others]
+            chosen += Random(trial.seed).choices(others, areas)
         # Building compiles for the call that it expects, which would be a second kernel for any other call.
         is_expected = not (trial.open or trial.views or trial.names or trial.accumulate or trial.form != "list")
         with mock.patch.dict(os.environ, CKBUILDER_HOST_ORDER=trial.order):
