@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 from ckbuilder.backends import current_device
 from ckbuilder.binding import Bound, bind
-from ckbuilder.errors import ArgumentError
+from ckbuilder.errors import ArgumentError, UnsupportedProblem
 from ckbuilder.families import rank
 from ckbuilder.families.base import Candidate
 from ckbuilder.instance import Instance
 from ckbuilder.problem import Problem, parse_problem
-from ckbuilder.selection import select
+from ckbuilder.selection import choose
 from ckbuilder.targets import Target, parse_target
 
 
@@ -21,13 +22,15 @@ class ConvolutionBuilder:
     wherever its arrays are, and listing is for the current GPU, else the host.
     """
 
-    def __init__(self, problem: Problem, target: str | None = None) -> None:
+    def __init__(self, problem: Problem | Mapping[str, Any], target: str | None = None) -> None:
         if isinstance(problem, Mapping):
             problem = parse_problem(problem)
         if not isinstance(problem, Problem):
             raise ArgumentError(
                 f"problem: expected a descriptor such as ProblemDescriptor; got {type(problem).__name__}"
             )
+        if not isinstance(target, str | None):
+            raise ArgumentError(f"target: expected a name such as 'gfx942', or None; got {type(target).__name__}")
         self.problem = problem
         self._named_target = None if target is None else parse_target(target)
 
@@ -50,18 +53,20 @@ class ConvolutionBuilder:
 
     def kernel_names(self) -> list[str]:
         """The selected kernels in launch order: with their configurations, or bare names while sizes are open."""
-        names = select(self._bound.work, self._target)._kernels
-        return [name if self._bound.is_declared else name.partition("<")[0] for name in names]
+        return choose(self._bound, self._target).names
 
     def build(self, tune: bool = False, *, candidate: Candidate | None = None) -> Instance:
         """An instance, compiled now if all sizes are declared and else on its first run.
 
         `candidate` is one of `candidates()`, to be used in place of the best.
         """
+        if not isinstance(candidate, Candidate | None):
+            raise ArgumentError(f"candidate: expected one of candidates(); got {type(candidate).__name__}")
+        if candidate and candidate.refusal:
+            raise UnsupportedProblem(f"{candidate.name} does not fit this problem: {candidate.refusal}")
         instance = Instance(self.problem, self._named_target, candidate)
-        instance._anticipate(self._bound, self._target)
+        instance._compile_ahead()
         return instance
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{k}={v!r}" for k, v in self.problem.model_dump(mode="json", exclude_defaults=True).items())
-        return f"ConvolutionBuilder({type(self.problem).__name__}({fields}), target={self.target!r})"
+        return f"ConvolutionBuilder({self.problem!r}, target={self.target!r})"

@@ -1,75 +1,53 @@
-"""One kind of call, prepared: arguments checked, kernels chosen and loaded. Only addresses and numbers still vary."""
+"""One kind of call, prepared: arguments checked and kernels chosen. Only addresses and numbers still vary."""
 
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ckbuilder.backends import Device, Library
-from ckbuilder.binding import Bound, Given
+from ckbuilder.backends import LIBRARIES, Device, Library, adopt, library_of
+from ckbuilder.binding import Arguments, Given
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
-from ckbuilder.families.base import Candidate, Launch, Plan
-from ckbuilder.overlap import Overlaps
-from ckbuilder.targets import Target
+from ckbuilder.families.base import Launch
+from ckbuilder.index.work import Groups
+from ckbuilder.overlap import Overlaps, check_distinct_elements
+from ckbuilder.selection import Choice
 
-Step = Callable[[bytes, Sequence[int], int], None]
+Step: TypeAlias = tuple[Callable[[int, bytes, int], None], Launch]
 
-
-@dataclass(frozen=True)
-class Choice:
-    """The candidate that was selected for a bound problem."""
-
-    bound: Bound
-    target: Target
-    candidate: Candidate
-
-    @cached_property
-    def plan(self) -> Plan:
-        assert self.candidate._plan is not None
-        return self.candidate._plan()
-
-    @property
-    def workspace_bytes(self) -> int:
-        return 0 if self.bound.is_empty else int(self.plan.workspace_bytes)
+_KEPT_FOR_GRAPHS: list[object] = []
+"""Workspaces of captured calls. A graph may be replayed at any time, even after its instance is gone."""
 
 
 class Call:
-    def __init__(
-        self, choice: Choice, library: Library, device: Device, arrays: list[Given], overlaps: Overlaps | None
-    ) -> None:
+    def __init__(self, choice: Choice, arguments: Arguments, library: Library, device: Device) -> None:
         self.choice, self.library, self.device = choice, library, device
-        self.arrays, self.overlaps = arrays, overlaps
-        bound = choice.bound
-        self.is_list, self.workspace_bytes = bound.is_list, choice.workspace_bytes
         self.current_stream = library.current_stream(device)
-        self.allocators = [library.allocator(shape, bound.element, device) for shape in bound.shapes]
+        self.workspace_bytes = int(choice.plan.workspace_bytes)
+        self._arrays, results = arguments.arrays, arguments.arrays[arguments.result_slot :]
+        for result in results:
+            check_distinct_elements(result)
+        self.overlaps = Overlaps(self._arrays, results, arguments.residuals(choice.bound.work.problem))
+
+        bound = choice.bound
+        self._is_list = bound.is_list
+        self._allocators = [] if results else [library.allocator(each, bound.element, device) for each in bound.shapes]
         self._allocate_workspace = library.allocator((self.workspace_bytes,), Element.INT8, device)
         self._pack = struct.Struct(bound.work.signature.format).pack
+        self._steps: list[Step] | None = None
 
     @cached_property
-    def steps(self) -> list[Step]:
-        """Loads the kernels, which compiles them if need be."""
-        return [] if self.choice.bound.is_empty else [self._step(launch) for launch in self.choice.plan.launches]
+    def _workspace_overlaps(self) -> Overlaps:
+        workspace = Given("workspace", (self.workspace_bytes,), (1,), Element.INT8, len(self._arrays))
+        return Overlaps([*self._arrays, workspace], [workspace], set())
 
-    def _step(self, launch: Launch) -> Step:
-        start = partial(self.device.load(launch.kernel, self.choice.target).launch, launch.blocks)
-        constants, encode = launch.constants, self.device.encode
-        if not launch.maps:
-            return lambda head, addresses, stream: start(head + constants, stream)
-
-        def step(head: bytes, addresses: Sequence[int], stream: int) -> None:
-            maps = [encode(tensor_map, addresses[slot] + offset) for tensor_map, slot, offset in launch.maps]
-            start(b"".join([head, constants, *maps]), stream)
-
-        return step
-
-    def check_workspace(self, workspace: Any, library: Library) -> int:
+    def check_workspace(self, workspace: Any, addresses: list[int]) -> int:
         """The address of the caller's own buffer."""
-        address, size, device = library.buffer(workspace, "workspace")
+        workspace = adopt(workspace, "workspace")
+        address, size, device = library_of(workspace, "workspace").buffer(workspace, "workspace")
         if device is not self.device:
             raise ArgumentError(f"workspace: expected an array on {self.device}, as the operands are; got {device}")
         if size < self.workspace_bytes or (self.workspace_bytes and address % 16):
@@ -77,36 +55,57 @@ class Call:
                 f"workspace: expected at least {self.workspace_bytes} bytes at a multiple of 16; "
                 f"got {size} at {address:#x}"
             )
+        self._workspace_overlaps.check([*addresses, address])
         return address
 
-    def launch(self, addresses: list[int], scalars: list[float], stream: int, workspace: int | None) -> None:
-        """`addresses` ends with the results'."""
-        steps = self.steps
+    def launch(self, addresses: list[int], numbers: list[float], out: Any, workspace: int | None, stream: int) -> Any:
+        """Returns the result. All that can fail for want of a compiler or of memory comes before the first launch."""
+        steps, result = self._steps or self._load(), out
+        if out is None:
+            if self._is_list:
+                result = [allocate() for allocate in self._allocators]
+                addresses += map(self.library.address, result)
+            else:
+                result = self._allocators[0]()
+                addresses.append(self.library.address(result))
         if not steps:
-            return
-        if workspace is None:
-            workspace = 0
-            if self.workspace_bytes:
-                buffer = self._allocate_workspace()
-                workspace = self.library.address(buffer)
-                # PyTorch sets a graph's allocations aside itself. CuPy would hand this one out again.
-                if self.library.name == "CuPy" and self.device.is_capturing(stream):
-                    KEPT_FOR_GRAPHS.append(buffer)
-        if self.is_list:
-            self.device.upload(workspace, self._table(addresses), stream)
+            return result
+        if workspace is None and self.workspace_bytes:
+            buffer = self._new_workspace(stream)
+            workspace = self.library.address(buffer)
+        if self._is_list:
+            self.device.upload(workspace or 0, self._table(addresses), stream)
             addresses = []
-        addresses.append(workspace)
-        head = self._pack(*addresses, *scalars)
-        for step in steps:
-            step(head, addresses, stream)
+        addresses.append(workspace or 0)
+        head = self._pack(*addresses, *numbers)
+        for start, launch in steps:
+            parameters = head + launch.constants
+            for tensor_map, slot, offset in launch.maps:
+                parameters += self.device.encode(tensor_map, addresses[slot] + offset)
+            start(launch.blocks, parameters, stream)
+        if out is not None:
+            for array in out if self._is_list else (out,):
+                if library := LIBRARIES.get(type(array)):
+                    library.mark_written(array)
+        return result
+
+    def _load(self) -> list[Step]:
+        """Compiles the kernels if need be."""
+        functions = {kernel: self.device.load(kernel, self.choice.target) for kernel in self.choice.kernels}
+        self._steps = [(functions[launch.kernel].launch, launch) for launch in self.choice.plan.launches]
+        return self._steps
+
+    def _new_workspace(self, stream: int) -> Any:
+        buffer = self._allocate_workspace()
+        # PyTorch sets a graph's allocations aside itself. CuPy would hand this one out again.
+        if self.library.name == "CuPy" and self.device.is_capturing(stream):
+            _KEPT_FOR_GRAPHS.append(buffer)
+        return buffer
 
     def _table(self, addresses: Sequence[int]) -> bytes:
-        template, listed = self.choice.plan.table, getattr(self.choice.bound.work, "table")  # noqa: B009
-        assert template is not None
-        table = template.copy()
-        table[:, listed.address_columns] = np.array(addresses, np.int64)[template[:, listed.address_columns]]
+        """The plan's table of groups, with addresses in place of their slots."""
+        template, work = self.choice.plan.table, self.choice.bound.work
+        assert template is not None and isinstance(work, Groups) and work.table is not None
+        table, columns = template.copy(), work.table.address_columns
+        table[:, columns] = np.array(addresses, np.int64)[template[:, columns]]
         return table.tobytes()
-
-
-KEPT_FOR_GRAPHS: list[object] = []
-"""A graph may be replayed at any time, even after its instance is gone."""

@@ -1,10 +1,52 @@
 """From a bound problem to the one candidate that will run it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckbuilder.binding import Bound
 from ckbuilder.errors import UnsupportedProblem
 from ckbuilder.families import rank
-from ckbuilder.families.base import Candidate
+from ckbuilder.families.base import Candidate, Plan
 from ckbuilder.index.work import Work
+from ckbuilder.kernel import Kernel
 from ckbuilder.targets import Target
+
+_MOST_REASONS = 4
+"""For each family."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The candidate that was selected for a bound problem."""
+
+    bound: Bound
+    target: Target
+    candidate: Candidate
+
+    @cached_property
+    def plan(self) -> Plan:
+        """An empty result needs no launch, though its candidate still has a name."""
+        assert self.candidate._plan is not None
+        return Plan(()) if self.bound.is_empty else self.candidate._plan()
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(launch.kernel for launch in self.plan.launches))
+
+    @property
+    def names(self) -> list[str]:
+        """Of the kernels in launch order: with their configurations, or bare while sizes are open."""
+        return [name if self.bound.is_declared else name.partition("<")[0] for name in self.candidate._kernels]
+
+
+def choose(bound: Bound, target: Target, wanted: Candidate | None = None) -> Choice:
+    try:
+        return Choice(bound, target, select(bound.work, target, wanted))
+    except UnsupportedProblem as error:
+        if bound.is_declared:
+            raise
+        raise UnsupportedProblem(f"{error}\nTypical sizes stood in for those that the problem leaves open.") from None
 
 
 def select(work: Work, target: Target, wanted: Candidate | None = None) -> Candidate:
@@ -14,9 +56,12 @@ def select(work: Work, target: Target, wanted: Candidate | None = None) -> Candi
         is_wanted = wanted is None or (candidate.family, candidate.settings) == (wanted.family, wanted.settings)
         if candidate.refusal is None and is_wanted:
             return candidate
+    what = f"{wanted.name} does not fit" if wanted else "no kernel fits"
+    raise UnsupportedProblem(f"{what} this {work.problem.op} problem on {target.name}:{_reasons(candidates)}")
+
+
+def _reasons(candidates: Sequence[Candidate]) -> str:
     reasons: dict[str, dict[str, None]] = {}
     for candidate in candidates:
         reasons.setdefault(candidate.family, {})[candidate.refusal or "it has other configurations that fit"] = None
-    lines = "".join(f"\n  {family}: {'; '.join(list(why)[:4])}" for family, why in reasons.items())
-    what = f"{wanted.name} does not fit" if wanted else "no kernel fits"
-    raise UnsupportedProblem(f"{what} this {work.problem.op} problem on {target.name}:{lines}")
+    return "".join(f"\n  {family}: {'; '.join(list(why)[:_MOST_REASONS])}" for family, why in reasons.items())

@@ -1,12 +1,13 @@
 """Checks a call's arguments against a problem, and binds the two into the work that families plan from."""
 
-from ckbuilder.binding.arguments import Arguments, Bound, Given, keyword_names, operand_names
+from ckbuilder.binding.arguments import Arguments, Bound, Given
 from ckbuilder.binding.groups import bind_groups
+from ckbuilder.binding.reader import Reader
 from ckbuilder.binding.window import bind_window
 from ckbuilder.elements import Element
 from ckbuilder.problem import GroupedGemmDescriptor, Problem
 
-__all__ = ["Arguments", "Bound", "Given", "bind", "keyword_names", "operand_names"]
+__all__ = ["Arguments", "Bound", "Given", "Reader", "bind"]
 
 
 def bind(problem: Problem, fp8: Element, arguments: Arguments | None = None) -> Bound:

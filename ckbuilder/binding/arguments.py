@@ -1,8 +1,9 @@
 """A call's arguments, as far as planning depends on them."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from ckbuilder.elements import Element
@@ -13,7 +14,8 @@ from ckbuilder.problem.expression import Expression, parse_expression
 
 Shape: TypeAlias = tuple[int, ...]
 
-_USUALLY_NUMBERS = ("alpha", "beta", "scale", "slope", "lo", "hi")
+SUBJECTS = {"a": "a_op", "b": "b_op", "acc": "epilogue"}
+"""What the operands and the result are called in expressions, and the fields that hold those."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,16 @@ class Given:
     slot: int
     alignment: int = 16
 
+    @staticmethod
+    def dense(name: str, shape: Shape, element: Element, slot: int) -> "Given":
+        return Given(name, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), element, slot)
+
 
 Argument: TypeAlias = Given | Scalar | list[Given]
+
+
+def arrays_in(argument: Argument | None) -> list[Given]:
+    return argument if isinstance(argument, list) else [argument] if isinstance(argument, Given) else []
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,19 @@ class Arguments:
     offsets: Argument | None = None
     out: Argument | None = None
     accumulate: bool = False
+
+    @cached_property
+    def arrays(self) -> list[Given]:
+        """In the order of their slots."""
+        arguments = (*self.operands, *self.named.values(), self.offsets, self.out)
+        return [given for argument in arguments for given in arrays_in(argument)]
+
+    def residuals(self, problem: Problem) -> set[tuple[int, int]]:
+        """The slots of each result and of each array that is read only at the result's element being written."""
+        names = set(names_of(problem, "acc")) - {*names_of(problem, "a"), *names_of(problem, "b")}
+        results, lists = arrays_in(self.out), (arrays_in(self.named[name]) for name in names)
+        pairs = (zip(results, arrays, strict=True) for arrays in lists if len(arrays) == len(results))
+        return {(result.slot, given.slot) for each in pairs for result, given in each}
 
     @property
     def scalars(self) -> tuple[Scalar, ...]:
@@ -67,15 +90,18 @@ class Bound:
         return not any(map(math.prod, self.shapes))
 
 
-def expressions(problem: Problem) -> Iterator[tuple[str, Expression]]:
-    """Each that the problem has, with its subject."""
-    for subject, text in (("a", "a_op"), ("b", "b_op"), ("acc", "epilogue")):
-        if getattr(problem, text, None) is not None:
-            yield subject, parse_expression(getattr(problem, text), subject)
+def expression_in(problem: Problem, subject: str) -> Expression | None:
+    text = getattr(problem, SUBJECTS[subject], None)
+    return None if text is None else parse_expression(text, subject)
+
+
+def names_of(problem: Problem, subject: str) -> tuple[str, ...]:
+    expression = expression_in(problem, subject)
+    return expression.names if expression else ()
 
 
 def keyword_names(problem: Problem) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for _, expression in expressions(problem) for name in expression.names))
+    return tuple(dict.fromkeys(name for subject in SUBJECTS for name in names_of(problem, subject)))
 
 
 def operand_names(problem: Problem) -> tuple[str, ...]:
@@ -83,28 +109,3 @@ def operand_names(problem: Problem) -> tuple[str, ...]:
         pairs = {Direction.FORWARD: "x w", Direction.BACKWARD_DATA: "dy w", Direction.BACKWARD_WEIGHT: "x dy"}
         return tuple(pairs[problem.direction].split())
     return {"grouped_gemm": ("a", "b"), "column_to_image": ("columns",), "image_to_column": ("image",)}[problem.op]
-
-
-@dataclass
-class StandIns:
-    """Makes up dense arguments, for listing and compiling before any call."""
-
-    slots: int = 0
-    named: dict[str, Argument] = field(default_factory=dict)
-
-    def array(self, name: str, shape: Shape, element: Element) -> Given:
-        self.slots += 1
-        shape = tuple(map(int, shape))
-        return Given(name, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), element, self.slots - 1)
-
-    def guess(self, problem: Problem, roles: Mapping[str, list[tuple[Shape, int, Element]]], as_lists: bool) -> None:
-        """What each name probably is, given each subject's shape, channels and type. A wrong guess costs a compile."""
-        for subject, expression in expressions(problem):
-            for name in expression.names:
-                if name in self.named:
-                    continue
-                if name in _USUALLY_NUMBERS or sum(name in each.names for _, each in expressions(problem)) > 1:
-                    self.named[name] = Scalar(sum(isinstance(x, Scalar) for x in self.named.values()), False)
-                    continue
-                made = [self.array(name, (c,) if "bias" in name else shape, kind) for shape, c, kind in roles[subject]]
-                self.named[name] = made if as_lists else made[0]

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ckbuilder.binding.arguments import Argument, Arguments, Bound, Given, StandIns
-from ckbuilder.binding.storage import Storage, check_element, formula, names_of, one_array
+from ckbuilder.binding.arguments import SUBJECTS, Argument, Arguments, Bound, Given, names_of
+from ckbuilder.binding.stand_ins import Role, stand_ins
+from ckbuilder.binding.storage import Storage, check_element, one_array, operand
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 from ckbuilder.index.tensors import Operand, Scalar, Signature, Tensor
@@ -13,7 +14,6 @@ from ckbuilder.index.work import Groups, Table
 from ckbuilder.limits import MAX_GROUPS
 from ckbuilder.problem import GroupedGemmDescriptor
 
-_SUBJECTS = ("a", "b", "acc")
 _TYPICAL = ((256, 1024, 1024),) * 8
 
 
@@ -71,21 +71,19 @@ def _bind_packed(problem: GroupedGemmDescriptor, elements: list[Element], argume
     if arguments.out is None:
         arrays.append(storages[2].dense("out", extents, elements[2], arguments.result_slot))
 
-    operands = []
-    for subject, storage, given in zip(_SUBJECTS, storages, arrays, strict=True):
-        bound: dict[str, Tensor | Scalar] = {}
-        for name in names_of(problem, subject):
-            argument = arguments.named[name]
-            if not isinstance(argument, Scalar):
-                argument = one_array(argument, name)
-                per_group = len(argument.shape) == 3 and len(storage.axes) == 2
-                own = replace(storage, axes=("g", *storage.axes), label=f"G, {storage.label}") if per_group else storage
-                bound[name] = own.broadcast(argument, extents)
-            else:
-                bound[name] = argument
-        operands.append(Operand(storage.tensor(given, extents), formula(problem, subject, bound)))
+    def packed(subject: str, storage: Storage, given: Given) -> Operand:
+        def tensor_of(name: str) -> Tensor:
+            array = one_array(arguments.named[name], name)
+            if len(array.shape) == 3 and len(storage.axes) == 2:  # It differs between groups.
+                return replace(storage, axes=("g", *storage.axes), label=f"G, {storage.label}").broadcast(
+                    array, extents
+                )
+            return storage.broadcast(array, extents)
+
+        return operand(problem, subject, storage.tensor(given, extents), arguments.named, tensor_of)
+
+    a, b, e = map(packed, SUBJECTS, storages, arrays)
     offsets = Storage(("g",), "G", "g").tensor(ends, extents)
-    a, b, e = operands
     work = Groups(
         problem, arguments.signature, "ragged_k" if ragged == "k" else "ragged_m", extents, a, b, e, ends=offsets
     )
@@ -121,7 +119,7 @@ def _bind_lists(problem: GroupedGemmDescriptor, elements: list[Element], argumen
             arrays.append(storages[2].dense("out", extents, elements[2], arguments.result_slot + group))
         shapes.append(arrays[2].shape)
         made: dict[tuple[str, str | None], Tensor] = {}
-        for subject, storage, given in zip(_SUBJECTS, storages, arrays, strict=True):
+        for subject, storage, given in zip(SUBJECTS, storages, arrays, strict=True):
             made[subject, None] = storage.tensor(given, extents)
             for name in named.keys() & names_of(problem, subject):
                 check_element(named[name][group], named[name][0].element, "as in the first group")
@@ -140,32 +138,21 @@ def _bind_lists(problem: GroupedGemmDescriptor, elements: list[Element], argumen
         axis: table.column(column) for axis, column in zip("mnk", zip(*sizes, strict=True), strict=True)
     }
     all_extents["g"] = Dynamic(len(sizes), "groups")
-    operands = []
-    for subject in _SUBJECTS:
-        main, bound = table.tensor(tensors[subject, None]), {}
-        for name in names_of(problem, subject):
-            argument = arguments.named[name]
-            bound[name] = argument if isinstance(argument, Scalar) else table.tensor(tensors[subject, name])
-        operands.append(Operand(main, formula(problem, subject, bound)))
-    a, b, e = operands
+
+    def listed(subject: str) -> Operand:
+        main = table.tensor(tensors[subject, None])
+        return operand(problem, subject, main, arguments.named, lambda name: table.tensor(tensors[subject, name]))
+
+    a, b, e = map(listed, SUBJECTS)
     return Bound(Groups(problem, signature, "list", all_extents, a, b, e, table), shapes, elements[2], is_list=True)
-
-
-def _stand_ins(problem: GroupedGemmDescriptor, elements: list[Element]) -> Arguments:
-    made, groups = StandIns(), [dict(zip("mnk", size, strict=True)) for size in problem.sizes or _TYPICAL]
-    roles = {
-        subject: [(storage.shape(extents), extents[storage.channels], element) for extents in groups]
-        for subject, storage, element in zip(_SUBJECTS, _storages(problem), elements, strict=True)
-    }
-    operands = tuple([made.array(name, shape, element) for shape, _, element in roles[name]] for name in "ab")
-    made.guess(problem, roles, as_lists=True)
-    return Arguments(operands, made.named, made.slots)
 
 
 def bind_groups(problem: GroupedGemmDescriptor, elements: list[Element], arguments: Arguments | None) -> Bound:
     """`elements` are those of A, B and E."""
     if arguments is None:
-        return replace(
-            _bind_lists(problem, elements, _stand_ins(problem, elements)), is_declared=problem.sizes is not None
+        roles = dict(zip(SUBJECTS, map(Role, _storages(problem), elements), strict=True))
+        arguments = stand_ins(
+            problem, roles, [dict(zip("mnk", size, strict=True)) for size in problem.sizes or _TYPICAL]
         )
+        return replace(_bind_lists(problem, elements, arguments), is_declared=problem.sizes is not None)
     return (_bind_lists if arguments.offsets is None else _bind_packed)(problem, elements, arguments)

@@ -1,13 +1,13 @@
 """How stored axes hold logical ones: checks arrays against that, and turns them into tensors."""
 
 import math
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 
-from ckbuilder.binding.arguments import Argument, Given, Shape, expressions
+from ckbuilder.binding.arguments import Argument, Given, Shape, expression_in
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
-from ckbuilder.index.tensors import Formula, Scalar, Tensor
+from ckbuilder.index.tensors import Formula, Operand, Scalar, Tensor
 from ckbuilder.index.values import Dynamic, Value
 from ckbuilder.limits import MAX_ELEMENTS
 from ckbuilder.problem import Problem
@@ -17,7 +17,7 @@ _FP8 = (Element.FP8_OCP, Element.FP8_FNUZ)
 
 def one_array(argument: Argument | None, name: str) -> Given:
     if not isinstance(argument, Given):
-        raise ArgumentError(f"{name}: expected an array; got {'a list' if isinstance(argument, list) else 'a number'}")
+        raise ArgumentError(f"{name}: expected one array; got a list")
     return argument
 
 
@@ -72,17 +72,18 @@ class Storage:
         shape = self.shape(extents)
         if math.prod(shape) > MAX_ELEMENTS:
             raise ArgumentError(f"{name}: expected at most 2**48 elements; the result would have shape {shape}")
-        return Given(name, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), element, slot)
+        return Given.dense(name, shape, element, slot)
 
     def tensor(self, given: Given, extents: Mapping[str, int]) -> Tensor:
         """`given` has this shape, or 1 on axes where it is broadcast."""
+        shape = self.shape(extents)
         sizes = [
             math.prod(extents[axis] for axis in merged) if size == whole else 1
-            for merged, size, whole in zip(self.axes, given.shape, self.shape(extents), strict=True)
+            for merged, size, whole in zip(self.axes, given.shape, shape, strict=True)
         ]
         steps = _strides(given, sizes)
         strides: dict[str, Value] = {}
-        for merged, size, whole, step in zip(self.axes, given.shape, self.shape(extents), steps, strict=True):
+        for merged, size, whole, step in zip(self.axes, given.shape, shape, steps, strict=True):
             step = step if size == whole else 0
             for axis in reversed(merged):
                 strides[axis] = step
@@ -121,9 +122,12 @@ def _strides(given: Given, sizes: Sequence[int]) -> list[int]:
     return strides
 
 
-def formula(problem: Problem, subject: str, bound: Mapping[str, Tensor | Scalar]) -> Formula | None:
-    return next((Formula(each.tree, bound) for name, each in expressions(problem) if name == subject), None)
-
-
-def names_of(problem: Problem, subject: str) -> tuple[str, ...]:
-    return next((each.names for name, each in expressions(problem) if name == subject), ())
+def operand(
+    problem: Problem, subject: str, tensor: Tensor, named: Mapping[str, Argument], tensor_of: Callable[[str], Tensor]
+) -> Operand:
+    """A tensor with the problem's expression in `subject`, if any. `tensor_of` binds a name that is no number."""
+    expression = expression_in(problem, subject)
+    if expression is None:
+        return Operand(tensor)
+    bound = {name: x if isinstance(x := named[name], Scalar) else tensor_of(name) for name in expression.names}
+    return Operand(tensor, Formula(expression.tree, bound))

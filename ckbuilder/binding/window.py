@@ -1,15 +1,15 @@
 """Binds a convolution or a rearrangement."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ckbuilder.binding.arguments import Arguments, Bound, Given, StandIns, operand_names
-from ckbuilder.binding.storage import Storage, check_element, formula, names_of, one_array
+from ckbuilder.binding.arguments import Arguments, Bound, Given, operand_names
+from ckbuilder.binding.stand_ins import Role, stand_ins
+from ckbuilder.binding.storage import Storage, check_element, one_array, operand
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
-from ckbuilder.index.tensors import Formula, Operand, Scalar, Tensor
+from ckbuilder.index.tensors import Formula, Operand
 from ckbuilder.index.values import Dynamic, ceil_div, derived
 from ckbuilder.index.work import Axis, Convolution, Rearrangement, Window
 from ckbuilder.problem import ColumnToImageDescriptor, Direction, ImageToColumnDescriptor, ProblemDescriptor
@@ -17,13 +17,13 @@ from ckbuilder.problem.expression import Call, Name
 
 Sliding: TypeAlias = ProblemDescriptor | ColumnToImageDescriptor | ImageToColumnDescriptor
 
-# The operands and then the result.
+# The operands and then the result, by their subjects in expressions.
 _ROLES = {
-    Direction.FORWARD: ("image", "weight", "output"),
-    Direction.BACKWARD_DATA: ("output", "weight", "image"),
-    Direction.BACKWARD_WEIGHT: ("image", "output", "weight"),
-    "column_to_image": ("columns", "image"),
-    "image_to_column": ("image", "columns"),
+    Direction.FORWARD: {"a": "image", "b": "weight", "acc": "output"},
+    Direction.BACKWARD_DATA: {"a": "output", "b": "weight", "acc": "image"},
+    Direction.BACKWARD_WEIGHT: {"a": "image", "b": "output", "acc": "weight"},
+    "column_to_image": {"a": "columns", "acc": "image"},
+    "image_to_column": {"a": "image", "acc": "columns"},
 }
 
 
@@ -35,7 +35,7 @@ class _Geometry:
         return all_three[-self.problem.layout.rank :]
 
     @property
-    def roles(self) -> tuple[str, ...]:
+    def roles(self) -> Mapping[str, str]:
         return _ROLES[self.problem.direction if isinstance(self.problem, ProblemDescriptor) else self.problem.op]
 
     def storage(self, role: str) -> Storage:
@@ -79,12 +79,8 @@ class _Geometry:
             span = (taps - 1) * dilation + 1
             if problem.padding == "same":
                 places = ceil_div(size, stride)
-                total = (
-                    span - 1
-                    if stride == 1
-                    else derived(max((places - 1) * stride + span - size, 0), f"pad_{names[0]}", size)
-                )
-                before = total // 2
+                lacking = max((places - 1) * stride + span - size, 0)
+                before = (span - 1 if stride == 1 else derived(lacking, f"pad_{names[0]}", size)) // 2
             else:
                 before, padded = problem.padding[i][0], size + sum(problem.padding[i])
                 if span > padded:
@@ -118,10 +114,7 @@ def _measure(geometry: _Geometry, arrays: list[tuple[Storage, Given]]) -> tuple[
     for storage, given in arrays:
         storage.infer(given, extents, "nc", "n")
     for storage, given in arrays:
-        if (
-            any(not extents.get(axis) for merged in storage.axes for axis in merged if axis != "n")
-            or "n" not in extents
-        ):
+        if "n" not in extents or not all(extents.get(axis) for axis in "".join(storage.axes).replace("n", "")):
             raise ArgumentError(f"{given.name}: only the batch can be empty; got shape {given.shape} ({storage.label})")
         storage.check(given, extents)
     return extents, axes
@@ -130,7 +123,8 @@ def _measure(geometry: _Geometry, arrays: list[tuple[Storage, Given]]) -> tuple[
 def _stand_ins(geometry: _Geometry, element: Element, result: Element) -> tuple[Arguments, bool]:
     """Arrays for a problem's declared sizes, and whether those are all of them."""
     problem = geometry.problem
-    declared = geometry.declared(problem.groups or 1)
+    merged = getattr(getattr(problem, "implementation", None), "merged_groups", None)
+    declared = geometry.declared(problem.groups or (merged if merged and problem.layout.has_groups else 1))
     extents = {"n": Dynamic(32, "n"), "c": 64, "k": 64} | dict.fromkeys(geometry.letters("zyx"), 3) | declared
     for i, (image, tap) in enumerate(zip(geometry.letters("dhw"), geometry.letters("zyx"), strict=True)):
         if tap not in declared and image in declared:
@@ -138,23 +132,22 @@ def _stand_ins(geometry: _Geometry, element: Element, result: Element) -> tuple[
         extents.setdefault(image, (4096, 32, 16)[problem.layout.rank - 1] + (extents[tap] - 1) * problem.dilation[i])
     is_declared = extents.keys() == declared.keys()
     extents |= {axis.output: axis.places for axis in geometry.axes(extents)}
-    *inputs, last = [geometry.storage(role) for role in geometry.roles]
-    made = StandIns()
-    operands = tuple(
-        made.array(name, storage.shape(extents), element)
-        for name, storage in zip(operand_names(problem), inputs, strict=True)
-    )
-    subjects = {
-        **{name: (storage, element) for name, storage in zip("ab", inputs, strict=False)},
-        "acc": (last, result),
-    }
     roles = {
-        subject: [(storage.shape(extents), math.prod(extents[axis] for axis in storage.channels), kind)]
-        for subject, (storage, kind) in subjects.items()
+        subject: Role(geometry.storage(role), result if subject == "acc" else element)
+        for subject, role in geometry.roles.items()
     }
-    made.guess(problem, roles, as_lists=False)
-    slot = made.slots
-    return Arguments(operands, made.named, slot, out=made.array("out", last.shape(extents), result)), is_declared
+    return stand_ins(problem, roles, [extents]), is_declared
+
+
+def _operand(
+    problem: Sliding, subject: str, storage: Storage, given: Given, extents: Mapping[str, int], arguments: Arguments
+) -> Operand:
+    tensor, named = storage.tensor(given, extents), arguments.named
+    if subject == "acc" and arguments.accumulate:
+        return Operand(tensor, Formula(Call("add", (Name("acc"), Name("out"))), {"out": tensor}))
+    return operand(
+        problem, subject, tensor, named, lambda name: storage.broadcast(one_array(named[name], name), extents)
+    )
 
 
 def bind_window(problem: Sliding, element: Element, result_element: Element, arguments: Arguments | None) -> Bound:
@@ -165,7 +158,7 @@ def bind_window(problem: Sliding, element: Element, result_element: Element, arg
             geometry = _Geometry(problem.model_copy(update={"filter_size": (1,) * problem.layout.rank}))
         arguments, is_declared = _stand_ins(geometry, element, result_element)
         is_declared = is_declared and problem.filter_size is not None
-    storages = [geometry.storage(role) for role in geometry.roles]
+    storages = [geometry.storage(role) for role in geometry.roles.values()]
     arrays = [
         one_array(argument, name) for argument, name in zip(arguments.operands, operand_names(problem), strict=True)
     ]
@@ -180,21 +173,10 @@ def bind_window(problem: Sliding, element: Element, result_element: Element, arg
     if arguments.out is None:
         arrays.append(storages[-1].dense("out", extents, result_element, arguments.result_slot))
 
-    operands = {}
-    subjects = [*"ab"[: len(storages) - 1], "acc"]
-    for role, subject, storage, given in zip(geometry.roles, subjects, storages, arrays, strict=True):
-        bound: dict[str, Tensor | Scalar] = {}
-        for name in names_of(problem, subject):
-            argument = arguments.named[name]
-            bound[name] = (
-                argument if isinstance(argument, Scalar) else storage.broadcast(one_array(argument, name), extents)
-            )
-        tensor = storage.tensor(given, extents)
-        if subject == "acc" and arguments.accumulate:
-            operands[role] = Operand(tensor, Formula(Call("add", (Name("acc"), Name("out"))), {"out": tensor}))
-        else:
-            operands[role] = Operand(tensor, formula(problem, subject, bound))
-
+    operands = {
+        role: _operand(problem, subject, storage, given, extents, arguments)
+        for (subject, role), storage, given in zip(geometry.roles.items(), storages, arrays, strict=True)
+    }
     window = Window(extents["n"], extents["g"], extents["c"], extents["k"], axes)
     work = (
         Convolution(problem, arguments.signature, window, **operands)

@@ -40,7 +40,7 @@ class Dynamic(int):
     __mod__, __rmod__ = _operator("%"), _operator("%", True)
 
     def __neg__(self) -> int:
-        return 0 - self
+        return Dynamic(-int(self), f"(0 - {self.name})")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,177 @@
+"""Reads the values that a caller passes: quickly at every call, and thoroughly at the first of each kind."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ckbuilder.backends import LIBRARIES, Device, Library, adopt, library_of
+from ckbuilder.binding.arguments import Argument, Arguments, Given, keyword_names, operand_names
+from ckbuilder.errors import ArgumentError
+from ckbuilder.index.tensors import Scalar
+from ckbuilder.limits import MAX_ELEMENTS, MAX_GROUPS
+from ckbuilder.problem import DataType, Problem
+from ckbuilder.problem.spelling import quote, suggest
+
+_OWN_KEYWORDS = {"grouped_gemm": ("offsets",), "column_to_image": ("accumulate",)}
+_FP32_OVERFLOW = 2.0**128 - 2.0**103
+"""From here on, numbers round to infinity."""
+
+
+class Reader:
+    """Arrays and numbers are counted through the operands, the expressions' names, `offsets` and `out`."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.operands, self.names = operand_names(problem), keyword_names(problem)
+        self._own = _OWN_KEYWORDS.get(problem.op, ())
+        self._keeps_integers = problem.dtype is DataType.INT8
+
+    def read(
+        self, operands: tuple[Any, ...], out: Any, named: dict[str, Any]
+    ) -> tuple[Hashable, list[int], list[float]]:
+        """The call's kind, addresses and numbers. Calls of one kind get the same answer from `describe`."""
+        values = [*operands]
+        kind: list[Hashable] = [len(values), out is None]
+        if named or self.names:
+            kind.append(self._append_keywords(values, named))
+        if out is not None:
+            values.append(out)
+        addresses: list[int] = []
+        numbers: list[float] = []
+        for value in values:
+            library = LIBRARIES.get(type(value))
+            if library is not None:
+                address, key = library.inspect(value)
+                addresses.append(address)
+                kind += key, address & 15
+            elif type(value) is float and -_FP32_OVERFLOW < value < _FP32_OVERFLOW:
+                numbers.append(value)
+                kind.append(float)
+            else:
+                kind += self._read_other(value, addresses, numbers)
+        return tuple(kind), addresses, numbers
+
+    def _append_keywords(self, values: list[Any], named: dict[str, Any]) -> bool:
+        """Returns `accumulate`."""
+        try:
+            for name in self.names:
+                values.append(named[name])
+        except KeyError:
+            self._check_keywords(named)
+        if len(named) == len(self.names):
+            return False
+        if len(named) > len(self.names) + 1 or not self._own or self._own[0] not in named:
+            self._check_keywords(named)
+        if (offsets := named.get("offsets")) is not None:
+            values.append(offsets)
+        accumulate = named.get("accumulate", False)
+        if not isinstance(accumulate, (bool, np.bool_)):
+            raise ArgumentError(f"accumulate: expected True or False; got {type(accumulate).__name__}")
+        return bool(accumulate)
+
+    def _check_keywords(self, named: dict[str, Any]) -> None:
+        for name in named:
+            if name in self.operands and name not in self.names:
+                raise ArgumentError(f"{name}: operands are positional, as in run({', '.join(self.operands)})")
+            if name not in self.names and name not in self._own:
+                known = (*self.names, *self._own, "out", "stream", "workspace")
+                raise ArgumentError(f"{quote(name)} is not a keyword of this problem; {suggest(name, known)}")
+        for name in self.names:
+            if name not in named:
+                raise ArgumentError(f"{name}: the problem's expressions name it, and it was not passed")
+
+    def _read_other(self, value: Any, addresses: list[int], numbers: list[float]) -> list[Hashable]:
+        """Any other number, a list, or an array of a new type. What `describe` will refuse has the kind None."""
+        if _is_number(value):
+            if self._is_integer(value):
+                numbers.append(int(value))
+                return [int if _fits_int32(value) else None]
+            number = value if isinstance(value, int) else float(value)
+            numbers.append(math.inf * (1 if number > 0 else -1) if abs(number) >= _FP32_OVERFLOW else float(number))
+            return [float]
+        is_list = isinstance(value, (list, tuple))
+        if is_list and len(value) > MAX_GROUPS:
+            return [None]
+        kind: list[Hashable] = [list, len(value)] if is_list else []
+        for array in value if is_list else (value,):
+            library = LIBRARIES.get(type(array))
+            if library is None:
+                try:
+                    array = adopt(array)
+                    library = library_of(array, "")
+                except ArgumentError:
+                    return [None]
+            address, key = library.inspect(array)
+            addresses.append(address)
+            kind += key, address & 15
+        return kind
+
+    def _is_integer(self, number: Any) -> bool:
+        return self._keeps_integers and isinstance(number, (int, np.integer))
+
+    def describe(self, operands: Sequence[Any], out: Any, named: dict[str, Any]) -> tuple[Arguments, Library, Device]:
+        """The arguments, after `read` has passed their keywords; and the first array's library and device."""
+        if len(operands) != len(self.operands):
+            raise ArgumentError(f"expected the operands ({', '.join(self.operands)}); got {len(operands)} of them")
+        accumulate = bool(named.get("accumulate"))
+        if accumulate and out is None:
+            raise ArgumentError("accumulate: expected out=, the array to add into; got none")
+        arrays, scalars = _Arrays(), 0
+        described = tuple(arrays.add(value, name) for name, value in zip(self.operands, operands, strict=True))
+        keywords: dict[str, Argument] = {}
+        for name in self.names:
+            if not _is_number(value := named[name]):
+                keywords[name] = arrays.add(value, name)
+                continue
+            if self._is_integer(value) and not _fits_int32(value):
+                raise ArgumentError(f"{name}: expected an integer that fits int32. Pass a float for fp32 arithmetic")
+            keywords[name] = Scalar(scalars, self._is_integer(value))
+            scalars += 1
+        offsets = None if named.get("offsets") is None else arrays.add(named["offsets"], "offsets")
+        result_slot = arrays.count
+        result = None if out is None else arrays.add(out, "out", is_written=True)
+        assert arrays.first is not None
+        return Arguments(described, keywords, result_slot, offsets, result, accumulate), *arrays.first[1:]
+
+
+class _Arrays:
+    """Numbers a call's arrays, and sees that they are all on one device."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.first: tuple[str, Library, Device] | None = None
+
+    def add(self, value: Any, name: str, is_written: bool = False) -> Given | list[Given]:
+        if not isinstance(value, list | tuple):
+            return self._add_one(value, name, is_written)
+        if not 1 <= len(value) <= MAX_GROUPS:
+            raise ArgumentError(
+                f"{name}: expected an array, or one for each of 1 to {MAX_GROUPS} groups; got {len(value)}"
+            )
+        return [self._add_one(each, f"{name}[{group}]", is_written) for group, each in enumerate(value)]
+
+    def _add_one(self, value: Any, name: str, is_written: bool) -> Given:
+        value = adopt(value, name)
+        library = library_of(value, name)
+        array, address = library.describe(value, name), library.address(value) | 16
+        self.first = first_name, _, device = self.first or (name, library, array.device)
+        if array.device is not device:
+            raise ArgumentError(f"{name}: expected an array on {device}, as {first_name} is; got one on {array.device}")
+        if is_written and not array.writable:
+            raise ArgumentError(f"{name}: expected a writable array; got a read-only one")
+        if math.prod(extent or 1 for extent in array.shape) > MAX_ELEMENTS:
+            raise ArgumentError(f"{name}: expected at most 2**48 elements; got shape {array.shape}")
+        alignment = address & -address if all(array.shape) else 16
+        self.count += 1
+        return Given(name, array.shape, array.strides, array.element, self.count - 1, alignment)
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, np.generic):  # ml_dtypes' scalars are of no kind that NumPy knows.
+        return isinstance(value.item(), (int, float, np.floating)) and value.dtype.kind not in "mM"
+    return isinstance(value, (int, float))
+
+
+def _fits_int32(number: Any) -> bool:
+    return -(2**31) <= int(number) < 2**31
