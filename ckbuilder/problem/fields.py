@@ -1,6 +1,7 @@
 """The types of the models' fields, and the base that all models share."""
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -21,6 +22,11 @@ def _not_bool(value: object) -> object:
 Positive = Annotated[int, Field(ge=1, le=MAX_SIZE), BeforeValidator(_not_bool)]
 Natural = Annotated[int, Field(ge=0, le=MAX_SIZE), BeforeValidator(_not_bool)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+def spelt(choices: type[Enum]) -> BeforeValidator:
+    """Takes any of an enum's spellings. From Python 3.12 on, pydantic refuses the class itself as a validator."""
+    return BeforeValidator(lambda value: choices(value))
 
 
 def plain(value: Any) -> Any:

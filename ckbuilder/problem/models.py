@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, fi
 from ckbuilder.limits import MAX_ELEMENTS, MAX_GROUPS
 from ckbuilder.problem.enums import DataType, Direction, Gemm, Layout, weight_layouts
 from ckbuilder.problem.expression import parse_expression
-from ckbuilder.problem.fields import AnyCase, Model, Natural, Positive, per_axis, plain
+from ckbuilder.problem.fields import AnyCase, Model, Natural, Positive, per_axis, plain, spelt
 from ckbuilder.problem.spelling import quote, squash, suggest
 
 _Op = BeforeValidator(lambda op: _op_name(op))
@@ -29,8 +29,8 @@ class Implementation(Model):
 
 
 class _Typed(Model):
-    dtype: Annotated[DataType, BeforeValidator(DataType)]
-    out_dtype: Annotated[DataType, BeforeValidator(DataType)] | None = None
+    dtype: Annotated[DataType, spelt(DataType)]
+    out_dtype: Annotated[DataType, spelt(DataType)] | None = None
 
     @field_validator("dtype")
     @classmethod
@@ -50,7 +50,7 @@ class _Typed(Model):
 class _Product(_Typed):
     """What convolution and grouped GEMM share."""
 
-    gemm: Annotated[Gemm, BeforeValidator(Gemm)] = Gemm.AUTO
+    gemm: Annotated[Gemm, spelt(Gemm)] = Gemm.AUTO
     epilogue: str | None = None
     a_op: str | None = None
     b_op: str | None = None
@@ -67,7 +67,7 @@ class _Product(_Typed):
 class _Window(_Typed):
     """A filter that slides over an image: what convolution and the two rearrangements share."""
 
-    layout: Annotated[Layout, BeforeValidator(Layout)]
+    layout: Annotated[Layout, spelt(Layout)]
     batch: Natural | None = None
     groups: Positive | None = None
     input_size: tuple[Positive, ...] | None = None
@@ -150,7 +150,7 @@ class ProblemDescriptor(_Product, _Window):
     """A convolution. In every direction the fields describe the forward one; sizes left out come from the arrays."""
 
     op: Annotated[Literal["conv"], _Op] = "conv"
-    direction: Annotated[Direction, BeforeValidator(Direction)] = Direction.FORWARD
+    direction: Annotated[Direction, spelt(Direction)] = Direction.FORWARD
     weight_layout: str | None = None
     in_channels: Positive | None = None
     out_channels: Positive | None = None
