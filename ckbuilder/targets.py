@@ -74,9 +74,14 @@ class Target:
         return 0 if self.is_amd else 1024
 
     @property
+    def shared_ports(self) -> int:
+        """Shared memories in a unit, each of 128 bytes a clock. RDNA's workgroup processor is two compute units."""
+        return 2 if self.is_amd and self.wave == 32 else 1
+
+    @property
     def unit_shared_bytes(self) -> int:
-        """What the blocks on one unit share. RDNA's workgroup processor is two compute units."""
-        return self.shared_bytes * (2 if self.is_amd and self.wave == 32 else 1) + self.shared_reserve
+        """What the blocks on one unit share."""
+        return self.shared_bytes * self.shared_ports + self.shared_reserve
 
     @property
     def backend(self) -> Literal["hip", "cuda", "host"]:

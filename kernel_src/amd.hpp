@@ -41,11 +41,14 @@ template <class T> DEVICE T uniform(T value) {
   return bit_cast<T>(v);
 }
 
-// Fencing LDS alone leaves prefetched global loads in flight.
+// Waits for LDS alone, which leaves prefetched global loads in flight. It is spelled out, since on several
+// generations the compiler's own fence or barrier waits for those too.
 DEVICE void barrier() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
-  __builtin_amdgcn_s_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+#if defined(__GFX12__)
+  asm volatile("s_wait_dscnt 0\n s_barrier_signal -1\n s_barrier_wait -1" ::: "memory");
+#else
+  asm volatile("s_waitcnt lgkmcnt(0)\n s_barrier" ::: "memory");
+#endif
 }
 DEVICE void wave_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
@@ -67,12 +70,13 @@ template <int bytes> DEVICE void store_shared(int at, const Words<bytes>& v) {
   *reinterpret_cast<Access<bytes>*>(shared_memory() + at) = to_access<bytes>(v);
 }
 
-// An array that a buffer descriptor cannot span.
+// An array that a buffer descriptor cannot span. Padding is read from zeros elsewhere, which needs no branch.
+__attribute__((device, weak)) Words<16> ck_zeros;
 template <class T, bool under_2gb> struct Source {
   const T* data;
   DEVICE explicit Source(const T* data) : data(data) {}
   template <int bytes> DEVICE Words<bytes> load(offset_t offset, bool valid) const {
-    return valid ? load_global<bytes>(data + offset) : Words<bytes>{};
+    return load_global<bytes>(valid ? static_cast<const void*>(data + offset) : &ck_zeros);
   }
 };
 
@@ -98,18 +102,20 @@ template <bool transposed> DEVICE Words<16> load_matrices(int at);
 DEVICE void commit_copies() {}
 template <int pending> DEVICE void wait_copies() {}
 
-// Intrawave scheduling: asks for the step's global loads and LDS stores to be spread among its matrix instructions.
-template <int products, int loads, int stores> DEVICE void interleave() {
-  constexpr int matrix = 0x008, global_read = 0x020, lds_write = 0x200;
-  constexpr int gap = larger(products / (loads + stores), 1);
-  UNROLL for (int i = 0; i < loads; ++i) {
-    __builtin_amdgcn_sched_group_barrier(global_read, 1, 0);
-    __builtin_amdgcn_sched_group_barrier(matrix, gap, 0);
+// Intrawave scheduling: orders the code since the last call as LDS reads and then LDS stores, each store followed by
+// its share of the global loads that reuse its registers, all spread evenly among the matrix instructions.
+template <int products, int reads, int stores, int loads> DEVICE void interleave() {
+  constexpr int matrix = 0x008, global_read = 0x020, lds_read = 0x100, lds_write = 0x200;
+  constexpr int accesses = reads + stores + loads;
+  UNROLL for (int i = 0; i < accesses; ++i) {
+    const int refill = i - reads, pairs = larger(stores + loads, 1);
+    if (refill < 0) __builtin_amdgcn_sched_group_barrier(lds_read, 1, 0);
+    else if ((refill + 1) * loads / pairs == refill * loads / pairs) __builtin_amdgcn_sched_group_barrier(lds_write, 1, 0);
+    else __builtin_amdgcn_sched_group_barrier(global_read, 1, 0);
+    UNROLL for (int j = i * products / accesses; j < (i + 1) * products / accesses; ++j)
+      __builtin_amdgcn_sched_group_barrier(matrix, 1, 0);
   }
-  UNROLL for (int i = 0; i < stores; ++i) {
-    __builtin_amdgcn_sched_group_barrier(lds_write, 1, 0);
-    __builtin_amdgcn_sched_group_barrier(matrix, gap, 0);
-  }
+  __builtin_amdgcn_sched_barrier(0);
 }
 
 // Interwave scheduling: a wave multiplies in one burst at raised priority, while its neighbour on the SIMD loads.
@@ -121,6 +127,8 @@ DEVICE void end_burst() {
   __builtin_amdgcn_s_setprio(0);
   __builtin_amdgcn_sched_barrier(0);
 }
+
+DEVICE u32 permute_bytes(u32 high, u32 low, u32 selector) { return __builtin_amdgcn_perm(high, low, selector); }
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 DEVICE u64 multiply_high(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }

@@ -109,9 +109,16 @@ template <bool transposed> DEVICE Words<16> load_matrices(int at) {
   return v;
 }
 
-template <int products, int loads, int stores> DEVICE void interleave() {}
 DEVICE void begin_burst() {}
 DEVICE void end_burst() {}
+
+// v_perm_b32: each byte of the selector names a byte of `low` (0 to 3) or `high` (4 to 7), or zero (12).
+DEVICE u32 permute_bytes(u32 high, u32 low, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 32; i += 8)
+    if (const u32 byte = selector >> i & 0xff; byte != 12) result |= u32((u64(high) << 32 | low) >> 8 * byte & 0xff) << i;
+  return result;
+}
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 DEVICE u64 multiply_high(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }

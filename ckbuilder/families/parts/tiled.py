@@ -9,7 +9,7 @@ from ckbuilder.families.base import Candidate, Decline, Family, Settings, printe
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US, Sizes, split_counts
 from ckbuilder.families.parts.gather import IMAGE_TO_COLUMN, SUM_SLICES
 from ckbuilder.families.parts.tiled_plan import plan_tiled
-from ckbuilder.families.parts.tiling import PIPELINES, Tiling
+from ckbuilder.families.parts.tiling import Tiling
 from ckbuilder.index.products import Product, convolve, multiply
 from ckbuilder.index.sums import Columns
 from ckbuilder.index.values import ceil_div, derived
@@ -21,6 +21,7 @@ TILES = (
     (256, 128), (128, 256), (128, 128), (256, 64), (64, 256), (128, 64), (64, 128), (64, 64),
     (128, 32), (32, 128), (64, 32), (32, 64), (128, 16), (16, 128), (32, 32), (16, 16),
 )  # fmt: skip
+LARGEST_TILE = (256, 256)  # Only CDNA has the registers for it.
 DEPTH_BYTES = (128, 64)
 MOST_SLICES = 4096
 _SIDES = (16, 32, 64, 128, 256)
@@ -142,7 +143,9 @@ def _product(work: Convolution | Groups, how: Implementation) -> Product:
     return convolve(work, merged)
 
 
-def _pipelines(target: Target, how: Implementation, steps: int, is_compute_bound: bool) -> list[tuple[str, bool]]:
+def _pipelines(
+    target: Target, how: Implementation, steps: int, is_compute_bound: bool, uses_matrix_cores: bool
+) -> list[tuple[str, bool]]:
     """The pipelines worth weighing, each with whether it is scheduled interwave."""
     interwave = how.scheduler == "interwave"
     if interwave and not target.is_amd:
@@ -155,7 +158,8 @@ def _pipelines(target: Target, how: Implementation, steps: int, is_compute_bound
         return [(f"async{buffers}", False) for buffers in ((2,) if steps <= 2 else (3, 4))]
     # Short reductions want the most blocks, memory-bound ones the most loads in flight, the rest an overlapped loop.
     if is_compute_bound and not interwave:
-        return [("v1", False), *((name, False) for name in ("v3", "v4", "v5") if steps > PIPELINES[name].prefetch)]
+        overlapped = ("v3", "v4", "v5") if uses_matrix_cores else ("v4",)
+        return [(name, False) for name in ("v1", *(overlapped if steps > 2 else ()))]
     return [("v1", interwave), *([("v2", how.scheduler != "intrawave")] if steps > 3 else [])]
 
 
@@ -170,15 +174,15 @@ def _tilings(
         shapes = [how.tile]
     else:
         # A tile twice as large as the problem, or half as large as it could be, never wins.
-        fitting = [(m, n) for m, n in TILES if m < max(2 * sizes.m, 33) and n < max(2 * sizes.n, 33)]
+        tiles = (LARGEST_TILE, *TILES) if instructions and target.wave == 64 else TILES
+        fitting = [(m, n) for m, n in tiles if m < max(2 * sizes.m, 33) and n < max(2 * sizes.n, 33)]
         busy = [m * n for m, n in fitting if sizes.tiles(m, n) * max(sizes.k // 512, 1) >= 2 * target.units]
         depths = [depth // size for depth in DEPTH_BYTES if depth < 2 * sizes.k * size or depth == DEPTH_BYTES[-1]]
         shapes = [(m, n, k) for m, n in fitting if m * n * 8 >= max(busy, default=0) for k in depths]
     rate = target.matrix_flops * 2 / size if instructions else 2 * target.lanes
     intensity = 2 * sizes.m * sizes.n * sizes.k * sizes.batches / max(sizes.least_bytes, 1)
+    is_compute_bound = intensity > rate / target.memory_bytes
     for m, n, k in shapes:
-        for pipeline, interwave in _pipelines(
-            target, how, ceil_div(sizes.k, k), intensity > rate / target.memory_bytes
-        ):
+        for pipeline, interwave in _pipelines(target, how, ceil_div(sizes.k, k), is_compute_bound, bool(instructions)):
             sides = (n, m) if product.is_transposed else (m, n)
             yield (m, n), Tiling(product, target, instructions, *sides, k, pipeline, interwave)

@@ -7,7 +7,7 @@ from ckbuilder.codegen.views import write_view
 from ckbuilder.families.base import Launch, Plan
 from ckbuilder.families.parts.gather import IMAGE_TO_COLUMN, SUM_SLICES, gather_launch
 from ckbuilder.families.parts.order import write_order
-from ckbuilder.families.parts.tiling import PIPELINES, Tiling
+from ckbuilder.families.parts.tiling import Tiling
 from ckbuilder.index.products import Product
 from ckbuilder.index.sums import Columns, Slices
 from ckbuilder.index.tensors import Signature
@@ -29,7 +29,7 @@ def _write_op(program: Program, tiling: Tiling) -> tuple[str, str]:
 
 
 def _multiply(entry: str, tiling: Tiling, signature: Signature, slices: int) -> Plan:
-    product, pipeline, (a, b) = tiling.product, PIPELINES[tiling.pipeline], tiling.loaders
+    product, pipeline, (a, b) = tiling.product, tiling.loop, tiling.loaders
     program, is_integer = Program(signature, tiling.target), product.a.tensor.element.is_integer
     op, header = _write_op(program, tiling)
     order = write_order(program, product, tiling.tile_m, tiling.tile_n, slices)
@@ -51,15 +51,14 @@ def _multiply(entry: str, tiling: Tiling, signature: Signature, slices: int) -> 
         "waves_m": tiling.waves[0],
         "waves_n": tiling.waves[1],
         **pipeline._asdict(),
-        "interleaved": pipeline.interleaved and tiling.instruction is not None,
         "interwave": tiling.interwave,
-        "branch_free": pipeline.interleaved,
+        "branch_free": tiling.target.is_amd,
         "ragged_k": type(depth) is not int or depth % tiling.tile_k != 0,
         "turn_a": a.turned,
         "turn_b": b.turned,
         "async_a": a.is_async,
         "async_b": b.is_async,
-        "shuffle_rows": tiling.shuffle_rows,
+        "shuffle_height": tiling.shuffle_height,
         "shuffle_padding": tiling.shuffle_padding,
         "dies": tiling.target.dies,
         "transposed": product.is_transposed,
@@ -70,9 +69,7 @@ def _multiply(entry: str, tiling: Tiling, signature: Signature, slices: int) -> 
         "TiledGemm<Config>",
         [header, "tiled_gemm.hpp"],
         order.blocks,
-        blocks_per_unit=min(
-            tiling.resident, max(tiling.target.registers * tiling.target.wave // tiling.threads // 32, 1)
-        ),
+        blocks_per_unit=tiling.least_resident,
         threads=tiling.threads,
         shared_bytes=tiling.shared_bytes,
     )

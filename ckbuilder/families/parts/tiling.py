@@ -22,17 +22,17 @@ class Pipeline(NamedTuple):
     prefetch: int
     """Steps whose global loads are in flight in registers."""
     buffers: int
-    read_early: bool = False
-    interleaved: bool = False
+    overlapped: bool = False
+    """Whether every access is scheduled among the matrix instructions."""
 
 
 # CK's five, and NVIDIA's asynchronous copies through several buffers.
 PIPELINES = {
     "v1": Pipeline(1, 1),
     "v2": Pipeline(3, 1),
-    "v3": Pipeline(2, 1, read_early=True, interleaved=True),
-    "v4": Pipeline(2, 2, interleaved=True),
-    "v5": Pipeline(3, 1, read_early=True, interleaved=True),
+    "v3": Pipeline(1, 1, overlapped=True),
+    "v4": Pipeline(2, 2, overlapped=True),
+    "v5": Pipeline(2, 1, overlapped=True),
     "async2": Pipeline(1, 2),
     "async3": Pipeline(1, 3),
     "async4": Pipeline(1, 4),
@@ -72,15 +72,27 @@ class Tiling:
         return self.product.a.tensor.element.bytes
 
     @cached_property
+    def loop(self) -> Pipeline:
+        """Dot products have no matrix instructions to hide accesses behind, so their v4 is plain double buffering."""
+        if self.pipeline == "v4" and not self.instructions:
+            return Pipeline(1, 2)
+        return PIPELINES[self.pipeline]
+
+    @cached_property
     def waves(self) -> tuple[int, int]:
         """Along M and N. A block has a wave for each SIMD if it can, and more if its sums need the registers."""
-        sums = 128 if self.instructions and not self.target.is_amd else 64
+        target = self.target
+        # On AMD, 128 sums leave room for the rest only in CDNA2's registers and later, and only with a short step.
+        roomy = not target.is_amd or (target.registers == 512 and self.tile_k * self.size <= 64)
+        sums = 128 if self.instructions and roomy else 64
+        # Dot products read the least when a lane's own sums are square; a wave of 32 has 4 x 8 lanes.
+        bias = 2 if target.is_amd and target.wave == 32 and not self.instructions else 1
         waves_m = waves_n = 1
         while True:
             rows, cols = self.tile_m // waves_m, self.tile_n // waves_n
-            if max(rows, cols) <= 16 or (waves_m * waves_n >= SIMDS and rows * cols <= sums * self.target.wave):
+            if max(rows, cols) <= 16 or (waves_m * waves_n >= SIMDS and rows * cols <= sums * target.wave):
                 return waves_m, waves_n
-            waves_m, waves_n = (waves_m * 2, waves_n) if rows >= cols else (waves_m, waves_n * 2)
+            waves_m, waves_n = (waves_m * 2, waves_n) if rows * bias >= cols and rows > 16 else (waves_m, waves_n * 2)
 
     @cached_property
     def wave_tile(self) -> tuple[int, int]:
@@ -101,16 +113,20 @@ class Tiling:
     @cached_property
     def instruction(self) -> MatrixInstruction | None:
         """16 rows suit 16-bit types best; otherwise the larger instruction saves issue slots."""
-        fitting = [
-            each
-            for each in self.instructions
-            if each.size <= min(self.wave_tile) and self._fragment_bytes(each) <= self.tile_k * self.size
-        ] or self.instructions
+        small = [each for each in self.instructions if each.size <= min(self.wave_tile)]
+        fitting = [each for each in small if self._fragment_bytes(each) <= self.tile_k * self.size] or small
+        if self.loop.overlapped:  # It needs two fragments in a step.
+            fitting = [each for each in fitting if self._fragment_bytes(each) < self.tile_k * self.size] or fitting
         return (min if self.size == 2 else max)(fitting, key=lambda each: each.size, default=None)
 
     @cached_property
     def op_shape(self) -> tuple[int, int]:
         return (self.instruction.size, self.instruction.size) if self.instruction else (self.target.wave // 8, 8)
+
+    @cached_property
+    def _packed(self) -> int:
+        """Products in one instruction, without matrix cores."""
+        return 4 // self.size if self.product.a.tensor.element in dict(self.target.dots) else 1
 
     def _loader(self, view: View, rows: int) -> Loader:
         piece_bytes, has_ldmatrix = view.width * self.size, self.instruction and self.instruction.lanes == "MmaSync"
@@ -121,6 +137,8 @@ class Tiling:
         fixed, moving = (pieces, lines) if view.along_rows else (lines, pieces)
         place = len(view.guards) + len(view.operand.tensors) * (1 if view.tensor.span <= 2**32 else 2)
         decoding = 0 if column_run(view) % self.tile_k == 0 else 6 * (len(view.col_walks) - 1)
+        if turned:
+            moving //= min(max(column_run(view), 1), lines)
         packing = 0 if is_async else lines * pieces * view.width * (turned or piece_bytes < 4) // 2
         loads = lines * pieces
         instructions = loads * (4 + 2 * len(view.guards)) + moving * decoding + packing
@@ -135,37 +153,51 @@ class Tiling:
     @cached_property
     def shuffle_padding(self) -> int:
         """Words added to a row of sums, so that the rows that one store touches lie in different banks."""
-        return 4 if self.instruction and self.instruction.lanes == "Cdna" else 8
+        if self.instruction and self.instruction.lanes == "Cdna":
+            return 4 if self.instruction.size == 16 else 0  # The 32 lanes of one cycle then share a row.
+        return 8
 
     def _shuffle_bytes(self, rows: int) -> int:
         return self.threads // self.target.wave * rows * (self.wave_tile[1] + self.shuffle_padding) * 4
 
     @cached_property
     def _loop_bytes(self) -> int:
-        return PIPELINES[self.pipeline].buffers * (self.tile_m + self.tile_n) * self.tile_k * self.size
+        return self.loop.buffers * (self.tile_m + self.tile_n) * self.tile_k * self.size
 
     @cached_property
-    def shuffle_rows(self) -> int:
-        """As many as the main loop's memory has room for."""
+    def shuffle_height(self) -> int:
+        """Rows of a wave's sums in one pass: as many as the main loop's memory has room for."""
         rows = self.wave_tile[0]
-        while rows > max(self.op_shape[0], 16) and self._shuffle_bytes(rows) > self._loop_bytes:
+        while rows > 16 and self._shuffle_bytes(rows) > self._loop_bytes:
             rows //= 2
         return rows
 
+    @property
+    def shuffle_rows(self) -> int:
+        """Rows of the instructions that one pass takes sums from."""
+        return max(self.shuffle_height, self.op_shape[0])
+
     @cached_property
     def shared_bytes(self) -> int:
-        return max(self._loop_bytes, self._shuffle_bytes(self.shuffle_rows))
+        return max(self._loop_bytes, self._shuffle_bytes(self.shuffle_height))
 
     @cached_property
     def registers(self) -> int:
         """An estimate, for each thread."""
-        pipeline, (rows, cols) = PIPELINES[self.pipeline], self.wave_tile
+        pipeline, (rows, cols) = self.loop, self.wave_tile
         fragment = 8 if self.instruction and self.instruction.lanes == "Rdna3" and self.size == 2 else 4
         fragments = (rows // self.op_shape[0] + cols // self.op_shape[1]) * fragment
-        if pipeline.read_early:
+        if pipeline.overlapped:
             fragments *= self.tile_k * self.size // self._fragment_bytes(self.instruction)
         loading = sum(loader.staged * pipeline.prefetch + loader.addressing for loader in self.loaders)
-        return rows * cols // self.target.wave + fragments + loading + 36
+        if self.target.is_amd:
+            # Turning a tile takes a second copy of it, and more places in LDS. So does widening for scalar products.
+            loading += sum(min(loader.staged, 12) for loader in self.loaders if loader.turned)
+            if pipeline.overlapped:  # Narrow loads are many, and their places are all worked out ahead.
+                loading += sum(4 * loader.loads for loader in self.loaders if loader.loads == loader.staged)
+            loading += 16 * (fragment == 8)  # Operands of eight adjacent registers leave gaps.
+            loading += 32 * (self.instruction is None and self.size < 4 and self._packed == 1)
+        return rows * cols // self.target.wave + fragments + loading + (28 if self.target.is_amd else 36)
 
     @cached_property
     def resident(self) -> int:
@@ -175,6 +207,18 @@ class Tiling:
         return max(
             min(by_registers, self.target.unit_shared_bytes // (self.shared_bytes + self.target.shared_reserve)), 1
         )
+
+    @cached_property
+    def least_resident(self) -> int:
+        """The blocks that the compiler must leave registers for.
+
+        AMD's aims for the most waves by itself, and spills to meet a demand. Two waves a SIMD keep CDNA's sums out of
+        the accumulation registers, from which they would have to be copied.
+        """
+        target = self.target
+        if target.is_amd:
+            return max(target.registers // 256 * SIMDS * target.wave // self.threads, 1) if target.wave == 64 else 1
+        return min(self.resident, max(target.registers * target.wave // self.threads // 32, 1))
 
     @cached_property
     def refusal(self) -> str | None:
@@ -189,7 +233,9 @@ class Tiling:
         budget = min(MOST_REGISTERS, self.target.registers * SIMDS * self.target.wave // self.threads)
         if self.registers > budget:
             return f"it needs about {self.registers} registers a thread and would have {budget}: take a smaller tile"
-        if self.tile_k * self.size > 16 * self.threads or (self.interwave and PIPELINES[self.pipeline].interleaved):
+        if self.loop.overlapped and self.instruction is None:
+            return f"pipeline {self.pipeline} hides accesses behind matrix instructions: take v1, v2 or v4 without them"
+        if self.tile_k * self.size > 16 * self.threads or (self.interwave and PIPELINES[self.pipeline].overlapped):
             return (
                 "interwave scheduling goes with pipelines v1 and v2" if self.interwave else "the tile's K is too long"
             )
@@ -202,28 +248,39 @@ class Tiling:
         flops, depth = 2 * self.tile_m * self.tile_n * self.tile_k, self.tile_k * self.size
         issue = sum(loader.instructions for loader in self.loaders) * self.threads / target.lanes
         if self.instruction is None:
-            packed = 4 // self.size if self.product.a.tensor.element in dict(target.dots) else 1
-            arithmetic = 1.15 * flops / (2 * target.lanes * packed) + issue
+            arithmetic = 1.15 * flops / (2 * target.lanes * self._packed) + issue
             reading = (rows / self.op_shape[0] + cols / 8) * depth / 16 * waves * target.wave / 16
         else:
             slower = 8 if self.size == 4 and not self.instruction.tf32 else self.size / 2
             arithmetic = flops * slower / target.matrix_flops + 0.5 * issue
-            reading = waves * (rows + cols) * depth / 128
+            reading = waves * (rows + cols) * depth / 128 * (2 if self.instruction.lanes == "Rdna3" else 1)
         tile_bytes = (self.tile_m + self.tile_n) * depth
         fetching = sum(loader.loads for loader in self.loaders) * waves * 2 + tile_bytes / 40
-        return float((arithmetic**3 + (reading + tile_bytes / 128) ** 3 + fetching**3) ** (1 / 3))
+        sharing = (reading + tile_bytes / 128) / target.shared_ports
+        if target.is_amd and self.instruction:
+            # Nothing but the kernel's own order of instructions keeps AMD's matrix cores busy during the accesses.
+            arithmetic += sharing * (0.1 if self.loop.overlapped else 0.4)
+            if self.instruction.lanes == "Cdna":  # Each hides up to three vector instructions; the rest add time.
+                products = flops / (2 * self.instruction.size**2 * self.instruction.k) / SIMDS
+                arithmetic += max(issue - 4 * 2.5 * products, 0) * 2
+        fetching /= target.shared_ports
+        return float((arithmetic**3 + sharing**3 + fetching**3) ** (1 / 3))
 
     def clocks(self, sizes: Sizes, tiles: float, slices: int) -> float:
         """Blocks on one unit share its throughput and hide one another's latencies."""
-        target, pipeline = self.target, PIPELINES[self.pipeline]
+        target, pipeline = self.target, self.loop
         steps = ceil_div(ceil_div(sizes.k, self.tile_k), slices)
         storing = self.tile_m * self.tile_n * (0.06 + 0.25 / self.product.e.width)
-        busy = steps * (self._step_clocks + 30) + storing + 200
+        busy = steps * (self._step_clocks + (60 if target.is_amd else 30)) + storing + 200
         in_flight = pipeline.prefetch + (pipeline.buffers - 2) * all(loader.is_async for loader in self.loaders)
-        barriers = 60 if pipeline.buffers > 1 or pipeline.read_early else 200
+        barriers = 60 if pipeline.buffers > 1 or pipeline.overlapped else 200
         alone = steps * max(self._step_clocks + barriers + 60, 900 / max(in_flight, 1)) + 1.5 * storing + 2000
         blocks = math.ceil(tiles * slices / target.units)
-        computing = (blocks * busy) ** 3 + (max(blocks / self.resident, 1) * alone) ** 3
+        # Past four waves a SIMD, further ones hide nothing on AMD.
+        hiding = min(self.resident, 4 * SIMDS * target.wave / self.threads) if target.is_amd else self.resident
+        computing = (blocks * busy) ** 3 + (max(blocks / hiding, 1) * alone) ** 3
+        if target.is_amd and self.resident * self.threads < 2 * SIMDS * target.wave:
+            computing *= 8  # Twice as long: nothing hides the stalls of a wave that is alone on its SIMD.
         moving = (sizes.least_bytes + 4 * (slices > 1) * slices * sizes.m * sizes.n * sizes.batches) / target.units
         return float(
             LAUNCH_CLOCKS
