@@ -38,6 +38,12 @@ struct Position {
   index_t first, count;  // the group's share of a ragged axis
   const i64* entry;      // the group's row of the table
   bool blank;            // rows that belong to no group
+
+  DEVICE void transpose() {
+    const index_t old_row = row;
+    row = col;
+    col = old_row;
+  }
 };
 
 // Loads `vector` elements and applies the view's formula. Where not valid they are zeros, whatever the formula.

@@ -95,7 +95,7 @@ def convolve(work: Convolution, merged: int = 1) -> Product:
     """The implicit GEMM. `merged` groups share a product, and the results that pair two different ones are dropped."""
     window, direction = work.window, work.problem.direction
     taps = Side(tuple(Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}) for axis in window.axes))
-    c, k, siblings = along("c", window.c), along("k", window.k), along("g", merged)
+    c, k, siblings = along("c", window.c), along("k", window.k), along("g", merged) if merged > 1 else Side()
     image_bounds = {axis.image: axis.size for axis in window.axes}
     origin: dict[str, Value] = {axis.image: -axis.before for axis in window.axes}
     batches = window.groups // merged

@@ -10,7 +10,6 @@ from ckbuilder.codegen.views import write_pointer
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import Dynamic, Value, ceil_div, is_constant, most
 
-BAND = 8
 _ORDERS = {None: "DenseOrder", "list": "TableOrder", "ragged_m": "RaggedRowsOrder", "ragged_k": "RaggedDepthOrder"}
 
 
@@ -20,13 +19,13 @@ class Order(NamedTuple):
     table: NDArray[np.int64] | None
 
 
-def write_order(program: Program, product: Product, tile_m: int, tile_n: int, slices: int) -> Order:
+def write_order(program: Program, product: Product, tile_m: int, tile_n: int, slices: int, band: int = 8) -> Order:
     """Add the struct `Shape`. The tile's sides are those of `product`, which may be transposed."""
     m, n, groups = most(product.e.rows.extent), most(product.e.cols.extent), product.groups
     if product.is_transposed:
         m, n, tile_m, tile_n = n, m, tile_n, tile_m
     rows, cols = ceil_div(m, tile_m), ceil_div(n, tile_n)
-    constants = {"tile_rows": tile_m, "tile_cols": tile_n, "band": BAND, "sliced": not is_constant(slices, 1)}
+    constants = {"tile_rows": tile_m, "tile_cols": tile_n, "band": band, "sliced": not is_constant(slices, 1)}
     sizes: dict[str, Value] = {"batches": product.batches, "slices": slices}
     blocks, table, members = rows * cols * product.batches * slices, None, ""
     if groups and groups.table:

@@ -1,0 +1,44 @@
+"""Hopper's instructions whose operand lists depend on the configuration, as C++ statements."""
+
+from collections.abc import Sequence
+
+from ckbuilder.elements import Element
+
+_TYPES = {Element.FP16: "f16", Element.BF16: "bf16"}
+
+
+def _slots(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
+
+
+def wgmma(element: Element, cols: int, a_is_k_major: bool, b_is_k_major: bool) -> str:
+    """The function that multiplies 64 x 16 by 16 x `cols` into `sums`, adding to them if `add`."""
+    count, kind = cols // 2, _TYPES[element]
+    sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    return (
+        f"static DEVICE void multiply(float (&sums)[{count}], u64 a, u64 b, bool add) {{\n"
+        f'  asm volatile("{{ .reg .pred add; setp.ne.u32 add, %{count + 2}, 0; '
+        f"wgmma.mma_async.sync.aligned.m64n{cols}k16.f32.{kind}.{kind} {_slots(0, count)}, %{count}, %{count + 1}, "
+        f'add, 1, 1, {int(not a_is_k_major)}, {int(not b_is_k_major)}; }}"\n'
+        f'    : {sums}\n    : "l"(a), "l"(b), "r"(u32(add)));\n}}'
+    )
+
+
+def tma_load(map_number: int, to: str, coordinates: Sequence[str], taps: Sequence[str], receivers: int) -> str:
+    """Loads a box, in im2col mode if there are `taps`, into each of the cluster's receivers. It signals `signal`."""
+    rank = len(coordinates)
+    name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global{'.im2col' * bool(taps)}.mbarrier::complete_tx::bytes"
+    text = f"[%0], [%1, {_slots(3, rank)}], [%2]" + f", {_slots(3 + rank, len(taps))}" * bool(taps)
+    operands = [f'"r"(u32({to}))', f'"l"(&p.map[{map_number}])', '"r"(signal)']
+    operands += [*(f'"r"(int({code}))' for code in coordinates), *(f'"h"(u16({code}))' for code in taps)]
+    if receivers > 1:
+        name, text = f"{name}.multicast::cluster", f"{text}, %{len(operands)}"
+        operands.append(f'"h"(u16({2**receivers - 1}))')
+    return f'asm volatile("{name} {text};" :: {", ".join(operands)} : "memory");'
+
+
+def tma_store(map_number: int, source: str, coordinates: Sequence[str]) -> str:
+    rank = len(coordinates)
+    operands = [f'"l"(&p.map[{map_number}])', f'"r"({source})', *(f'"r"(int({code}))' for code in coordinates)]
+    text = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [%0, {_slots(2, rank)}], [%1];"
+    return f'asm volatile("{text}" :: {", ".join(operands)} : "memory");'
