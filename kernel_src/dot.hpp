@@ -57,11 +57,11 @@ template <class Element, DotInstruction instruction> struct DotProducts {
       }
 #if defined(__HIP__)
       // Left alone, the compiler widens all elements before the first product, and runs out of registers.
-      if constexpr (sizeof(Element) == 1) {
+      if constexpr (sizeof(Element) < 4) {
         UNROLL for (int i = 0; i < m; ++i)
           UNROLL for (int j = 0; j < n; ++j) asm volatile("" : "+v"(sums[i][j][0]));
+        __builtin_amdgcn_sched_barrier(0);
       }
-      if constexpr (sizeof(Element) < 4) __builtin_amdgcn_sched_barrier(0);
 #endif
     }
   }

@@ -191,12 +191,12 @@ class Tiling:
             fragments *= self.tile_k * self.size // self._fragment_bytes(self.instruction)
         loading = sum(loader.staged * pipeline.prefetch + loader.addressing for loader in self.loaders)
         if self.target.is_amd:
-            # Turning a tile takes a second copy of it, and more places in LDS. So does widening for scalar products.
+            # Turning a tile takes a second copy of it, and more places in LDS.
             loading += sum(min(loader.staged, 12) for loader in self.loaders if loader.turned)
-            if pipeline.overlapped:  # Narrow loads are many, and their places are all worked out ahead.
+            # Narrow loads are many, and a deep pipeline works out all their places and masks ahead.
+            if pipeline.overlapped or pipeline.prefetch > 1:
                 loading += sum(4 * loader.loads for loader in self.loaders if loader.loads == loader.staged)
             loading += 16 * (fragment == 8)  # Operands of eight adjacent registers leave gaps.
-            loading += 32 * (self.instruction is None and self.size < 4 and self._packed == 1)
         return rows * cols // self.target.wave + fragments + loading + (28 if self.target.is_amd else 36)
 
     @cached_property
@@ -280,7 +280,7 @@ class Tiling:
         hiding = min(self.resident, 4 * SIMDS * target.wave / self.threads) if target.is_amd else self.resident
         computing = (blocks * busy) ** 3 + (max(blocks / hiding, 1) * alone) ** 3
         if target.is_amd and self.resident * self.threads < 2 * SIMDS * target.wave:
-            computing *= 8  # Twice as long: nothing hides the stalls of a wave that is alone on its SIMD.
+            computing *= 4**3  # A last resort: nothing hides the stalls of a wave that is alone on its SIMD.
         moving = (sizes.least_bytes + 4 * (slices > 1) * slices * sizes.m * sizes.n * sizes.batches) / target.units
         return float(
             LAUNCH_CLOCKS

@@ -1,0 +1,62 @@
+"""Small problems that reach each family."""
+
+import pytest
+
+from ckbuilder import DataType
+from ckbuilder.targets import FNUZ, OCP, parse_target
+
+# Odd sizes leave partial tiles, and the reduction has enough steps to go round the deepest pipeline.
+CONV = {
+    "layout": "NHWC",
+    "batch": 2,
+    "in_channels": 48,
+    "out_channels": 80,
+    "input_size": [11, 9],
+    "filter_size": 3,
+    "padding": 1,
+}
+REARRANGE = {"layout": "NHWC", "batch": 2, "channels": 16, "input_size": 9, "filter_size": 3, "padding": 1, "stride": 2}
+PRODUCTS = {
+    "forward": CONV | {"direction": "forward", "epilogue": "relu(acc + bias)"},
+    "backward_data": CONV | {"direction": "backward_data", "stride": 2},
+    "backward_weight": CONV | {"direction": "backward_weight", "implementation": {"split_k": 2}},
+    "grouped_gemm": {"op": "grouped_gemm", "layout": "RCR", "sizes": [[3, 48, 32], [0, 16, 16], [70, 80, 304]]},
+}
+FAMILIES = {
+    **{f"{name}_{gemm}": fields | {"gemm": gemm} for name, fields in PRODUCTS.items() for gemm in ("xdl", "dl")},
+    **{op: REARRANGE | {"op": op} for op in ("column_to_image", "image_to_column")},
+}
+DTYPES = ("fp32", "fp16", "bf16", "fp8", "int8")
+
+
+def dtype_of(element):
+    return next(name for name in DTYPES for fp8 in (OCP, FNUZ) if DataType(name).element(fp8) is element)
+
+
+def has_family(arch, family, dtype):
+    return not family.endswith("xdl") or any(dtype_of(each.element) == dtype for each in parse_target(arch).matrix)
+
+
+def implemented(fields, **how):
+    return fields | {"implementation": fields.get("implementation", {}) | how}
+
+
+def distinct_instructions():
+    """Each matrix instruction in the table once, with the first architecture that has it."""
+    found = {}
+    for arch in ("gfx942", "gfx90a", "gfx908", "gfx950", "gfx1100", "gfx1201"):
+        for each in parse_target(arch).matrix:
+            found.setdefault(each, arch)
+    return [(arch, each) for each, arch in found.items()]
+
+
+def using(instruction):
+    """A problem whose kernel has this instruction: 32 rows need a large wave tile, and a step of two fragments."""
+    tile = [32 * 4 if instruction.size == 32 else 32] * 2 + [64 // instruction.element.bytes]
+    how = {"tile": tile, "pipeline": "v3", "tf32": instruction.tf32}
+    return implemented(FAMILIES["forward_xdl"], **how) | {"dtype": dtype_of(instruction.element)}
+
+
+def sampled(cases, every):
+    """All cases for `--full`, and otherwise each so-manyth."""
+    return [pytest.param(*case, marks=pytest.mark.full if i % every else ()) for i, case in enumerate(cases)]

@@ -1,0 +1,100 @@
+"""A model of the LDS, fed with the addresses that the kernels' main loops really use."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from amd.problems import FAMILIES, implemented, sampled
+from amd.workloads import ARCHS, choose_for, workloads
+from ckbuilder import ConvolutionBuilder, parse_problem
+from ckbuilder.reference import check
+from ckbuilder.targets import parse_target
+
+BANKS = 32
+# A cycle serves 128 bytes. For 16-byte reads CDNA's lanes are not adjacent: 0-3 go with 20-23, and so on. RDNA's
+# grouping is not published, so reads must be free of conflicts both ways.
+SPLIT_QUADS = [0, 5, 1, 4, 2, 7, 3, 6]
+
+
+def worst_conflict(at, size, is_store):
+    """The most cycles that any group of lanes takes for one instruction. Lanes that name one word share it."""
+    orders = [at]
+    if size == 16 and not is_store:
+        orders.append(at.reshape(-1, 8, 4)[:, SPLIT_QUADS])
+    words = max(size // 4, 1)
+    groups = np.concatenate([order.reshape(-1, BANKS // words) for order in orders])
+    return max(np.bincount(np.unique(group[:, None] // 4 + np.arange(words)) % BANKS).max() for group in groups)
+
+
+def test_the_model_sees_conflicts():
+    lanes = np.arange(64)
+    assert worst_conflict(16 * lanes, 16, False) == worst_conflict(0 * lanes, 16, False) == 1
+    assert worst_conflict(128 * lanes, 16, False) == 8
+    assert worst_conflict(8 * lanes, 4, True) == 2
+    rotated = 16 * (lanes // 8 * 8 + (lanes + lanes // 16 * 4) % 8)
+    assert (worst_conflict(rotated, 16, True), worst_conflict(rotated, 16, False)) == (1, 2)
+
+
+@pytest.fixture
+def assert_no_conflicts(monkeypatch, tmp_path_factory):
+    def assert_(arch, fields):
+        trace, hook = tmp_path_factory.mktemp("trace") / "accesses", Path(__file__).with_name("trace_shared.hpp")
+        monkeypatch.setenv("CXXFLAGS", shlex.join(["-O0", "-include", str(hook), f'-DCK_TRACE="{trace}"']))
+        problem = parse_problem(fields)
+        instance = ConvolutionBuilder(problem, f"host:{arch}").build()
+        assert check(instance, problem)
+        records = np.fromfile(trace, np.int32).reshape(-1, 5)
+        records = records[records[:, 1] < records[:, 1].max()]  # The result's shuffle follows the last barrier.
+        # In the main loop all threads make the same accesses, so the n-th of each belong to one instruction.
+        threads = records[np.argsort(records[:, 0], kind="stable")].reshape(instance.configuration["threads"], -1, 5)
+        waves = threads.reshape(-1, parse_target(arch).wave, *threads.shape[1:])
+        accesses = np.unique(waves[..., 2:].transpose(0, 2, 1, 3).reshape(-1, waves.shape[1], 3), axis=0)
+        assert set(accesses[:, 0, 2]) == {0, 1}
+        for at, size, is_store in accesses.transpose(0, 2, 1):
+            assert worst_conflict(at, size[0], is_store[0]) == 1, f"{instance.kernel_names()}: {size[0]} bytes at {at}"
+
+    return assert_
+
+
+def small(family, dtype, tile, pipeline):
+    """Addresses in the LDS depend on the tile and on the operands' vectors, and not on the problem's size."""
+    sizes = {"batch": 1, "input_size": 4, "in_channels": 16, "out_channels": 16, "stride": 1}
+    return implemented(FAMILIES[family] | sizes | {"dtype": dtype}, tile=tile, pipeline=pipeline, split_k=1)
+
+
+@pytest.mark.parametrize(
+    ("arch", "family", "dtype", "tile", "pipeline"),
+    sampled(
+        [
+            ("gfx942", "forward_xdl", "bf16", [128, 128, 64], "v3"),
+            ("gfx942", "backward_weight_xdl", "fp32", [128, 128, 16], "v3"),
+            ("gfx942", "backward_weight_xdl", "bf16", [128, 128, 32], "v3"),
+            ("gfx942", "backward_data_xdl", "int8", [128, 128, 128], "v3"),
+            ("gfx1100", "backward_data_xdl", "fp16", [128, 128, 32], "v3"),
+            ("gfx906", "forward_dl", "fp32", [64, 64, 16], "v4"),
+            ("gfx1201", "backward_weight_xdl", "bf16", [128, 128, 64], "v3"),
+            ("gfx1030", "backward_weight_dl", "fp16", [128, 128, 32], "v4"),
+        ],
+        2,
+    ),
+)
+def test_no_conflicts(assert_no_conflicts, arch, family, dtype, tile, pipeline):
+    assert_no_conflicts(arch, small(family, dtype, tile, pipeline))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("arch", ARCHS)
+def test_no_conflicts_on_compute_bound_workloads(assert_no_conflicts, subtests, arch):
+    patterns = {}
+    for name, fields in workloads().items():
+        choice = choose_for(name, arch)
+        if choice.is_compute_bound:
+            # A grouped GEMM in RCR stores and reads as a forward convolution does.
+            family, tile = f"{fields.get('direction', 'forward')}_xdl", [choice.settings[f"tile_{x}"] for x in "mnk"]
+            problem = small(family, fields["dtype"], tile, choice.settings["pipeline"])
+            patterns.setdefault((family, *tile, choice.tiling.size, choice.tiling.op_shape), (name, problem))
+    for name, problem in patterns.values():
+        with subtests.test(name):
+            assert_no_conflicts(arch, problem)

@@ -1,0 +1,187 @@
+"""The kernels on the host, with each AMD architecture's tiles, waves and lanes, against float64."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from itertools import product
+
+import pytest
+
+from amd.problems import DTYPES, FAMILIES, distinct_instructions, has_family, implemented, sampled, using
+from ckbuilder import ConvolutionBuilder, folders, parse_problem
+from ckbuilder.reference import check
+
+INSTRUCTION_SETS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+# The host models every dot product by plain arithmetic, so without matrix cores only the wave's size matters.
+WAVE_SIZES = ("gfx906", "gfx1030")
+SCHEDULES = [*((f"v{n}", "intrawave") for n in range(1, 6)), ("v1", "interwave"), ("v2", "interwave")]
+
+
+def run(arch, fields):
+    problem = parse_problem(fields)
+    instance = ConvolutionBuilder(problem, f"host:{arch}").build()
+    return instance, check(instance, problem)
+
+
+def passes(arch, fields):
+    instance, verdict = run(arch, fields)
+    assert verdict, f"{instance.kernel_names()}: {verdict.complaint}"
+    return instance
+
+
+EVERY_FAMILY = [
+    (arch, family, dtype)
+    for family in FAMILIES
+    for arch, dtype in product(INSTRUCTION_SETS if family.endswith("xdl") else WAVE_SIZES, DTYPES)
+    if has_family(arch, family, dtype)
+]
+
+
+@pytest.mark.parametrize(("arch", "family", "dtype"), sampled(EVERY_FAMILY, 7))
+def test_every_family_and_type(arch, family, dtype):
+    passes(arch, FAMILIES[family] | {"dtype": dtype})
+
+
+@pytest.mark.parametrize(
+    ("arch", "instruction"), sampled(distinct_instructions(), 5), ids=lambda x: getattr(x, "name", x)
+)
+def test_every_instruction(arch, instruction):
+    assert passes(arch, using(instruction)).configuration["instruction"] == instruction.name
+
+
+@pytest.mark.parametrize(
+    ("arch", "family", "pipeline", "scheduler"),
+    sampled(
+        [
+            (arch, family, *schedule)
+            for schedule in SCHEDULES[:5]
+            for arch, family in product(("gfx942", "gfx1100"), ("forward_xdl", "backward_weight_xdl"))
+        ],
+        3,
+    ),
+)
+def test_pipelines_in_any_order_of_threads(monkeypatch, arch, family, pipeline, scheduler):
+    fields = implemented(FAMILIES[family], tile=[64, 64, 32], pipeline=pipeline, scheduler=scheduler)
+    for order in ("", "reverse", "shuffle"):
+        monkeypatch.setenv("CKBUILDER_HOST_ORDER", order)
+        passes(arch, fields | {"dtype": "fp16"})
+
+
+@pytest.mark.parametrize("pipeline", ["v1", "v2", "v3", "v4", "v5"])
+def test_every_count_of_steps_round_a_pipeline(pipeline):
+    sizes = [[20, 40, k] for k in range(0, 7 * 32, 24)]
+    fields = {"op": "grouped_gemm", "layout": "RCR", "dtype": "bf16", "sizes": sizes}
+    passes("gfx1201", implemented(fields, tile=[16, 32, 32], pipeline=pipeline))
+
+
+@pytest.mark.parametrize(
+    ("arch", "family", "tile", "pipeline"),
+    sampled(
+        [
+            ("gfx942", "backward_weight_xdl", [256, 256, 32], "v3"),
+            ("gfx942", "forward_xdl", [256, 128, 32], "v3"),
+            ("gfx942", "backward_data_xdl", [128, 128, 64], "v3"),
+            ("gfx1030", "forward_dl", [128, 128, 32], "v4"),
+            ("gfx1100", "backward_weight_xdl", [128, 128, 32], "v3"),
+            ("gfx1201", "grouped_gemm_xdl", [128, 128, 64], "v3"),
+        ],
+        3,
+    ),
+)
+def test_the_tiles_of_real_layers(monkeypatch, arch, family, tile, pipeline):
+    monkeypatch.setenv("CKBUILDER_HOST_ORDER", "shuffle")
+    fields = implemented(FAMILIES[family], tile=tile, pipeline=pipeline) | {"dtype": "bf16"}
+    passes(arch, fields if "sizes" in fields else fields | {"out_channels": 272})
+
+
+@pytest.fixture
+def edit_header(monkeypatch, tmp_path):
+    """Has kernels built from a copy of the headers, in which one piece of text is replaced."""
+
+    def edit(name, pattern, new, occurrence=0):
+        shutil.copytree(folders.KERNEL_SOURCES, tmp_path / "headers")
+        path = tmp_path / "headers" / name
+        found = list(re.finditer(pattern, text := path.read_text()))[occurrence]
+        path.write_text(text[: found.start()] + new + text[found.end() :])
+        monkeypatch.setattr(folders, "KERNEL_SOURCES", path.parent)
+
+    return edit
+
+
+BARRIER = r"\bbarrier\(\);"
+# Each of the kernel's block-wide barriers in turn, with a pipeline that runs it.
+BARRIERS = {"filled": "v1", "read_ahead": "v3", "read": "v1", "shuffle": "v4"}
+
+
+def test_the_list_of_barriers_is_whole():
+    assert len(re.findall(BARRIER, (folders.KERNEL_SOURCES / "tiled_gemm.hpp").read_text())) == len(BARRIERS)
+
+
+@pytest.mark.parametrize("barrier", BARRIERS)
+def test_a_missing_barrier_fails(monkeypatch, edit_header, barrier):
+    fields = implemented(FAMILIES["forward_xdl"], tile=[64, 64, 32], pipeline=BARRIERS[barrier]) | {"dtype": "fp16"}
+    passes("gfx942", fields)
+    edit_header("tiled_gemm.hpp", BARRIER, ";", list(BARRIERS).index(barrier))
+    verdicts = []
+    for order in ("", "reverse", "shuffle"):
+        monkeypatch.setenv("CKBUILDER_HOST_ORDER", order)
+        verdicts.append(bool(run("gfx942", fields)[1]))
+    assert not all(verdicts)
+
+
+SANITIZED = """
+import sys
+from pathlib import Path
+from ckbuilder import ConvolutionBuilder, folders, parse_problem
+from ckbuilder.reference import check
+folders.KERNEL_SOURCES = Path(sys.argv[1])
+problem = parse_problem({fields})
+assert check(ConvolutionBuilder(problem, "{target}").build(), problem)
+"""
+
+
+@pytest.fixture
+def sanitized(needs):
+    """Checks a problem in a process that has AddressSanitizer's allocator, so that arrays end in red zones."""
+    compiler = needs("g++")
+    library = subprocess.run([compiler, "-print-file-name=libasan.so"], capture_output=True, text=True).stdout.strip()
+    environment = os.environ | {
+        "CXX": compiler,
+        "CXXFLAGS": "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "LD_PRELOAD": library,
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+
+    def run_(target, fields):
+        command = [sys.executable, "-c", SANITIZED.format(fields=fields, target=target), folders.KERNEL_SOURCES]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    return run_
+
+
+@pytest.mark.parametrize(
+    ("target", "family", "dtype"),
+    sampled(
+        list(
+            zip(
+                ["host:gfx942", "host:gfx1100", "host:gfx1201", "host"] * 3,
+                FAMILIES,
+                ["bf16", "int8"] * 5,
+                strict=False,
+            )
+        ),
+        8,
+    ),
+)
+def test_sanitizers_find_nothing(sanitized, target, family, dtype):
+    done = sanitized(target, FAMILIES[family] | {"dtype": dtype})
+    assert done.returncode == 0, done.stderr
+
+
+def test_sanitizers_see_a_read_past_an_array(sanitized, edit_header):
+    # Rows past the end are never stored, so without their clamp the result would still be right.
+    edit_header("loader.hpp", r"smaller\(first_row \+ row_of\(i\), last_row\)", "first_row + row_of(i)")
+    done = sanitized("host:gfx942", {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[17, 32, 64]]})
+    assert "ERROR: AddressSanitizer: heap-" in done.stderr
