@@ -18,5 +18,11 @@
 #include "host.hpp"
 #endif
 
+#if defined(__HIP__)
+#define CK_INLINE __attribute__((always_inline))
+#else
+#define CK_INLINE
+#endif
+
 DEVICE int lane_index() { return u32(thread_index()) % CK_WAVE; }
 DEVICE int wave_index() { return uniform(u32(thread_index()) / CK_WAVE); }

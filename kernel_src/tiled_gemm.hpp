@@ -5,12 +5,6 @@
 #include "loader.hpp"
 #include "tile_order.hpp"
 
-#if defined(__HIP__)
-#define CK_INLINE __attribute__((always_inline))
-#else
-#define CK_INLINE
-#endif
-
 // A loop whose index is a constant from the start. Arrays in a loop that the compiler unrolls late may stay in memory.
 template <int i> struct Constant { static constexpr int value = i; };
 template <int count, class Body> DEVICE void repeat(Body body) {
