@@ -1,0 +1,174 @@
+"""Whole training and inference steps of image models, beside stock PyTorch: `python -m ckbuilder.bench.models`."""
+
+import copy
+import itertools
+import json
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from importlib import import_module
+from statistics import median
+from typing import Annotated, Any
+
+import torch
+import typer
+from torch import Tensor, nn
+
+from ckbuilder.errors import ArgumentError
+from ckbuilder.problem.spelling import printable
+from ckbuilder.torch import convert, precompile
+
+_WARM_UP = 3
+_ROUNDS = 3
+
+
+class Library(StrEnum):
+    TORCHVISION = "torchvision"
+    TIMM = "timm"
+
+
+class Format(StrEnum):
+    CHANNELS_LAST = "channels_last"
+    CONTIGUOUS = "contiguous"
+
+
+class Mode(StrEnum):
+    EAGER = "eager"
+    COMPILED = "compiled"
+
+
+class Step(StrEnum):
+    TRAINING = "training"
+    INFERENCE = "inference"
+
+
+MODELS = {
+    Library.TORCHVISION: ["resnet50", "resnext50_32x4d", "convnext_tiny", "mobilenet_v2"],
+    Library.TIMM: ["resnet50", "resnext50_32x4d", "convnext_tiny", "mobilenetv2_100"],
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    stock_ms: float
+    ours_ms: float
+    ours_host_ms: float
+    """The part of a step spent issuing work. Close to `ours_ms`, it means that the GPU waits for Python."""
+    difference: float
+    """Between the first step's logits, relative to the stock ones' norm."""
+
+
+def _precision(step: Step, device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, torch.bfloat16) if step is Step.TRAINING else torch.no_grad()
+
+
+def _stepper(model: nn.Module, images: Tensor, step: Step, mode: Mode) -> Callable[[], Tensor]:
+    forward: Any = torch.compile(model, fullgraph=True) if mode is Mode.COMPILED else model
+    labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
+
+    def run() -> Tensor:
+        with _precision(step, images.device):
+            logits: Tensor = forward(images)
+        if step is Step.TRAINING:
+            optimizer.zero_grad()
+            torch.autograd.backward(nn.functional.cross_entropy(logits.float(), labels))
+            optimizer.step()
+        return logits.detach()
+
+    return run
+
+
+def _time(run: Callable[[], Tensor], steps: int, device: torch.device) -> tuple[float, float]:
+    """Milliseconds for one step, and for issuing the first, when no queue can be full yet."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    run()
+    issued = time.perf_counter()
+    for _ in range(steps - 1):
+        run()
+    synchronize()
+    return (time.perf_counter() - start) * 1e3 / steps, (issued - start) * 1e3
+
+
+def measure(model: nn.Module, images: Tensor, layout: Format, step: Step, mode: Mode, steps: int) -> Timing:
+    """Training is SGD on fp32 weights under bf16 autocast. Inference is in bf16 throughout, and ours is fused."""
+    dtype = torch.float32 if step is Step.TRAINING else torch.bfloat16
+    memory_format = torch.channels_last if layout is Format.CHANNELS_LAST else torch.contiguous_format
+    images = images.to(dtype=dtype, memory_format=memory_format)
+    stock = copy.deepcopy(model).train(step is Step.TRAINING)
+    stock.to(images.device, dtype, memory_format=memory_format)  # type: ignore[call-overload]
+    ours = convert(copy.deepcopy(stock), fuse=step is Step.INFERENCE)
+    with _precision(step, images.device):
+        if mode is Mode.COMPILED and images.is_cuda:  # Compiled code calls the channels-last kernels.
+            precompile(ours, images.contiguous(memory_format=torch.channels_last))
+        else:
+            precompile(ours, images)
+    torch.compiler.reset()
+    runs, logits = [_stepper(each, images, step, mode) for each in (stock, ours)], []
+    for run in runs:
+        torch.manual_seed(0)
+        logits.append(run().double())
+        _time(run, _WARM_UP - 1, images.device)
+    # In turns, so that a drifting clock rate touches both alike.
+    rounds = [[_time(run, steps, images.device) for run in runs] for _ in range(_ROUNDS)]
+    return Timing(
+        median(theirs[0] for theirs, _ in rounds),
+        median(mine[0] for _, mine in rounds),
+        median(mine[1] for _, mine in rounds),
+        float((logits[1] - logits[0]).norm() / logits[0].norm()),
+    )
+
+
+def _create(library: Library, name: str) -> nn.Module:
+    torch.manual_seed(0)
+    try:
+        package = import_module(library)
+        model: nn.Module = package.create_model(name) if library is Library.TIMM else package.models.get_model(name)
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise ArgumentError(f"{library} cannot make {name!r}: {error}") from None
+    return model
+
+
+def main(
+    models: Annotated[
+        list[str] | None, typer.Argument(help="The library's names. Default: four well-known ones.")
+    ] = None,
+    library: Library = Library.TORCHVISION,
+    formats: Annotated[list[Format] | None, typer.Option("--format", help="Default: both.")] = None,
+    modes: Annotated[list[Mode] | None, typer.Option("--mode", help="Default: eager.")] = None,
+    kinds: Annotated[list[Step] | None, typer.Option("--step", help="Default: both.")] = None,
+    batch: Annotated[int, typer.Option(min=1)] = 128,
+    size: Annotated[int, typer.Option(min=1, help="The images' height and width.")] = 224,
+    steps: Annotated[int, typer.Option(min=1, help="Steps in each of three timed rounds.")] = 5,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
+) -> None:
+    """Time whole steps in bf16, with random weights, on our kernels and on PyTorch's own."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    torch.backends.cudnn.benchmark = True
+    try:
+        made = {name: _create(library, name).to(device) for name in models or MODELS[library]}
+    except ArgumentError as error:
+        raise typer.BadParameter(printable(str(error))) from None
+    images = torch.randn(batch, 3, size, size, device=device)
+    line = "{:18} {:13} {:9} {:8} {:>9} {:>9} {:>8} {:>9} {:>10}".format
+    if not as_json:
+        print(f"{hardware}, PyTorch {torch.__version__}, {library}, batch {batch}, {size} x {size}")
+        print(line("model", "format", "step", "mode", "stock ms", "ours ms", "speed-up", "host ms", "difference"))
+    for mode, layout, name, step in itertools.product(modes or [Mode.EAGER], formats or Format, made, kinds or Step):
+        timing = measure(made[name], images, layout, step, mode, steps)
+        if as_json:
+            case = {"model": name, "format": layout, "step": step, "mode": mode, "batch": batch, "size": size}
+            row = json.dumps({"version": 1, "hardware": hardware, "library": library, **case, **asdict(timing)})
+        else:
+            figures = timing.stock_ms, timing.ours_ms, timing.stock_ms / timing.ours_ms, timing.ours_host_ms
+            row = line(name, layout, step, mode, *(f"{each:.2f}" for each in figures), f"{timing.difference:.1e}")
+        print(row, flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)

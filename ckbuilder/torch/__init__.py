@@ -1,0 +1,31 @@
+"""PyTorch's convolutions, fold, unfold and grouped matrix product on our kernels."""
+
+from ckbuilder.torch.conversion import convert, report
+from ckbuilder.torch.functional import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    fold,
+    grouped_mm,
+    unfold,
+)
+from ckbuilder.torch.rehearsal import precompile, problems
+
+__all__ = [
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "convert",
+    "fold",
+    "grouped_mm",
+    "precompile",
+    "problems",
+    "report",
+    "unfold",
+]

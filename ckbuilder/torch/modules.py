@@ -1,0 +1,81 @@
+"""Converted modules. A module changes only its class, so its parameters, hooks and `state_dict` stay what they were."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from ckbuilder.torch import functional
+from ckbuilder.torch.operators import convolve
+
+
+class Mixin:
+    """Stands before a module's own class. Pickles name the mixins and `_blank`, so none of them may move."""
+
+    _extends: ClassVar[tuple[type["Mixin"], type]]
+
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        return _blank, self._extends, self.__getstate__()
+
+
+@cache
+def _extended(mixin: type[Mixin], base: type) -> type:
+    # With the base's `__module__`, torch.fx still takes PyTorch's layers for leaves.
+    return type(base.__name__, (mixin, base), {"_extends": (mixin, base), "__module__": base.__module__})
+
+
+def _blank(mixin: type[Mixin], base: type) -> object:
+    return object.__new__(_extended(mixin, base))
+
+
+def extend(module: nn.Module, mixin: type[Mixin]) -> None:
+    own = type(module)
+    if parametrize.is_parametrized(module):  # PyTorch expects its generated class to stay outermost.
+        module.__class__ = type(own.__name__, (_extended(mixin, own.__bases__[0]),), dict(vars(own)))
+    else:
+        module.__class__ = _extended(mixin, own)
+
+
+class Layer(Mixin):
+    def _get_name(self) -> str:
+        return f"ckbuilder.{type(self).__name__}"
+
+
+class Conv(Layer):
+    def _conv_forward(
+        self: Any, input: Tensor, weight: Tensor, bias: Tensor | None, operator: Callable[..., Tensor] = convolve
+    ) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            input, padding = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
+        rank = len(self.kernel_size)
+        return functional.conv(rank, input, weight, bias, self.stride, padding, self.dilation, self.groups, operator)
+
+
+class ConvTranspose(Layer):
+    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        rank, stride, padding, dilation = len(self.kernel_size), self.stride, self.padding, self.dilation
+        extra = self._output_padding(input, output_size, stride, padding, self.kernel_size, rank, dilation)
+        return functional.conv_transpose(
+            rank, input, self.weight, self.bias, stride, padding, extra, self.groups, dilation
+        )
+
+
+class Fold(Layer):
+    def forward(self: Any, input: Tensor) -> Tensor:
+        return functional.fold(input, self.output_size, self.kernel_size, self.dilation, self.padding, self.stride)
+
+
+class Unfold(Layer):
+    def forward(self: Any, input: Tensor) -> Tensor:
+        return functional.unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
+
+
+MIXINS: dict[type[nn.Module], type[Layer]] = {
+    **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), Conv),
+    **dict.fromkeys((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), ConvTranspose),
+    nn.Fold: Fold,
+    nn.Unfold: Unfold,
+}
