@@ -29,8 +29,6 @@ class ConvolutionBuilder:
             raise ArgumentError(
                 f"problem: expected a descriptor such as ProblemDescriptor; got {type(problem).__name__}"
             )
-        if not isinstance(target, str | None):
-            raise ArgumentError(f"target: expected a name such as 'gfx942', or None; got {type(target).__name__}")
         self.problem = problem
         self._named_target = None if target is None else parse_target(target)
 

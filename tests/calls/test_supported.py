@@ -1,0 +1,117 @@
+"""docs/supported.md says what the families really take."""
+
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from calls.small import builder
+from ckbuilder import Layout
+from ckbuilder.binding import Arguments, Given, bind
+from ckbuilder.elements import Element
+from ckbuilder.families import FAMILIES, rank
+from ckbuilder.targets import parse_target
+
+PAGE = Path(__file__).parents[2] / "docs/supported.md"
+AMD = ("gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")
+TARGETS = (*AMD, "sm_80", "sm_89", "sm_90", "host")
+WITH_CORES = tuple(target for target in TARGETS if parse_target(target).matrix)
+TYPES = ("fp32", "fp16", "bf16", "fp8", "int8")
+WINDOW = {"layout": "NHWC", "dtype": "fp16", "batch": 2, "input_size": 16, "filter_size": 3, "padding": 1}
+LAYER = WINDOW | {"in_channels": 64, "out_channels": 64}
+JOBS = {
+    "forward": LAYER,
+    "backward data": LAYER | {"direction": "backward_data"},
+    "backward weight": LAYER | {"direction": "backward_weight"},
+    "grouped GEMM": {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[64, 64, 64]] * 2},
+    "column to image": WINDOW | {"op": "column_to_image", "channels": 64},
+    "image to column": WINDOW | {"op": "image_to_column", "channels": 64},
+}
+SHAPES = ({}, {"groups": 64}, {"groups": 16}, {"in_channels": 3})
+"""Of convolutions. Each family takes at least one."""
+REQUESTS = {
+    "`tile`": {"tile": [64, 64, 32]},
+    **{f"`pipeline` v{number}": {"pipeline": f"v{number}"} for number in range(1, 6)},
+    "`scheduler` intrawave": {"scheduler": "intrawave"},
+    "`scheduler` interwave": {"scheduler": "interwave"},
+    "`split_k`": {"split_k": 2},
+    "`merged_groups`": {"merged_groups": 2},
+    "`algorithm` explicit": {"algorithm": "explicit"},
+}
+
+
+def usable(fields, target, **changes):
+    listing = builder(fields, target, **changes)
+    candidates = listing.candidates()
+    if listing.problem.op == "grouped_gemm":  # A builder lists for lists; some families take only packed groups.
+        parsed = parse_target(target)
+        element = listing.problem.dtype.element(parsed.fp8)
+        operands = Given.dense("a", (64, 64), element, 0), Given.dense("b", (2, 64, 64), element, 1)
+        packed = Arguments(operands, {}, 3, offsets=Given.dense("offsets", (2,), Element.INT32, 2))
+        candidates += rank(bind(listing.problem, parsed.fp8, packed).work, parsed)
+    return {each.family for each in candidates if each.refusal is None}
+
+
+def among(found, everything):
+    """As the page words a subset."""
+    found = tuple(each for each in everything if each in found)
+    return {everything: "all", AMD: "AMD", WITH_CORES: "with matrix cores", (): "none"}.get(found) or ", ".join(found)
+
+
+def target_rows():
+    for target in TARGETS:
+        types = {dtype for dtype in TYPES if usable(JOBS["grouped GEMM"], target, gemm="xdl", dtype=dtype)}
+        types |= (
+            {"tf32"} if usable(JOBS["grouped GEMM"], target, dtype="fp32", implementation={"tf32": True}) else set()
+        )
+        wmma = "yes" if usable(JOBS["grouped GEMM"], target, gemm="wmma") else "no"
+        yield f"| `{target}` | {among(types, (*TYPES, 'tf32'))} | {wmma} | `{parse_target(target).fp8.value}` |"
+
+
+def family_rows():
+    @cache
+    def takers(job, shape, target, **changes):
+        return usable(JOBS[job] | SHAPES[shape], target, **changes)
+
+    problems = [(job, shape) for job in JOBS for shape in range(len(SHAPES) if "in_channels" in JOBS[job] else 1)]
+    for name in (family.name for family in FAMILIES):
+        found = [(*problem, target) for problem in problems for target in ("host", "gfx942", "sm_90")]
+        found = [each for each in found if name in takers(*each)]
+        assert found, f"{name} takes none of SHAPES: add one"
+        job, shape, home = found[0]
+        gemms = [gemm for gemm in ("xdl", "dl") if "column" not in job and name in takers(job, shape, home, gemm=gemm)]
+        targets = among([target for target in TARGETS if name in takers(job, shape, target)], TARGETS)
+        types = among([dtype for dtype in TYPES if name in takers(job, shape, home, dtype=dtype)], TYPES)
+        jobs = among({each[0] for each in found}, tuple(JOBS))
+        yield f"| `{name}` | {jobs} | {', '.join(gemms) or 'auto' * ('column' not in job)} | {targets} | {types} |".replace(
+            "  ", " "
+        )
+
+
+def request_rows():
+    for label, request in REQUESTS.items():
+        problems = (LAYER | {"groups": 2}, JOBS["grouped GEMM"])
+        cells = [among([t for t in TARGETS if usable(each, t, implementation=request)], TARGETS) for each in problems]
+        yield f"| {label} | {' | '.join(cells)} |"
+
+
+@pytest.mark.parametrize(
+    ("heading", "rows"), [("Targets", target_rows), ("Families", family_rows), ("Requests", request_rows)]
+)
+def test_a_table_is_true(heading, rows):
+    """A row may go on with a column of remarks."""
+    section = PAGE.read_text(encoding="utf-8").split(f"## {heading}")[1].split("## ")[0]
+    written, true = [line for line in section.splitlines() if line.startswith("| `")], list(rows())
+    missing = [row for row in true if not any(line.startswith(row) for line in written)]
+    assert not missing, "the page lacks these rows:\n" + "\n".join(missing)
+    assert len(written) == len(true)
+
+
+@pytest.mark.parametrize("step", [31, pytest.param(1, marks=pytest.mark.full)], ids=["a sample", "all"])
+def test_every_problem_has_a_kernel_on_every_target(step):
+    layouts = {job: map("".join, product("RC", repeat=3)) if job == "grouped GEMM" else Layout for job in JOBS}
+    problems = [JOBS[job] | {"layout": layout} for job in JOBS for layout in layouts[job]]
+    for fields, dtype, target in list(product(problems, TYPES, TARGETS))[::step]:
+        assert usable(fields, target, dtype=dtype), (fields, dtype, target)
+        assert "column" in fields.get("op", "") or usable(fields, target, dtype=dtype, gemm="dl")
