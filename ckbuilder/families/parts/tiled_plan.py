@@ -12,6 +12,19 @@ from ckbuilder.index.products import Product
 from ckbuilder.index.sums import Columns, Slices
 from ckbuilder.index.tensors import Signature
 from ckbuilder.index.values import Dynamic, Value, is_constant, variable
+from ckbuilder.targets import MatrixInstruction
+
+
+def write_matrix_op(program: Program, instruction: MatrixInstruction) -> str:
+    """The C++ type of `matrix.hpp` that multiplies with this instruction."""
+    element = instruction.element
+    program.macros["CK_MATRIX_NAME"] = instruction.name
+    if program.target.is_amd:
+        wmma = "true, a, true, b, c, false" if element.is_integer else "a, b, c"
+        program.macros["CK_MATRIX_ARGUMENTS(a, b, c)"] = "a, b, c, 0, 0, 0" if instruction.lanes == "Cdna" else wmma
+        program.macros["CK_MATRIX_WORD"] = instruction.word
+    lanes = f"{instruction.lanes}<{instruction.size}>"
+    return f"MatrixCores<{lanes}, {element.cpp}, {instruction.k}, {literal(instruction.tf32)}>"
 
 
 def _write_op(program: Program, tiling: Tiling) -> tuple[str, str]:
@@ -19,13 +32,7 @@ def _write_op(program: Program, tiling: Tiling) -> tuple[str, str]:
     element, instruction = tiling.product.a.tensor.element, tiling.instruction
     if instruction is None:
         return f"DotProducts<{element.cpp}, {dict(tiling.target.dots).get(element, 'NoDot')}>", "dot.hpp"
-    program.macros["CK_MATRIX_NAME"] = instruction.name
-    if tiling.target.is_amd:
-        wmma = "true, a, true, b, c, false" if element.is_integer else "a, b, c"
-        program.macros["CK_MATRIX_ARGUMENTS(a, b, c)"] = "a, b, c, 0, 0, 0" if instruction.lanes == "Cdna" else wmma
-        program.macros["CK_MATRIX_WORD"] = instruction.word
-    lanes = f"{instruction.lanes}<{instruction.size}>"
-    return f"MatrixCores<{lanes}, {element.cpp}, {instruction.k}, {literal(instruction.tf32)}>", "matrix.hpp"
+    return write_matrix_op(program, instruction), "matrix.hpp"
 
 
 def _multiply(entry: str, tiling: Tiling, signature: Signature, slices: int) -> Plan:
