@@ -60,8 +60,10 @@ def assert_no_conflicts(monkeypatch, tmp_path_factory):
 
 def small(family, dtype, tile, pipeline):
     """Addresses in the LDS depend on the tile and on the operands' vectors, and not on the problem's size."""
-    sizes = {"batch": 1, "input_size": 4, "in_channels": 16, "out_channels": 16, "stride": 1}
-    return implemented(FAMILIES[family] | sizes | {"dtype": dtype}, tile=tile, pipeline=pipeline, split_k=1)
+    sizes = {"batch": 1, "input_size": 4, "in_channels": 16, "out_channels": 16, "filter_size": 1, "padding": 0}
+    return implemented(
+        FAMILIES[family] | sizes | {"dtype": dtype, "stride": 1}, tile=tile, pipeline=pipeline, split_k=1
+    )
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,10 @@ class TiledFamily(Family):
             dense = dense.transposed() if oriented.is_transposed else dense
             oriented = replace(oriented, a=dense.a, b=dense.b)
 
-        for tile, tiling in _tilings(oriented, sizes, target, instructions, how):
+        shapes = (LARGEST_TILE, *TILES) if instructions and target.wave == 64 else TILES
+        if handicap > 1 and how.family is None:  # They cannot win, so a few will do.
+            shapes = tuple((m, n) for m, n in TILES if m == n)
+        for tile, tiling in _tilings(oriented, sizes, target, instructions, how, shapes):
             tiles, steps = sizes.tiles(*tile), ceil_div(sizes.k, tiling.tile_k)
             counts = [how.split_k or 1]
             if how.split_k is None and isinstance(work, Convolution) and not tiling.refusal:
@@ -164,7 +167,12 @@ def _pipelines(
 
 
 def _tilings(
-    product: Product, sizes: Sizes, target: Target, instructions: tuple[MatrixInstruction, ...], how: Implementation
+    product: Product,
+    sizes: Sizes,
+    target: Target,
+    instructions: tuple[MatrixInstruction, ...],
+    how: Implementation,
+    tiles: tuple[tuple[int, int], ...],
 ) -> Iterator[tuple[tuple[int, int], Tiling]]:
     """Each with its tile in the problem's own orientation."""
     size = product.a.tensor.element.bytes
@@ -174,7 +182,6 @@ def _tilings(
         shapes = [how.tile]
     else:
         # A tile twice as large as the problem, or half as large as it could be, never wins.
-        tiles = (LARGEST_TILE, *TILES) if instructions and target.wave == 64 else TILES
         fitting = [(m, n) for m, n in tiles if m < max(2 * sizes.m, 33) and n < max(2 * sizes.n, 33)]
         busy = [m * n for m, n in fitting if sizes.tiles(m, n) * max(sizes.k // 512, 1) >= 2 * target.units]
         depths = [depth // size for depth in DEPTH_BYTES if depth < 2 * sizes.k * size or depth == DEPTH_BYTES[-1]]

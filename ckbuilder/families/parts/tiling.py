@@ -193,9 +193,9 @@ class Tiling:
         if self.target.is_amd:
             # Turning a tile takes a second copy of it, and more places in LDS.
             loading += sum(min(loader.staged, 12) for loader in self.loaders if loader.turned)
-            # Narrow loads are many, and a deep pipeline works out all their places and masks ahead.
-            if pipeline.overlapped or pipeline.prefetch > 1:
-                loading += sum(4 * loader.loads for loader in self.loaders if loader.loads == loader.staged)
+            # Narrow loads are many, and their places and masks are worked out ahead: all of them in a deep pipeline.
+            narrow = sum(loader.loads for loader in self.loaders if loader.loads == loader.staged)
+            loading += 4 * narrow if pipeline.overlapped or pipeline.prefetch > 1 else 5 * max(narrow - 48, 0)
             loading += 16 * (fragment == 8)  # Operands of eight adjacent registers leave gaps.
         return rows * cols // self.target.wave + fragments + loading + (28 if self.target.is_amd else 36)
 
