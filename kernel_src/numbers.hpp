@@ -70,6 +70,14 @@ template <class T> DEVICE u32 narrow(float value) {
   else if constexpr (same<T, int32>)
     return value != value ? 0 : value >= 2147483648.0f ? 0x7fffffff : int(native::rint(larger(value, -2147483648.0f)));
   else if constexpr (same<T, int8>) return value != value ? 0 : u8(int(native::rint(smaller(larger(value, -128.0f), 127.0f))));
+#if defined(__CUDACC_RTC__)
+  else if constexpr (sizeof(T) == 2) {
+    u16 bits;
+    if constexpr (same<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    else asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+  }
+#endif
   else if constexpr (same<T, bf16>) return value != value ? 0x7fc0 : round_off(bit_cast<u32>(value), 16);
 #if defined(__HIP__)
   else if constexpr (same<T, fp16>) return bit_cast<u16>(_Float16(value));
