@@ -193,6 +193,8 @@ class Tiling:
         if self.target.is_amd:
             # Turning a tile takes a second copy of it, and more places in LDS.
             loading += sum(min(loader.staged, 12) for loader in self.loaders if loader.turned)
+            if pipeline.overlapped and self.instruction and self.instruction.lanes == "Rdna4":  # It turns all at once.
+                loading += sum(loader.staged for loader in self.loaders if loader.turned)
             # Narrow loads are many, and their places and masks are worked out ahead: all of them in a deep pipeline.
             narrow = sum(loader.loads for loader in self.loaders if loader.loads == loader.staged)
             loading += 4 * narrow if pipeline.overlapped or pipeline.prefetch > 1 else 5 * max(narrow - 48, 0)
