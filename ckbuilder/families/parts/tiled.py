@@ -54,6 +54,10 @@ class TiledFamily(Family):
 
     uses_matrix_cores: bool
 
+    def product(self, work: Convolution | Groups, how: Implementation) -> Product:
+        """The work as matrix products."""
+        return _product(work, how)
+
     def parameters(self, work: Convolution | Groups, tiling: Tiling) -> tuple[object, ...]:
         """What its name prints after the block size and the tile's M and N."""
         return (tiling.tile_k, *tiling.op_shape, tiling.product.a.width, tiling.product.b.width)
@@ -70,7 +74,7 @@ class TiledFamily(Family):
     def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
         assert isinstance(work, Convolution | Groups)
         how = work.problem.implementation or Implementation()
-        product = _product(work, how)
+        product = self.product(work, how)
         instructions = self._instructions(product.a.tensor.element, work.problem.gemm, how, target)
         # Matrix cores never lose to dot products, though on a tiny problem the estimates are too close to say so.
         has_better = any(each.element is product.a.tensor.element and not each.tf32 for each in target.matrix)
