@@ -9,6 +9,8 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
+DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 DEVICE u32 cluster_rank() {
   u32 rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
@@ -62,6 +64,12 @@ DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" 
 template <int pending> DEVICE void wait_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory"); }
 // Keeps the compiler from moving uses of a sum across the wait that completes it.
 DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+// Hides a value, so that what is derived from it is computed here and not held in registers through the main loop.
+DEVICE u32 opaque(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 // How wgmma finds an operand: `stride` bytes between sets of 8 lines, `leading` between blocks of the swizzle's width.
 // The swizzle goes by absolute address, so an operand may start at any line.

@@ -18,13 +18,14 @@ template <class Config> struct HopperEpilogue {
 
   int consumer, slot = 0;
 
-  static DEVICE int thread() { return thread_index() % warpgroup; }
+  static DEVICE int thread() { return u32(thread_index()) % warpgroup; }
 
   // Calls use(i, place, valid) for each run of sums i, i + 1 ... that this thread has in the box at (row, col).
   template <class Use> static DEVICE void for_each_run(const Parameters& p, const Tile& t, index_t row, index_t col, Use use) {
+    const u32 own = opaque(thread());
     UNROLL for (int i = 0; i < box_cols / 2; i += E::vector) {
-      const index_t r = row + thread() / 32 * 16 + lane_index() / 4 + i / 2 % 2 * 8;
-      const index_t c = col + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
+      const index_t r = row + own / 32 * 16 + own % 32 / 4 + i / 2 % 2 * 8;
+      const index_t c = col + i / 4 * 8 + own % 4 * 2 + i % 2;
       const auto place = E::origin(p, t) + E::row(p, t, r) + E::col(p, t, c);
       use(i, place, (r < E::rows(p, t)) & (c < E::cols(p, t)) & E::inside(p, t, place));
     }
@@ -33,16 +34,31 @@ template <class Config> struct HopperEpilogue {
   // What TMA cannot store: boxes that end inside the array, phases of a stride, and unaligned lines.
   static DEVICE void drain(const Parameters& p, const Tile& t, index_t row, index_t col, int base) {
     constexpr int bytes = Drain::vector * 2, per_line = line_bytes / bytes, items = box_bytes / bytes / warpgroup;
-    constexpr int together = smaller(items, 4);
+    constexpr int together = Config::stores_by_tma ? 1 : smaller(items, 4);
+    const u32 own = opaque(thread());
     NO_UNROLL for (int first = 0; first < items; first += together)
       UNROLL for (int i = first; i < first + together; ++i) {
-        const int line = i * (warpgroup / per_line) + thread() / per_line, byte = thread() % per_line * bytes;
+        const int line = i * (warpgroup / per_line) + own / per_line, byte = own % per_line * bytes;
         const index_t r = (turned ? col : row) + line, c = (turned ? row : col) + byte / 2;
         const auto place = Drain::origin(p, t) + Drain::row(p, t, r) + Drain::col(p, t, c);
         const Words<bytes> vector = load_shared<bytes>(base + swizzle<line_bytes, 0>(line, byte));
         if ((r < Drain::rows(p, t)) & (c < Drain::cols(p, t)) & Drain::inside(p, t, place))
           store_global<bytes>(Drain::data(p, t) + place.offset[0], vector);
       }
+  }
+
+  // Before the products, fetches into L2 what the formula will read. So too the result, if stores will fill only parts
+  // of sectors: L2 would otherwise fetch each as it is hit, several times more slowly.
+  static DEVICE void prefetch(const Parameters& p, const Tile& t, index_t row, index_t col) {
+    if constexpr (Config::prefetch_step > 0) {
+      constexpr int height = 64 * Config::blocks_m, lines = turned ? Config::part_cols : height;
+      constexpr int per_line = ceil_div(turned ? height : Config::part_cols, Config::prefetch_step);
+      NO_UNROLL for (u32 item = thread(); item < lines * per_line && !t.blank; item += warpgroup) {
+        const index_t r = (turned ? col : row) + item / per_line, c = (turned ? row : col) + item % per_line * Config::prefetch_step;
+        const auto place = Drain::origin(p, t) + Drain::row(p, t, r) + Drain::col(p, t, c);
+        if ((r < Drain::rows(p, t)) & (c < Drain::cols(p, t)) & Drain::inside(p, t, place)) Config::prefetch(p, t, place);
+      }
+    }
   }
 
   DEVICE void store_box(const Parameters& p, const Tile& t, index_t row, index_t col, const float* sums) {

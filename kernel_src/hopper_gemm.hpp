@@ -87,14 +87,18 @@ template <class Config> struct HopperGemm {
       if constexpr (Config::transposed) t.transpose();
       if constexpr (B::receivers > 1) t.row += cluster_rank() * Config::tile_m;
       if constexpr (A::receivers > 1) t.col += cluster_rank() * Config::tile_n;
-      t.derive(p);
-      t.steps = t.blank ? 0 : Config::steps(p, t);
-      if constexpr (Shape::sliced) {
-        const index_t share = ceil_div(t.steps / period, Shape::slices(p)) * period;
-        t.first_step = smaller(t.slice * share, t.steps);
-        t.steps = smaller(share, t.steps - t.first_step);
+      t.batch *= Config::phases;
+      NO_UNROLL for (int phase = 0; phase < Config::phases; ++phase, ++t.batch) {
+        t.derive(p);
+        t.first_step = larger(Config::first_step(p, t), index_t(0));
+        t.steps = t.blank ? 0 : larger(smaller(Config::end_step(p, t), Config::steps(p, t)) - t.first_step, index_t(0));
+        if constexpr (Shape::sliced) {
+          const index_t share = ceil_div(t.steps / period, Shape::slices(p)) * period, skipped = smaller(t.slice * share, t.steps);
+          t.first_step += skipped;
+          t.steps = smaller(share, t.steps - skipped);
+        }
+        work(t, number++);
       }
-      work(t, number++);
     }
   }
 
@@ -114,23 +118,20 @@ template <class Config> struct HopperGemm {
   }
 
   // One step's products stay in flight while the next is issued, so slots are released a step late.
-  // A consumer whose part of the tile is all past the end is `idle`: it only keeps the rings turning.
-  template <bool idle, class Issued>
+  template <class Issued>
   static DEVICE void accumulate(index_t steps, int part_m, int part_n, Ring<A>& a, Ring<B>& b, Sums& sums, Issued issued) {
     int served_a = -1, served_b = -1, tap = 0;
     NO_UNROLL for (index_t step = 0; step < steps; ++step) {
       if (A::period == 1 || tap == 0) a.full(a.slot).wait(a.parity);
       if (B::period == 1 || tap == 0) b.full(b.slot).wait(b.parity);
-      if constexpr (!idle) {
-        const u64 from_a = a.descriptor(tap, part_m), from_b = b.descriptor(tap, part_n);
-        begin_products();
-        UNROLL for (int k = 0; k < Config::tile_k / 16; ++k)
-          UNROLL for (int block = 0; block < Config::blocks_m; ++block)
-            Config::multiply(sums[block], advanced(from_a, a.k_offset(k) + block * A::block_bytes),
-                             advanced(from_b, b.k_offset(k)), k > 0 || step > 0);
-        commit_products();
-        wait_products<1>();
-      }
+      const u64 from_a = a.descriptor(tap, part_m), from_b = b.descriptor(tap, part_n);
+      begin_products();
+      UNROLL for (int k = 0; k < Config::tile_k / 16; ++k)
+        UNROLL for (int block = 0; block < Config::blocks_m; ++block)
+          Config::multiply(sums[block], advanced(from_a, a.k_offset(k) + block * A::block_bytes),
+                           advanced(from_b, b.k_offset(k)), k > 0 || step > 0);
+      commit_products();
+      wait_products<1>();
       a.release(served_a);
       b.release(served_b);
       served_a = a.end_step(tap);
@@ -138,7 +139,7 @@ template <class Config> struct HopperGemm {
       tap = tap + 1 == period ? 0 : tap + 1;
     }
     issued();
-    if constexpr (!idle) wait_products<0>();
+    wait_products<0>();
     a.release(served_a);
     b.release(served_b);
   }
@@ -149,23 +150,21 @@ template <class Config> struct HopperGemm {
     Ring<B> b;
     HopperEpilogue<Config> epilogue{consumer};
     for_each_tile(p, [&](const Tile& t, u32 number) {
-      if constexpr (Config::in_turn) {
-        if (number % 2 != consumer) return a.skip(t.steps), b.skip(t.steps);
-        turn(consumer).wait((number / 2 + consumer + 1) % 2);
-      }
+      if (Config::in_turn && number % 2 != consumer) return a.skip(t.steps), b.skip(t.steps);
+      const index_t row = t.row + part_m * Config::blocks_m * 64, col = t.col + part_n * Config::part_cols;
+      epilogue.prefetch(p, t, row, col);
+      if constexpr (Config::in_turn) turn(consumer).wait((number / 2 + consumer + 1) % 2);
       const auto pass_turn = [&] {
         if (Config::in_turn && lane_index() == 0) turn(1 - consumer).arrive();
       };
-      const index_t row = t.row + part_m * Config::blocks_m * 64, col = t.col + part_n * Config::part_cols;
-      Sums sums;
-      if (Config::ragged && !Config::transposed && row >= t.count) return accumulate<true>(t.steps, 0, 0, a, b, sums, pass_turn);
-      accumulate<false>(t.steps, part_m, part_n, a, b, sums, pass_turn);
-      UNROLL for (auto& block : sums)
-        UNROLL for (float& sum : block) pin(sum);
-      if (Config::may_have_no_steps && t.steps == 0) {
+      Sums sums;  // The first step overwrites them.
+      if constexpr (Config::may_have_no_steps) {
         UNROLL for (auto& block : sums)
           UNROLL for (float& sum : block) sum = 0;
       }
+      accumulate(t.steps, part_m, part_n, a, b, sums, pass_turn);
+      UNROLL for (auto& block : sums)
+        UNROLL for (float& sum : block) pin(sum);
       epilogue.store(p, t, row, col, sums);
     });
     epilogue.finish();

@@ -41,7 +41,8 @@ template <class Shape> struct Cursor<RaggedRowsOrder, Shape> {
     t.count = __shfl_sync(all, count, owner);
     const u32 rows = ceil_div(u32(t.count), Shape::tile_rows), cols = Shape::col_tiles(p);
     u32 row, col;
-    walk_bands<Shape::band>(index + rows * cols - __shfl_sync(all, end, owner), rows, cols, row, col);
+    // Each band reads all the group's weights, so bands are of even heights.
+    walk_bands(ceil_div(rows, ceil_div(rows, Shape::band)), index + rows * cols - __shfl_sync(all, end, owner), rows, cols, row, col);
     t.row = index_t(row) * Shape::tile_rows;
     t.col = index_t(col) * Shape::tile_cols;
     return true;

@@ -14,9 +14,9 @@ template <int dies> DEVICE u32 gather_by_die(u32 block, u32 blocks) {
 }
 
 // Walks down bands of rows, so that the blocks in flight share both operands in L2.
-template <int band> DEVICE void walk_bands(u32 index, u32 rows, u32 cols, u32& row, u32& col) {
+DEVICE void walk_bands(u32 band, u32 index, u32 rows, u32 cols, u32& row, u32& col) {
   const u32 first = index / cols / band * band, within = index - first * cols;
-  const u32 height = smaller(rows - first, u32(band));
+  const u32 height = smaller(rows - first, band);
   col = height == band ? within / band : within / height;
   row = first + within - col * height;
 }
@@ -48,7 +48,7 @@ struct DenseOrder {
       index -= t.slice * rows * all_cols;
     }
     u32 row, col;
-    walk_bands<Shape::band>(index, rows, all_cols, row, col);
+    walk_bands(Shape::band, index, rows, all_cols, row, col);
     t.batch = col / cols;
     t.row = index_t(row) * Shape::tile_rows;
     t.col = index_t(col % cols) * Shape::tile_cols;
@@ -61,7 +61,7 @@ struct RaggedDepthOrder {
   template <class Shape, class Parameters> static DEVICE bool locate(const Parameters& p, u32 index, Position& t) {
     const u32 tiles = Shape::row_tiles(p) * Shape::col_tiles(p);
     u32 row, col;
-    walk_bands<Shape::band>(index % tiles, Shape::row_tiles(p), Shape::col_tiles(p), row, col);
+    walk_bands(Shape::band, index % tiles, Shape::row_tiles(p), Shape::col_tiles(p), row, col);
     t.batch = index / tiles;
     t.row = index_t(row) * Shape::tile_rows;
     t.col = index_t(col) * Shape::tile_cols;
@@ -76,7 +76,7 @@ struct RaggedDepthOrder {
 struct RaggedRowsOrder {
   template <class Shape, class Parameters> static DEVICE bool locate(const Parameters& p, u32 index, Position& t) {
     u32 row, col;
-    walk_bands<Shape::band>(index, Shape::row_tiles(p), Shape::col_tiles(p), row, col);
+    walk_bands(Shape::band, index, Shape::row_tiles(p), Shape::col_tiles(p), row, col);
     const int groups = Shape::batches(p);
     const auto first_tile = [&](int group) { return u32(group_start<Shape>(p, group)) / Shape::tile_rows + group; };
     const int group = last_begun(groups + 1, [&](int g) { return first_tile(g) <= row; });
@@ -98,7 +98,7 @@ struct TableOrder {
     t.batch = last_begun(Shape::batches(p), [&](int g) { return uniform(table[g * Shape::table_width]) <= index; });
     t.entry = table + t.batch * Shape::table_width;
     u32 row, col;
-    walk_bands<Shape::band>(index - uniform(u32(t.entry[0])), uniform(u32(t.entry[1])), uniform(u32(t.entry[2])), row, col);
+    walk_bands(Shape::band, index - uniform(u32(t.entry[0])), uniform(u32(t.entry[1])), uniform(u32(t.entry[2])), row, col);
     t.row = index_t(row) * Shape::tile_rows;
     t.col = index_t(col) * Shape::tile_cols;
     return true;

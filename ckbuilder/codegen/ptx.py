@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from ckbuilder.elements import Element
 
 _TYPES = {Element.FP16: "f16", Element.BF16: "bf16"}
+_EVICT_FIRST = 0x12F0000000000000
+"""What `createpolicy.fractional.L2::evict_first` gives."""
 
 
 def _slots(first: int, count: int) -> str:
@@ -24,7 +26,9 @@ def wgmma(element: Element, cols: int, a_is_k_major: bool, b_is_k_major: bool) -
     )
 
 
-def tma_load(map_number: int, to: str, coordinates: Sequence[str], taps: Sequence[str], receivers: int) -> str:
+def tma_load(
+    map_number: int, to: str, coordinates: Sequence[str], taps: Sequence[str], receivers: int, is_read_once: bool
+) -> str:
     """Loads a box, in im2col mode if there are `taps`, into each of the cluster's receivers. It signals `signal`."""
     rank = len(coordinates)
     name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global{'.im2col' * bool(taps)}.mbarrier::complete_tx::bytes"
@@ -34,6 +38,8 @@ def tma_load(map_number: int, to: str, coordinates: Sequence[str], taps: Sequenc
     if receivers > 1:
         name, text = f"{name}.multicast::cluster", f"{text}, %{len(operands)}"
         operands.append(f'"h"(u16({2**receivers - 1}))')
+    if is_read_once:
+        name, text = f"{name}.L2::cache_hint", f"{text}, {_EVICT_FIRST:#x}"
     return f'asm volatile("{name} {text};" :: {", ".join(operands)} : "memory");'
 
 

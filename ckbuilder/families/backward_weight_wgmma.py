@@ -1,19 +1,114 @@
-"""Backward weight on Hopper. Both operands are read transposed, with pixels as the reduction."""
+"""Backward weight on Hopper: filters by taps and channels, summed over pixels."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
-from ckbuilder.families.hopper.config import Config
-from ckbuilder.families.hopper.family import MOST_SUMS, HopperFamily, Option, tile_shapes
+from ckbuilder.families.hopper.config import MOST_SUMS, Config, Option, line_bytes, tile_shapes
+from ckbuilder.families.hopper.convolution import Access, blocked
+from ckbuilder.families.hopper.cost import Traffic
+from ckbuilder.families.hopper.family import HopperFamily, Search
 from ckbuilder.families.hopper.maps import LARGEST_BOX
-from ckbuilder.families.hopper.schemes import PATCH_WIDTH, ConvolutionSchemes, Halo, Scheme
-from ckbuilder.families.parts.estimates import Sizes
-from ckbuilder.index.products import Product
-from ckbuilder.index.values import ceil_div
-from ckbuilder.index.work import Convolution, Window, Work
+from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Halo, Scheme
+from ckbuilder.families.parts.estimates import Sizes, size_class
+from ckbuilder.index.values import Value, ceil_div
+from ckbuilder.index.views import Dim, Side
+from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem import Direction
 from ckbuilder.targets import Target
+
+_DEPTH = 64
+
+
+class WeightSearch(Search):
+    sums_pixels = True
+
+    def __init__(self, work: Convolution, target: Target) -> None:
+        self.access = Access.of(work)
+        super().__init__(self.access.product, self.access.packings, target)
+        self.block = min((64, 32, 16), key=lambda block: ceil_div(work.window.c, block) * (block + 8))
+
+    def options(self, sizes: Sizes) -> Iterator[Option]:
+        window, halo, block = self.access.work.window, self.access.halo, self.block
+        blocks, taps, steps = ceil_div(window.c, block), sizes.n // window.c, ceil_div(sizes.k, _DEPTH)
+        if self.access.is_planar:
+            plane = size_class(math.prod(axis.size for axis in window.axes), self.target)
+            steps = ceil_div(plane, _DEPTH) * ceil_div(sizes.k, plane)
+        padded = replace(sizes, n=taps * blocks * block)
+        for shape in tile_shapes(sizes.m, padded.n, _DEPTH, 32, max(block, 32)):
+            config, (m, n) = replace(shape, block=block), shape.tile
+            yield Option(config, padded.tiles(m, n), steps)
+            if m * n >= 128 * 128 and ceil_div(padded.n, n) % 2 == 0:
+                yield Option(replace(config, multicast="a"), padded.tiles(m, n) / 2, steps)
+            if m * n >= 128 * 128 and ceil_div(sizes.m, m) % 2 == 0:
+                yield Option(replace(config, multicast="b"), padded.tiles(m, n) / 2, steps)
+        for config, part in self._patch_shapes(halo) if halo else ():
+            assert halo
+            sets = (
+                taps // (halo.across * halo.down) * ceil_div(halo.across, part.across) * ceil_div(halo.down, part.down)
+            )
+            tiles = ceil_div(sizes.m, config.tile[0]) * blocks * sets * sizes.batches
+            yield Option(config, tiles, ceil_div(sizes.k, config.tile_k))
+
+    def _patch_shapes(self, halo: Halo) -> Iterator[tuple[Config, Halo]]:
+        """A consumer's columns are adjacent taps of a filter row. Consumers differ in the row, taps or filters."""
+        # Patches must tile the output exactly: past its edge a zero gradient would meet pixels that may be infinite.
+        window = self.access.work.window
+        last, *above = (axis.places for axis in reversed(window.axes))
+        if halo.is_line:
+            depths = [depth for depth in (128, 64) if last % depth == 0]
+        else:
+            heights = [rows for rows in range(16, 3, -2) if above[0] % rows == 0 and last % PATCH_WIDTH == 0]
+            depths = [rows * PATCH_WIDTH for rows in heights[:2]]
+        for parts_m, parts_n in ((1, 3), (1, 2), (2, 1), (3, 1), (1, 1)):
+            down = parts_n if halo.down > 1 else 1
+            sets, most_cols = parts_n // down, min(2 * MOST_SUMS[parts_m * parts_n], 256)
+            across = ceil_div(halo.across, sets * ceil_div(halo.across * self.block, most_cols * sets))
+            part = halo._replace(across=across * sets, down=down)
+            if down <= halo.down and 64 * parts_m < window.k + 64 and halo.across_step < 128:
+                for depth in depths:
+                    if halo.is_line or max(part.pitch(), part.height(depth)) <= LARGEST_BOX:
+                        yield Config(1, across * self.block, depth, parts_m, parts_n, halo=part, block=self.block), part
+
+    def traffic(self, config: Config) -> Traffic:
+        if self.access.is_planar:
+            return Traffic((128, 128), (1, 1), (False, False))
+        widths = line_bytes(config.parts[0]), line_bytes(self.block)
+        boxes = config.tile[0] * 2 // widths[0], 1 if config.halo else config.tile[1] // self.block
+        return Traffic(widths, boxes, (False, config.halo is None and not self.access.is_plain))
+
+    def scheme(self, config: Config) -> Scheme:
+        access, base = self.access, self.product
+        blocks, channels = blocked("c", access.extents["c"], self.block)
+        taps = [Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}) for axis in access.axes]
+        cols, bounds = Side(tuple(taps)) + blocks + channels, dict[str, Value](c=access.extents["c"])
+        if access.is_planar:
+            a, b = access.planes(access.fixed), access.planes(access.sliding)
+            a_depth = b_depth = access.plane_tiles(config.tile_k)
+        elif config.halo is None:
+            a, (b, flat) = access.flat(access.fixed), access.windows
+            a_depth, b_depth = access.flat_side(access.fixed), flat or base.b.cols
+        else:
+            a, b = access.pixels(access.fixed), access.pixels(access.sliding, config.halo)
+            a_depth = b_depth = access.patch_tiles(config.tile_k)
+            counts, outer, inner = (1, config.halo.down, config.halo.across)[-len(taps) :], [], []
+            for axis, dim, count in zip(access.axes, taps, counts, strict=True):
+                outer.append(Dim(ceil_div(axis.taps, count), {name: step * count for name, step in dim.steps.items()}))
+                inner.append(Dim(count, dim.steps))
+                bounds[axis.filter] = axis.taps
+            cols = Side(tuple(outer)) + blocks + Side(tuple(inner)) + channels
+        whole = replace(
+            base,
+            a=replace(base.a, cols=a_depth),
+            b=replace(base.b, rows=cols, cols=b_depth),
+            e=replace(base.e, cols=cols, bounds=bounds),
+        )
+        # A slice's tiles run together, so nothing is wanted later, and the slices had better stay in L2.
+        read_once = "ab" if config.slices > 1 and access.work.window.is_pointwise else ""
+        # The maps have pixels as their rows, and here those are the columns.
+        return Scheme(
+            whole, replace(a, along_cols=not a.along_cols), replace(b, along_cols=not b.along_cols), None, read_once
+        )
 
 
 class BackwardWeightWgmma(HopperFamily):
@@ -22,68 +117,9 @@ class BackwardWeightWgmma(HopperFamily):
     def serves(self, work: Work) -> bool:
         return isinstance(work, Convolution) and work.problem.direction is Direction.BACKWARD_WEIGHT
 
-    def prepare(
-        self, work: Work, target: Target
-    ) -> tuple[Product, Callable[[Sizes], Iterator[Option]], Callable[[Config], Scheme]]:
+    def search(self, work: Work, target: Target) -> Search:
         assert isinstance(work, Convolution)
-        schemes = ConvolutionSchemes(work)
-        schemes.check()
-
-        def scheme(config: Config) -> Scheme:
-            return schemes.weight_gradient(
-                config.block, config.tile_k, config.halo and (config.halo.down, config.halo.across)
-            )
-
-        return schemes.base, partial(_options, schemes), scheme
-
-
-def _options(schemes: ConvolutionSchemes, sizes: Sizes) -> Iterator[Option]:
-    window = schemes.work.window
-    block = min((64, 32, 16), key=lambda block: ceil_div(window.c, block) * (block + 8))
-    blocks, taps = ceil_div(window.c, block), sizes.n // window.c
-    columns = replace(sizes, n=taps * blocks * block)
-    for shape in tile_shapes(sizes.m, columns.n, 64, 32, max(block, 32)):
-        config, (m, n), steps = replace(shape, block=block), shape.tile, ceil_div(sizes.k, 64)
-        yield Option(config, columns.tiles(m, n), steps)
-        if m * n >= 128 * 128:
-            for operand, count in (("a", ceil_div(columns.n, n)), ("b", ceil_div(sizes.m, m))):
-                if count % 2 == 0:
-                    yield Option(replace(config, multicast=operand), columns.tiles(m, n) / 2, steps)  # type: ignore[arg-type]
-    if schemes.halo:
-        for config in _patch_shapes(window, schemes.halo, block):
-            assert config.halo
-            tap_sets = taps // (schemes.halo.across * schemes.halo.down)
-            tap_sets *= ceil_div(schemes.halo.across, config.halo.across) * ceil_div(
-                schemes.halo.down, config.halo.down
-            )
-            tiles = ceil_div(sizes.m, config.tile[0]) * blocks * tap_sets * sizes.batches
-            yield Option(config, tiles, ceil_div(sizes.k, config.tile_k))
-
-
-def _patch_shapes(window: Window, halo: Halo, block: int) -> Iterator[Config]:
-    """A consumer's columns are adjacent taps of one filter row. Consumers differ in the row, the taps or the filters."""
-    # Patches must tile the output exactly: past its edge a zero gradient would meet real pixels, which may be infinite.
-    last, *above = (axis.places for axis in reversed(window.axes))
-    if halo.is_line:
-        depths = [depth for depth in (128, 64) if last % depth == 0]
-    else:
-        depths = [rows * PATCH_WIDTH for rows in range(16, 3, -2) if above[0] % rows == 0 and last % PATCH_WIDTH == 0]
-    for tile_k in depths[:2]:
-        for parts_m, parts_n in ((1, 3), (1, 2), (2, 1), (3, 1), (1, 1)):
-            down = parts_n if halo.down > 1 else 1
-            sets = parts_n // down
-            across = ceil_div(
-                halo.across, sets * ceil_div(halo.across * block, min(2 * MOST_SUMS[parts_m * parts_n], 256) * sets)
-            )
-            taps = halo._replace(across=across * sets, down=down)
-            rows = 0 if halo.is_line else taps.lines(tile_k) // taps.pitch()
-            if (
-                down <= halo.down
-                and 64 * parts_m < window.k + 64
-                and max(taps.pitch(), rows) <= LARGEST_BOX
-                and halo.across_step < 128
-            ):
-                yield Config(1, across * block, tile_k, parts_m, parts_n, halo=taps, block=block)
+        return WeightSearch(work, target)
 
 
 FAMILY = BackwardWeightWgmma()

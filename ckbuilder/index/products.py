@@ -1,7 +1,7 @@
 """Convolutions in every direction, and grouped GEMMs, as matrix products over views."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -72,6 +72,24 @@ class Phase:
             place_step,
         )
 
+    def origin(self, axis: Axis) -> dict[str, Value]:
+        return {axis.image: self.residue, axis.output: self.first_place, axis.filter: self.first_tap}
+
+    def pixels(self, axis: Axis) -> Dim:
+        return Dim(ceil_div(axis.size, axis.stride), {axis.image: axis.stride, axis.output: 1})
+
+    def reaching(self, axis: Axis) -> Dim:
+        return Dim(self.taps, {axis.filter: self.tap_step, axis.output: -self.place_step})
+
+
+def phases_of(axes: Sequence[Axis], number: Value) -> list[Phase]:
+    """Each axis's phase, from a number whose digits are the residues."""
+    phases: list[Phase] = []
+    for axis in reversed(axes):
+        phases.insert(0, Phase.of(axis, named(number % phase_count(axis), f"phase_{axis.image}")))
+        number = number // phase_count(axis)
+    return phases
+
 
 def phase_count(axis: Axis) -> int:
     """Residues that the image has. A small stride counts whole, so that a new size makes no new kernel."""
@@ -114,16 +132,10 @@ def convolve(work: Convolution, merged: int = 1) -> Product:
         a, b, e, e_bounds = work.output, work.weight, work.image, image_bounds
         a_bounds = {axis.output: axis.places for axis in window.axes}
         phases = math.prod(phase_count(axis) for axis in window.axes)
-        rest = variable("t.batch", batches * phases)
         pixels, reaching = Side(), Side()
-        for axis in reversed(window.axes):
-            phase = Phase.of(axis, named(rest % phase_count(axis), f"phase_{axis.image}"))
-            rest = rest // phase_count(axis)
-            origin |= {axis.image: phase.residue, axis.output: phase.first_place, axis.filter: phase.first_tap}
-            pixels = Side((Dim(ceil_div(axis.size, axis.stride), {axis.image: axis.stride, axis.output: 1}),)) + pixels
-            reaching = (
-                Side((Dim(phase.taps, {axis.filter: phase.tap_step, axis.output: -phase.place_step}),)) + reaching
-            )
+        for axis, phase in zip(window.axes, phases_of(window.axes, variable("t.batch", batches * phases)), strict=True):
+            origin |= phase.origin(axis)
+            pixels, reaching = pixels + Side((phase.pixels(axis),)), reaching + Side((phase.reaching(axis),))
         m, n = along("n", window.batch) + pixels + siblings, siblings + c
         depth = _with_channels(reaching, k, work.output, "k")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ckbuilder.elements import Element
-from ckbuilder.index.products import Product
+from ckbuilder.index.products import Product, phase_count, phases_of
 from ckbuilder.index.tensors import Operand, Signature, Tensor
 from ckbuilder.index.values import Dynamic, Value, ceil_div, limits, most, variable
 from ckbuilder.index.views import Dim, Side, View, along
@@ -52,23 +52,36 @@ def column_to_image(work: Rearrangement) -> Sum:
     terms: list[Dim] = []
     origin: dict[str, Value] = {}
     bounds: dict[str, Value] = {}
+    uneven = []
     for axis in window.axes:
         common = math.gcd(axis.stride, axis.dilation)
         tap_step, place_step, rest = axis.stride // common, axis.dilation // common, f"rest_{axis.image}"
         first = ceil_div(axis.before - (tap_step - 1) * axis.dilation - (common - 1), axis.stride)
+        count = (axis.size - 1 + axis.before) // axis.stride + 1 - first
+        bounds |= {axis.output: axis.places}
+        if count * axis.stride > axis.size + max(axis.size // 2, 4):
+            uneven.append(axis)
+            continue
         dims += [
-            Dim((axis.size - 1 + axis.before) // axis.stride + 1 - first, {axis.image: axis.stride, axis.output: 1}),
+            Dim(count, {axis.image: axis.stride, axis.output: 1}),
             Dim(tap_step, {axis.image: axis.dilation, axis.filter: 1}),
             Dim(common, {axis.image: 1, rest: 1}),
         ]
         terms.append(Dim(ceil_div(axis.taps, tap_step), {axis.filter: tap_step, axis.output: -place_step}))
         origin |= {axis.image: first * axis.stride - axis.before, axis.output: first}
-        bounds |= {axis.output: axis.places, axis.filter: axis.taps, rest: 1}
+        bounds |= {axis.filter: axis.taps, rest: 1}
+    # Where most of those coordinates would miss the image, each phase of the stride is a batch, as in backward data.
+    batches = math.prod(map(phase_count, uneven))
+    for axis, phase in zip(uneven, phases_of(uneven, variable("t.batch", batches)), strict=True):
+        dims.append(phase.pixels(axis))
+        terms.append(phase.reaching(axis))
+        origin |= phase.origin(axis)
     rows = _in_memory_order(dims, work.image.tensor)
     image_bounds = {axis.image: axis.size for axis in window.axes}
     return Sum(
         View(work.columns, rows, Side(tuple(terms)), origin, bounds),
         View(work.image, rows, Side(), origin, image_bounds),
+        batches,
     )
 
 
@@ -79,6 +92,7 @@ class Slices:
     product: Product
     count: int
     signature: Signature
+    start: int = 0
 
     @property
     def tensor(self) -> Tensor:
@@ -90,7 +104,7 @@ class Slices:
             "m": most(e.rows.extent),
             "n": most(e.cols.extent),
         }
-        return self.signature.scratch(element, extents)
+        return self.signature.scratch(element, extents, self.start)
 
     @property
     def bytes(self) -> int:
@@ -104,8 +118,18 @@ class Slices:
     def total(self) -> Sum:
         """The second stage, which also applies the epilogue."""
         e, parts = self.product.e, self.writer(0)
+        rows = e.rows + e.cols
         source = replace(parts, rows=parts.rows + parts.cols, cols=along("slice", self.count))
-        return Sum(source, replace(e, rows=e.rows + e.cols, cols=Side()), self.product.batches)
+        if rows.window is None and e.vector(False) == 1:
+            # The result's memory runs another way than the slices'. Scattered loads cost less than scattered stores.
+            dims: list[Dim] = []
+            for side, axis in ((e.rows, "m"), (e.cols, "n")):
+                for i, (extent, steps) in enumerate(side.dims):
+                    dims.append(Dim(extent, {**steps, f"partial_{axis}": Side(side.dims[i + 1 :]).extent}))
+            rows, strides = _in_memory_order(dims, e.tensor), self.tensor.strides
+            renamed = {"slice": strides["slice"], "batch": strides["batch"], "partial_m": strides["m"], "partial_n": 1}
+            source = replace(source, operand=Operand(replace(self.tensor, strides=renamed)), rows=rows)
+        return Sum(source, replace(e, rows=rows, cols=Side()), self.product.batches)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,25 @@
-"""One configuration of `kernel_src/hopper_gemm.hpp`: its tile, how shared memory is spent, and its cost."""
+"""One configuration of `kernel_src/hopper_gemm.hpp`: its tile, and how shared memory is spent."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ckbuilder.families.hopper.maps import LARGEST_BOX
 from ckbuilder.families.hopper.schemes import Halo
-from ckbuilder.families.parts.estimates import Sizes
 from ckbuilder.index.values import ceil_div
 from ckbuilder.targets import Target
 
 SIGNAL_BYTES = 1024
 MOST_SLOTS = 24
 ELEMENT_BYTES = 2
+MOST_SUMS = {1: 128, 2: 192, 3: 96}
+"""For each thread, by the number of consumers."""
+# Each consumer's blocks of 64 rows, the consumers that share a tile, and whether two take tiles in turn.
+_CREWS = (
+    (1, 1, False), (1, 2, False), (2, 2, False), (4, 2, False), (1, 3, False),
+    (1, 1, True), (2, 1, True), (4, 1, True),
+)  # fmt: skip
 
 
 def line_bytes(elements: int) -> int:
@@ -62,7 +69,11 @@ class Config:
     """Whether the problem's B is loaded once, and serves all of a block's tiles."""
     multicast: Literal["a", "b"] | None = None
     """The problem's operand that two blocks load together."""
+    phases: int = 1
+    """In backward data, the phases of the stride that a block takes one after another."""
     slices: int = 1
+    two_stage: bool = False
+    """Whether the sums go to the workspace, for a second kernel to add and store."""
 
     @property
     def consumers(self) -> int:
@@ -77,6 +88,11 @@ class Config:
         """In the problem's own orientation."""
         rows, cols = 64 * self.blocks_m * self.parts_m, self.part_cols * self.parts_n
         return (cols, rows) if self.swapped else (rows, cols)
+
+    @property
+    def parts(self) -> tuple[int, int]:
+        """One consumer's share of it."""
+        return (self.part_cols, 64 * self.blocks_m) if self.swapped else (64 * self.blocks_m, self.part_cols)
 
     @property
     def cluster_tile(self) -> tuple[int, int]:
@@ -103,14 +119,14 @@ class Config:
         width = line_bytes(self.tile_k)
         return padded(math.prod(patch_boxes(self.halo, m)) * width) * (depth // width), padded(n * depth)
 
-    def memory(self, steps: int, rounds: int, is_staged: bool, target: Target) -> Memory | None:
+    def memory(self, steps: int, all_steps: int, is_staged: bool, target: Target) -> Memory | None:
         """None if the rings would be too short. A block with little to do takes little, so that the next kernel's
         blocks can start beside it."""
         (a, b), period = self.slot_bytes(), self.period
         box = 64 * self.box_cols * ELEMENT_BYTES * self.consumers
         boxes = 2 * is_staged
         room = target.shared_bytes - SIGNAL_BYTES - boxes * box
-        most_slots = max(min(steps * rounds, MOST_SLOTS), 2)
+        most_slots = max(min(all_steps, MOST_SLOTS), 2)
         if self.resident:
             slots = min((room - steps * b) // a, 3 if period > 1 else most_slots, 8), steps
             is_short = slots[0] < (2 if period > 1 else 3) or steps > 2 * MOST_SLOTS
@@ -129,28 +145,25 @@ class Config:
         return Memory((a, b), slots, boxes, slots[0] * a + slots[1] * b + boxes * box + SIGNAL_BYTES)
 
 
-class Load(NamedTuple):
-    """What a configuration has to get through."""
+class Option(NamedTuple):
+    """A configuration, and the product's padded sizes under it."""
 
+    config: Config
     tiles: float
-    """Of single blocks, slices included."""
+    """Of clusters, before the reduction is split."""
     steps: int
-    """Of one tile."""
-    blocks: int
-    rounds: int
+    share: float = 1
+    """Of the steps, those that a tile takes on average."""
 
 
-def clocks(config: Config, load: Load, memory: Memory, sizes: Sizes, target: Target) -> float:
-    (m, n), (a, b) = config.tile, memory.slot_bytes
-    arriving = a / config.period + (0 if config.resident else b)
-    fetched = arriving - (a / 2 if config.multicast == "a" else b / 2 if config.multicast == "b" else 0)
-    arithmetic = 2 * m * n * config.tile_k / 3800
-    reading = (m * n / 64 / config.part_cols * (64 + config.part_cols) * config.tile_k * ELEMENT_BYTES + arriving) / 128
-    fetching = fetched / min(40 * target.units / load.blocks, 64)
-    step = (arithmetic**6 + reading**6 + fetching**6 + 200**6) ** (1 / 6)
-    storing = 400 + m * n * (0.04 if memory.staged_boxes else 0.12)
-    multiplying = load.steps * step
-    tile = max(multiplying, (multiplying + storing) / 2) if config.in_turn else multiplying + storing
-    computing = load.rounds * tile + storing * config.in_turn + config.resident * load.steps * b / 80
-    moving = (sizes.least_bytes + 4 * (config.slices > 1) * m * n * load.tiles) / target.units / target.memory_bytes
-    return float(4000 + (computing**4 + moving**4) ** (1 / 4) + sizes.summing_clocks(config.slices, target))
+def tile_shapes(m: int, n: int, tile_k: int, m_step: int = 16, n_step: int = 16) -> Iterator[Config]:
+    """Tiles in both orientations whose sides are multiples of the steps. Of the widths that need the same number of
+    tiles, only the narrowest is worth weighing."""
+    for swapped, rows, cols, step in ((False, m, n, n_step), (True, n, m, m_step)):
+        widths = {ceil_div(cols, width): width for width in range(256 // step * step, 0, -step)}.values()
+        for blocks, parts, in_turn in _CREWS:
+            if 64 * blocks * parts < max(2 * rows, 65) and (blocks * parts <= 4 or rows > 4096):
+                most_cols = 2 * MOST_SUMS[2 if in_turn else parts] // blocks
+                for width in widths:
+                    if width <= most_cols and (width >= min(cols, 96) or rows * cols < 2**21):
+                        yield Config(blocks, width, tile_k, parts, 1, in_turn, swapped)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from ckbuilder.families.base import Decline
@@ -16,7 +17,7 @@ _CORNER_BITS = {1: 16, 2: 8, 3: 5}
 
 
 class Slide(NamedTuple):
-    """One axis of im2col mode: `places` windows start at `lower`, `stride` apart, and taps lie up to `reach` further."""
+    """An axis of im2col mode: `places` windows start at `lower`, `stride` apart; taps lie up to `reach` further."""
 
     axis: str
     lower: int
@@ -39,8 +40,8 @@ def coordinates(side: Side, index: Value) -> dict[str, Value]:
 def is_dense(tensor: Tensor, axes: str, extents: Mapping[str, int]) -> bool:
     """Whether these axes, from the slowest, can be one."""
     kept = [axis for axis in axes if extents[axis] > 1 or axis == axes[-1]]
-    strides = tensor.strides
-    return all(strides[outer] == strides[inner] * extents[inner] for outer, inner in zip(kept, kept[1:], strict=False))
+    strides = {axis: tensor.strides.get(axis, 0) for axis in kept}
+    return all(strides[outer] == strides[inner] * extents[inner] for outer, inner in pairwise(kept))
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Map:
                 or not all(-limit <= c < limit for c in corners)
             ):
                 raise Decline(
-                    f"TMA's im2col takes strides up to {_LARGEST_STRIDE}, and padding and filters that span under {limit}"
+                    f"TMA's im2col takes strides up to {_LARGEST_STRIDE}, and windows that reach under {limit}"
                 )
         return made
 

@@ -1,21 +1,161 @@
 """Forward and backward data on Hopper: pixels by channels, summed over taps."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property
 
 from ckbuilder.families.base import Decline
-from ckbuilder.families.hopper.config import Config
-from ckbuilder.families.hopper.family import HopperFamily, Option, tile_shapes
-from ckbuilder.families.hopper.maps import LARGEST_BOX
-from ckbuilder.families.hopper.schemes import PATCH_WIDTH, ConvolutionSchemes, Scheme
+from ckbuilder.families.hopper.config import Config, Option, line_bytes, tile_shapes
+from ckbuilder.families.hopper.convolution import Access, attempt, blocked
+from ckbuilder.families.hopper.cost import Traffic
+from ckbuilder.families.hopper.family import HopperFamily, Search
+from ckbuilder.families.hopper.maps import LARGEST_BOX, coordinates
+from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Scheme
 from ckbuilder.families.parts.estimates import Sizes, size_class
-from ckbuilder.index.products import Product
-from ckbuilder.index.values import ceil_div
+from ckbuilder.index.values import Dynamic, Value, ceil_div, most
+from ckbuilder.index.views import Dim, Side, View
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem import Direction
 from ckbuilder.targets import Target
+
+_MOST_RESIDENT = 80_000
+"""Elements of the filters that can stay in shared memory."""
+
+
+class SlidingSearch(Search):
+    def __init__(self, work: Convolution, target: Target) -> None:
+        self.access = access = Access.of(work)
+        super().__init__(access.product, access.packings, target)
+        self.channels = channels = access.extents[access.sliding.channel]
+        # A box may run past the channels into zeros, but not into another group's, which could hold NaN.
+        depths = [depth for depth in (96, 64, 32, 16) if work.window.groups == 1 or channels % depth == 0]
+        depths = [depth for depth in depths if depth < 96 or 64 < channels <= 96]
+        if not depths:
+            raise Decline(f"TMA takes a group's channels in sixteens; got {channels}")
+        self.tile_k = min(depths, key=lambda depth: ceil_div(channels, depth) * (depth + 24))
+
+    def _pixel_tiles(self, sizes: Sizes, shape: Config) -> Iterator[tuple[Config, float]]:
+        """The ways to load a tile's pixels, each with the count of such tiles."""
+        access, pixels, halo = self.access, shape.tile[0], self.access.halo
+        *_, height, width = 1, *(size_class(access.extents[axis], self.target, 4) for axis in access.fixed.spatial)
+        images = math.ceil(sizes.m / height / width)
+        if access.is_planar:
+            if pixels % 64 == 0:
+                yield shape, ceil_div(height * width, pixels) * images
+            return
+        yield shape, ceil_div(sizes.m, pixels)
+        if halo and halo.is_line:
+            yield replace(shape, halo=halo), ceil_div(width, pixels) * images
+        elif halo and max(halo.pitch(), halo.height(pixels)) <= LARGEST_BOX and pixels < 16 * height:
+            tiles = ceil_div(height, pixels // PATCH_WIDTH) * ceil_div(width, PATCH_WIDTH)
+            yield replace(shape, halo=halo), tiles * images
+
+    def options(self, sizes: Sizes) -> Iterator[Option]:
+        window, tile_k = self.access.work.window, self.tile_k
+        phases = sizes.batches // window.groups
+        taps, blocks = math.prod(axis.taps for axis in window.axes), ceil_div(self.channels, tile_k)
+        longest = math.prod(ceil_div(axis.taps, axis.stride) for axis in window.axes) if phases > 1 else taps
+        for shape in tile_shapes(sizes.m, sizes.n, tile_k):
+            (pixels, filters), steps = shape.tile, taps * blocks
+            columns = ceil_div(sizes.n, filters) * window.groups
+            for config, rows in self._pixel_tiles(sizes, shape):
+                if phases > 1 and rows * columns * phases <= self.target.units:
+                    yield Option(config, rows * columns * phases, longest * blocks)
+                # Phases differ in length, so where there is enough work each block takes all of a tile's.
+                config = replace(config, phases=phases) if phases > 1 else config
+                share = self._useful_share if self._skips_planes(config) else 1
+                yield Option(config, rows * columns, steps, share)
+                if phases == 1 and steps * filters * tile_k <= _MOST_RESIDENT:
+                    yield Option(replace(config, resident=True), rows * columns, steps)
+                if pixels * filters >= 128 * 128 and rows * columns >= 64:
+                    yield Option(replace(config, multicast="b"), ceil_div(int(rows), 2) * columns, steps)
+                    if ceil_div(sizes.n, filters) % 2 == 0 and config.halo is None:
+                        yield Option(replace(config, multicast="a"), rows * columns / 2, steps)
+
+    def traffic(self, config: Config) -> Traffic:
+        (pixels, filters), (pixel_part, filter_part), width = config.tile, config.parts, line_bytes(self.tile_k)
+        is_im2col = config.halo is None and not self.access.is_plain
+        pixel_width = line_bytes(pixel_part) if self.access.is_planar else width
+        pixel_boxes = (pixels if self.access.is_planar else self.tile_k) * 2 // pixel_width
+        filter_width = line_bytes(filter_part) if self.access.is_backward_data else width
+        filter_boxes = (filters if self.access.is_backward_data else self.tile_k) * 2 // filter_width
+        return Traffic((pixel_width, filter_width), (pixel_boxes, filter_boxes), (is_im2col, False))
+
+    def scheme(self, config: Config) -> Scheme:
+        access, base, result = self.access, self.product, self.access.fixed
+        blocks, block = blocked(access.sliding.channel, self.channels, self.tile_k)
+        if config.halo:
+            return self._by_patches(config, blocks, block)
+        depth = Side(tuple(dim for dim in base.a.cols.dims if access.sliding.channel not in dim.steps)) + blocks + block
+        b_view = replace(base.b, cols=depth)
+        is_read_once = access.work.window.is_pointwise and most(base.e.cols.extent) <= config.cluster_tile[1]
+        read_once = "a" if is_read_once else ""
+        if access.is_planar:
+            rows, last = access.plane_tiles(config.tile[0]), result.spatial[-1]
+            e_view = replace(base.e, rows=rows, bounds={last: math.prod(access.extents[x] for x in result.spatial)})
+            whole = replace(base, a=replace(base.a, rows=rows, cols=depth), b=b_view, e=e_view)
+            return Scheme(
+                whole, access.planes(access.sliding), access.weight(), attempt(lambda: access.planes(result)), read_once
+            )
+        (a, flat), e, e_view = access.windows, None, base.e
+        is_flat = (access.has_unit_stride or not access.is_backward_data) and access.is_dense(
+            result, f"n{result.spatial}"
+        )
+        if is_flat and (e := attempt(lambda: access.flat(result))):
+            e_view = replace(base.e, rows=access.flat_side(result), bounds={})
+        return Scheme(
+            replace(base, a=replace(base.a, rows=flat or base.a.rows, cols=depth), b=b_view, e=e_view),
+            a,
+            access.weight(),
+            e,
+            read_once,
+        )
+
+    def _by_patches(self, config: Config, blocks: Side, block: Side) -> Scheme:
+        access, base, result = self.access, self.product, self.access.fixed
+        origin, taps = dict(base.a.origin), []
+        for axis in access.axes:
+            if access.is_backward_data:  # Taps always go up the patch, so here the filter's go down.
+                origin |= {axis.output: axis.before - (axis.taps - 1) * axis.dilation, axis.filter: axis.taps - 1}
+                taps.append(Dim(axis.taps, {axis.filter: -1, axis.output: axis.dilation}))
+            else:
+                taps.append(Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}))
+        rows, depth = (
+            access.patch_tiles(config.tile[0]),
+            Side(tuple(taps[:-2])) + blocks + Side(tuple(taps[-2:])) + block,
+        )
+        whole = replace(
+            base,
+            a=View(base.a.operand, rows, depth, origin),
+            b=View(base.b.operand, base.b.rows, depth, origin),
+            e=View(result.operand, rows, base.e.cols, origin, {axis: access.extents[axis] for axis in result.spatial}),
+        )
+        patch = access.pixels(access.sliding, access.halo)
+        scheme = Scheme(whole, patch, access.weight(), attempt(lambda: access.stored_pixels(result)))
+        if not self._skips_planes(config):
+            return scheme
+        name, per_plane = access.sliding.spatial[0], most(Side(depth.dims[1:]).extent) // self.tile_k
+
+        def useful_steps(row: Value) -> tuple[Value, Value]:
+            first_plane = coordinates(rows, row).get(name, 0) + origin[name]
+            return (0 - first_plane) * per_plane, (access.extents[name] - first_plane) * per_plane
+
+        return replace(scheme, useful_steps=useful_steps)
+
+    def _skips_planes(self, config: Config) -> bool:
+        """A patch lies in one plane of a volume, so a tile can leave out the taps whose planes are padding."""
+        axes, is_alone = self.access.axes, not (config.resident or config.multicast)
+        return config.halo is not None and len(axes) == 3 and axes[0].dilation == 1 and is_alone
+
+    @cached_property
+    def _useful_share(self) -> float:
+        axis, is_backward = self.access.axes[0], self.access.is_backward_data
+        if isinstance(axis.size, Dynamic):
+            return 1
+        starts = (axis.before - tap for tap in range(axis.taps))
+        met = sum(max(min(axis.places, axis.size + start) - max(start, 0), 0) for start in starts)
+        return max(met, 1) / axis.taps / (axis.size if is_backward else axis.places)
 
 
 class SlidingFamily(HopperFamily):
@@ -24,45 +164,6 @@ class SlidingFamily(HopperFamily):
     def serves(self, work: Work) -> bool:
         return isinstance(work, Convolution) and work.problem.direction is self.direction
 
-    def prepare(
-        self, work: Work, target: Target
-    ) -> tuple[Product, Callable[[Sizes], Iterator[Option]], Callable[[Config], Scheme]]:
+    def search(self, work: Work, target: Target) -> Search:
         assert isinstance(work, Convolution)
-        schemes = ConvolutionSchemes(work)
-        schemes.check()
-        return (
-            schemes.base,
-            partial(self._options, schemes, target),
-            lambda config: schemes.sliding(config.tile_k, config.tile[0] if config.halo else None),
-        )
-
-    def _options(self, schemes: ConvolutionSchemes, target: Target, sizes: Sizes) -> Iterator[Option]:
-        window, is_forward, halo = schemes.work.window, self.direction is Direction.FORWARD, schemes.halo
-        channels = window.c if is_forward else window.k
-        # A box may run past the channels into zeros, but not into another group's, which could hold NaN.
-        depths = [depth for depth in (64, 32, 16) if window.groups == 1 or channels % depth == 0]
-        if not depths:
-            raise Decline(f"TMA takes a group's channels in sixteens; got {channels}")
-        tile_k = min(depths, key=lambda depth: ceil_div(channels, depth) * (depth + 16))
-        tile_k = 96 if channels == 96 else tile_k
-        steps = max(ceil_div(sizes.k, channels) * ceil_div(channels, tile_k), 1)
-        can_stay = sizes.batches == window.groups  # With phases, a block's tiles need different filters.
-        *_, height, width = 1, *(size_class(a.places if is_forward else a.size, target, 4) for a in window.axes)
-
-        for shape in tile_shapes(sizes.m, sizes.n, tile_k):
-            pixels, filters = shape.tile
-            variants = [(shape, sizes.tiles(pixels, filters))]
-            if halo and max(halo.pitch(), halo.lines(pixels) // halo.pitch() * (not halo.is_line)) <= LARGEST_BOX:
-                tile = (1, pixels) if halo.is_line else (pixels // PATCH_WIDTH, PATCH_WIDTH)
-                patches = ceil_div(height, tile[0]) * ceil_div(width, tile[1]) * math.ceil(sizes.m / height / width)
-                variants.append((replace(shape, halo=halo), patches * ceil_div(sizes.n, filters) * sizes.batches))
-            for config, tiles in variants:
-                yield Option(config, tiles, steps)
-                if can_stay and steps * filters * tile_k < 80_000:
-                    yield Option(replace(config, resident=True), tiles, steps)
-                if pixels * filters >= 128 * 128 and tiles >= 64:
-                    if (filters if is_forward else tile_k) % 16 == 0:
-                        columns = ceil_div(sizes.n, filters) * sizes.batches
-                        yield Option(replace(config, multicast="b"), math.ceil(tiles / columns / 2) * columns, steps)
-                    if ceil_div(sizes.n, filters) % 2 == 0 and config.halo is None:
-                        yield Option(replace(config, multicast="a"), tiles / 2, steps)
+        return SlidingSearch(work, target)

@@ -33,6 +33,8 @@ class Sizes:
     """What has to cross device memory."""
     is_ragged: bool
     """Whether the batches differ in M, which is then their mean."""
+    is_open: bool
+    """Whether M is only a size class."""
 
     @staticmethod
     def of(product: Product, target: Target) -> "Sizes":
@@ -45,6 +47,7 @@ class Sizes:
             m, n, k = (Dynamic(mean, "mean") if groups.problem.sizes is None else mean for mean in means)
         elif groups and groups.form == "ragged_m":
             m = Dynamic(ceil_div(m, max(product.batches, 1)), "mean")
+        is_open = isinstance(m, Dynamic)
         classes = size_class(m, target, 16 if groups else 64), size_class(n, target), size_class(k, target)
         batches = size_class(product.batches, target, 1)
         # An operand is read at least once, and no more than the product's own size asks for. With open sizes its
@@ -60,7 +63,8 @@ class Sizes:
                 (product.e, m * n, m_scale * n_scale),
             )
         )
-        return Sizes(max(m, 1), max(n, 1), k, max(batches, 1), least, groups is not None and groups.form != "ragged_k")
+        is_ragged = groups is not None and groups.form != "ragged_k"
+        return Sizes(max(m, 1), max(n, 1), k, max(batches, 1), least, is_ragged, is_open)
 
     def tiles(self, tile_m: int, tile_n: int) -> float:
         rows = max(self.m / tile_m + 0.5, 1) if self.is_ragged and self.batches > 1 else ceil_div(self.m, tile_m)

@@ -1,0 +1,204 @@
+"""How TMA reaches a convolution's arrays, in any direction."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from ckbuilder.families.base import Decline
+from ckbuilder.families.hopper.maps import Map, Slide, is_dense
+from ckbuilder.families.hopper.packing import Packing
+from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Boxed, Halo
+from ckbuilder.index.products import Phase, Product, convolve
+from ckbuilder.index.tensors import Operand
+from ckbuilder.index.values import ceil_div, most, product
+from ckbuilder.index.views import Dim, Side, along
+from ckbuilder.index.work import Axis, Convolution
+from ckbuilder.problem import Direction
+
+_MOST_PHASES = 8
+
+
+def attempt(make: Callable[[], Boxed]) -> Boxed | None:
+    with suppress(Decline):
+        return make()
+    return None
+
+
+def blocked(axis: str, extent: int, size: int) -> tuple[Side, Side]:
+    """An axis padded to whole blocks, as the block's number and the place in it. TMA fills the padding with zeros."""
+    return Side((Dim(ceil_div(extent, size), {axis: size}),)), along(axis, size)
+
+
+class Activation(NamedTuple):
+    """The image or the output."""
+
+    role: str
+    operand: Operand
+    channel: str
+    spatial: str
+
+
+@dataclass(frozen=True)
+class Access:
+    """The activation that slides is the image, or in backward data the output's gradient; the other one is fixed."""
+
+    work: Convolution
+    packings: tuple[Packing, ...] = ()
+
+    @staticmethod
+    def of(work: Convolution) -> "Access":
+        """Operands that TMA cannot take as they are get copied first. Raises `Decline` if even that will not do."""
+        window, access = work.window, Access(work)
+        if window.groups > 1 and (window.c % 8 or window.k % 8):
+            raise Decline(f"TMA takes a group's channels in eights; got {window.c} and {window.k}")
+        if not access.is_planar:
+            for activation in access.inputs:
+                view = access.pixels if activation.role == access.sliding.role else access.flat
+                if activation.operand.formula or not attempt(lambda: view(activation)):  # noqa: B023 (called at once)
+                    access = access._packed(activation.role, f"n{activation.spatial}", f"g{activation.channel}")
+            _ = access.windows
+        if len(access.inputs) == 1 and (work.weight.formula or not attempt(access.weight)):
+            access = access._packed("weight", f"gk{access.letters('filter')}", "c")
+        return access
+
+    def _packed(self, role: str, rows: str, cols: str) -> "Access":
+        start = self.packings[-1].end if self.packings else 0
+        packing = Packing(getattr(self.work, role), rows, cols, self.extents, self.work.signature, start)
+        return Access(replace(self.work, **{role: Operand(packing.tensor)}), (*self.packings, packing))  # type: ignore[arg-type]
+
+    @cached_property
+    def product(self) -> Product:
+        return convolve(self.work)
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        window = self.work.window
+        extents = {"n": window.batch, "g": window.groups, "c": window.c, "k": window.k}
+        for axis in window.axes:
+            extents |= {axis.image: axis.size, axis.output: axis.places, axis.filter: axis.taps}
+        return extents
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.work.window.axes
+
+    def letters(self, kind: str) -> str:
+        return "".join(getattr(axis, kind) for axis in self.axes)
+
+    @property
+    def is_backward_data(self) -> bool:
+        return self.work.problem.direction is Direction.BACKWARD_DATA
+
+    @property
+    def has_unit_stride(self) -> bool:
+        return all(axis.stride == 1 for axis in self.axes)
+
+    @cached_property
+    def _activations(self) -> tuple[Activation, Activation]:
+        image = Activation("image", self.work.image, "c", self.letters("image"))
+        output = Activation("output", self.work.output, "k", self.letters("output"))
+        return (output, image) if self.is_backward_data else (image, output)
+
+    @property
+    def sliding(self) -> Activation:
+        return self._activations[0]
+
+    @property
+    def fixed(self) -> Activation:
+        return self._activations[1]
+
+    @property
+    def inputs(self) -> tuple[Activation, ...]:
+        return self._activations[: 2 if self.work.problem.direction is Direction.BACKWARD_WEIGHT else 1]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the convolution is a matrix product as it stands."""
+        return self.work.window.is_pointwise and self.has_unit_stride
+
+    @cached_property
+    def is_planar(self) -> bool:
+        """Whether channels-first operands can be read where they are."""
+        fitting = (not each.operand.formula and attempt(lambda: self.planes(each)) for each in self.inputs)  # noqa: B023
+        return self.is_plain and all(fitting) and self.is_dense(self.fixed, self.fixed.spatial)
+
+    def is_dense(self, activation: Activation, axes: str) -> bool:
+        """Whether these axes can be walked as one, in the array and in all that its formula reads."""
+        return all(is_dense(tensor, axes, self.extents) for tensor in activation.operand.tensors)
+
+    @cached_property
+    def halo(self) -> Halo | None:
+        """None unless patches can serve: stride 1, and several taps on the last two axes."""
+        last, above = self.axes[-1], self.axes[-2:-1]
+        down = (above[0].taps, above[0].dilation) if above else (1, 1)
+        halo = Halo(not above, last.taps, down[0], last.dilation, down[1])
+        return halo if self.has_unit_stride and halo.across * halo.down > 1 else None
+
+    def _map(self, activation: Activation, dims: list[str], slides: tuple[Slide, ...] = ()) -> Map:
+        return Map.of(f"the {activation.role}", activation.operand.tensor, dims, self.extents, slides)
+
+    def flat(self, activation: Activation) -> Boxed:
+        """All pixels as one axis, which the last spatial coordinate runs along."""
+        _, _, channel, spatial = activation
+        return Boxed(self._map(activation, [channel, f"n{spatial}", "g"]), True, spatial[-1])
+
+    def flat_side(self, activation: Activation) -> Side:
+        return along(activation.spatial[-1], product(self.extents[axis] for axis in f"n{activation.spatial}"))
+
+    def planes(self, activation: Activation) -> Boxed:
+        """Channels first: the pixels of one image as one axis."""
+        _, _, channel, spatial = activation
+        return Boxed(self._map(activation, [spatial, channel, "n", "g"]), False, channel)
+
+    def plane_tiles(self, pixels: int) -> Side:
+        """The pixels of each image, padded to whole tiles."""
+        step = {self.axes[-1].image: 1, self.axes[-1].output: 1}
+        plane = most(product(axis.size for axis in self.axes))
+        tiles = Dim(ceil_div(plane, pixels), dict.fromkeys(step, pixels))
+        return along("n", self.extents["n"]) + Side((tiles, Dim(pixels, step)))
+
+    def pixels(self, activation: Activation, halo: Halo | None = None) -> Boxed:
+        """Each spatial axis by itself, for loads: a box may run on into the next group's channels."""
+        _, _, channel, spatial = activation
+        return Boxed(self._map(activation, [f"g{channel}", *reversed(spatial), "n"]), True, spatial[-2:], halo)
+
+    def stored_pixels(self, activation: Activation) -> Boxed:
+        _, _, channel, spatial = activation
+        return Boxed(self._map(activation, [channel, *reversed(spatial), "n", "g"]), True, spatial[-2:])
+
+    def patch_tiles(self, pixels: int) -> Side:
+        """The pixels of the fixed activation, a patch's worth at a time. Both activations' axes move together."""
+        steps = [{axis.image: 1, axis.output: 1} for axis in self.axes]
+        tile = (pixels,) if len(steps) == 1 else (1, pixels // PATCH_WIDTH, PATCH_WIDTH)[-len(steps) :]
+        dims = [Dim(self.extents["n"], {"n": 1})]
+        for axis, step, size in zip(self.fixed.spatial, steps, tile, strict=True):
+            dims.append(Dim(ceil_div(self.extents[axis], size), dict.fromkeys(step, size)))
+        return Side((*dims, *map(Dim, tile, steps)))
+
+    def weight(self) -> Boxed:
+        mapped = Map.of("the weight", self.work.weight.tensor, ["c", self.letters("filter"), "k", "g"], self.extents)
+        return Boxed(mapped, not self.is_backward_data, "k")
+
+    def _slide(self, axis: Axis) -> Slide:
+        if not self.is_backward_data:
+            return Slide(axis.image, -axis.before, axis.places, axis.stride, (axis.taps - 1) * axis.dilation)
+        if axis.stride > _MOST_PHASES:
+            raise Decline(f"it takes strides up to {_MOST_PHASES}; got {axis.stride}")
+        # One map serves all phases: each differs only in its taps' offsets from the lowest of all.
+        phases = [Phase.of(axis, residue) for residue in range(axis.stride)]
+        shifts = [most(p.first_place - tap * p.place_step) for p in phases if most(p.taps) for tap in (0, p.taps - 1)]
+        lower = min(shifts, default=0)
+        return Slide(axis.output, lower, ceil_div(axis.size, axis.stride), 1, max(shifts, default=0) - lower)
+
+    @cached_property
+    def windows(self) -> tuple[Boxed, Side | None]:
+        """The sliding activation and, if it needs no im2col, the one axis of its pixels."""
+        sliding = self.sliding
+        if self.is_plain and (flat := attempt(lambda: self.flat(sliding))):
+            return flat, self.flat_side(sliding)
+        slides = tuple(self._slide(axis) for axis in reversed(self.axes))
+        return Boxed(
+            self._map(sliding, [f"g{sliding.channel}", *reversed(sliding.spatial), "n"], slides), True, "n"
+        ), None

@@ -1,0 +1,104 @@
+"""How long a configuration of Hopper's kernel takes, in clocks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckbuilder.families.hopper.config import ELEMENT_BYTES, Config, Memory
+from ckbuilder.families.parts.estimates import Sizes
+from ckbuilder.targets import Target
+
+
+class Load(NamedTuple):
+    """What a configuration has to get through."""
+
+    tiles: float
+    """Of single blocks, slices included."""
+    steps: int
+    """Of one tile."""
+    blocks: int
+    rounds: float
+    share: float
+    """Of the steps, those that are not skipped."""
+
+
+class Traffic(NamedTuple):
+    """How a slot of the problem's A, and one of its B, is filled."""
+
+    line_bytes: tuple[int, int]
+    boxes: tuple[int, int]
+    is_im2col: tuple[bool, bool]
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Clocks for one of each thing, on an H100: a least-squares fit of the model below to timed configurations."""
+
+    launch: float = 2510
+    flop: float = 1 / 4180
+    shared_byte: float = 1 / 145
+    l2_byte: float = 1 / 49.4
+    """With every SM loading."""
+    line: float = 1.29
+    box: float = 117
+    im2col_line: float = 4.26
+    step: float = 191
+    lone_step: float = 24.8
+    """Added where no second consumer fills the gaps."""
+    latency: float = 1640
+    """Of a load; a ring's slots share it."""
+    tile: float = 49.9
+    staged_element: float = 1 / 15.4
+    direct_element: float = 1 / 44
+    resident_byte: float = 1 / 658
+    cluster: float = 1580
+    memory_byte: float = 1 / 12.5
+    second_stage: float = 2190
+    partial_byte: float = 1 / 9.08
+    """Of fp32 slices, written and read again."""
+
+
+RATES = Rates()
+
+
+def _slowest(power: int, *times: float) -> float:
+    """Parts that work side by side hold one another up a little, even when none is the limit."""
+    return float(sum(time**power for time in times) ** (1 / power))
+
+
+def least_clocks(config: Config, load: Load) -> float:
+    m, n = config.tile
+    return RATES.launch + load.rounds * load.steps * load.share * 2 * m * n * config.tile_k * RATES.flop
+
+
+def clocks(config: Config, load: Load, traffic: Traffic, memory: Memory, sizes: Sizes, target: Target) -> float:
+    rates, (m, n), steps = RATES, config.tile, load.steps * load.share
+    arriving = fetched = lines = issuing = walking = waiting = 0.0
+    for i, slots_a_step in enumerate((1 / config.period, 0 if config.resident else 1)):
+        size, own = memory.slot_bytes[i] * slots_a_step, 0.5 if config.multicast == "ab"[i] else 1
+        arriving, fetched, lines = arriving + size, fetched + size * own, lines + size / traffic.line_bytes[i]
+        issuing += max(traffic.boxes[i] * own, 1) * rates.box * slots_a_step
+        walking += traffic.is_im2col[i] * size * own / traffic.line_bytes[i] * rates.im2col_line
+        waiting = max(waiting, rates.latency * slots_a_step / max(memory.slots[i] - 1, 1))
+    read = m * n / 64 / config.part_cols * (64 + config.part_cols) * config.tile_k * ELEMENT_BYTES
+    step = _slowest(
+        6,
+        2 * m * n * config.tile_k * rates.flop + rates.lone_step * (config.consumers == 1),
+        (read + arriving) * rates.shared_byte,
+        fetched * rates.l2_byte * load.blocks / target.units,
+        lines * rates.line,
+        issuing,
+        walking,
+        waiting * (steps * load.rounds > min(memory.slots)),
+        rates.step,
+    )
+    storing = rates.tile + m * n * (rates.staged_element if memory.staged_boxes else rates.direct_element)
+    if config.in_turn:
+        computing = load.rounds * max(steps * step, (steps * step + storing * config.phases) / 2)
+    else:
+        computing = load.rounds * (steps * step + storing * config.phases) - storing
+    computing += config.resident * load.steps * memory.slot_bytes[1] * rates.resident_byte
+    moving = sizes.least_bytes / target.units * rates.memory_byte
+    summing = rates.second_stage + 4 * m * n * load.tiles * config.phases / target.units * rates.partial_byte
+    # Nothing hides the last tile's epilogue.
+    alone = rates.launch + rates.cluster * bool(config.multicast) + storing + summing * config.two_stage
+    return alone + _slowest(5, computing, moving)
