@@ -9,7 +9,8 @@
 template <int line_bytes, bool spread> DEVICE u32 swizzle(u32 line, u32 byte) {
   constexpr u32 lines_per_128 = larger(128 / line_bytes, 1), chunks = smaller(line_bytes / 16, 8);
   u32 flip = line / lines_per_128 % chunks;
-  if constexpr (spread) flip ^= (line >> 3 & 1) * 6 ^ (line >> 4 & 1) ^ (line >> 3 & 4) ^ (line >> 5 & 2);
+  constexpr u32 by_16 = line_bytes < 128 ? 1 : 3;
+  if constexpr (spread) flip ^= (line >> 3 & 1) * 6 ^ (line >> 4 & 1) * by_16 ^ (line >> 3 & 4) ^ (line >> 5 & 2);
   return (line * line_bytes + byte) ^ flip << 4;
 }
 

@@ -76,7 +76,7 @@ def small(family, dtype, tile, pipeline):
             ("gfx942", "backward_data_xdl", "int8", [128, 128, 128], "v3"),
             ("gfx1100", "backward_data_xdl", "fp16", [128, 128, 32], "v3"),
             ("gfx906", "forward_dl", "fp32", [64, 64, 16], "v4"),
-            ("gfx1201", "backward_weight_xdl", "bf16", [128, 128, 64], "v3"),
+            ("gfx1201", "backward_weight_xdl", "bf16", [32, 128, 64], "v1"),
             ("gfx1030", "backward_weight_dl", "fp16", [128, 128, 32], "v4"),
         ],
         2,
