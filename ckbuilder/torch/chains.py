@@ -16,10 +16,12 @@ from ckbuilder.torch.operators import convolve_fused
 from ckbuilder.torch.tracing import BATCH_NORMS, Trace, own_forward
 
 # For each traced function or method: from its arguments after the first, to an expression around `{}`.
-_ACTIVATIONS: dict[Any, Callable[..., str]] = {
+_ACTIVATIONS: dict[Any, Any] = {
     **dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), lambda inplace=False: "relu({})"),
-    **dict.fromkeys((torch.sigmoid, "sigmoid"), lambda: "sigmoid({})"),
-    **dict.fromkeys((torch.tanh, "tanh"), lambda: "tanh({})"),
+    torch.sigmoid: lambda: "sigmoid({})",
+    "sigmoid": lambda: "sigmoid({})",
+    torch.tanh: lambda: "tanh({})",
+    "tanh": lambda: "tanh({})",
     F.relu6: lambda inplace=False: "relu6({})",
     F.silu: lambda inplace=False: "silu({})",
     F.hardswish: lambda inplace=False: "hardswish({})",

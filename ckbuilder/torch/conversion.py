@@ -9,7 +9,7 @@ from ckbuilder.errors import ArgumentError
 from ckbuilder.problem.spelling import printable
 from ckbuilder.torch import fusion
 from ckbuilder.torch.arguments import DTYPES
-from ckbuilder.torch.modules import MIXINS, Conv, Layer, extend
+from ckbuilder.torch.modules import MIXINS, Layer, extend
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -81,7 +81,7 @@ def report(model: nn.Module) -> Report:
             steps = module._fusion.steps | steps
     outcomes = []
     for name, module in model.named_modules():
-        if isinstance(module, Conv) and module in steps:
+        if module in steps:
             outcomes.append(Outcome(name, "fused", ", ".join(steps[module])))
         elif isinstance(module, Layer):
             outcomes.append(Outcome(name, "converted"))

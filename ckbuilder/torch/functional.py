@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ckbuilder.errors import ArgumentError
 from ckbuilder.torch.arguments import both_ends, check_axes, check_dtype, factors, is_whole, per_axis, places
+from ckbuilder.torch.calls import Sizes
 from ckbuilder.torch.operators import arranged, convolve, multiply_groups, rearrange
 
 PerAxis: TypeAlias = int | Sequence[int]
@@ -21,29 +23,58 @@ def _is_channels_last(tensor: Tensor) -> bool:
     return False
 
 
-def _check_convolution(
-    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool
-) -> int:
-    """The number of output channels."""
+def _operands(rank: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     check_axes(input, "input", (rank + 1, rank + 2))
     check_axes(weight, "weight", (rank + 2,))
-    shape = weight.shape
-    if not weight.numel():
-        raise ArgumentError(f"weight: expected no empty axis; got shape {tuple(shape)}")
-    if not is_whole(groups) or groups < 1 or shape[0] % groups:
-        raise ArgumentError(f"groups: expected a divisor of the weight's first extent, {shape[0]}; got {groups!r:.80}")
-    ins, outs = (shape[0], shape[1] * groups) if transposed else (shape[1] * groups, shape[0])
-    if input.shape[-rank - 1] != ins:
-        raise ArgumentError(
-            f"input: expected {ins} channels for a weight of shape {tuple(shape)} and groups={groups}; "
-            f"got shape {tuple(input.shape)}"
-        )
     if bias is not None:
         check_axes(bias, "bias", (1,))
         check_dtype(bias.dtype, "bias")
-        if bias.shape[0] != outs:
-            raise ArgumentError(f"bias: expected one value for each of {outs} channels; got {bias.shape[0]}")
+    return factors(input, weight, "input", "weight")
+
+
+def _channels(input: Sizes, weight: Sizes, bias: Sizes | None, groups: int, transposed: bool) -> int:
+    """The output's, from the tensors' shapes."""
+    if math.prod(weight) == 0:
+        raise ArgumentError(f"weight: expected no empty axis; got shape {tuple(weight)}")
+    if not is_whole(groups) or groups < 1 or weight[0] % groups:
+        raise ArgumentError(f"groups: expected a divisor of the weight's first extent, {weight[0]}; got {groups!r:.80}")
+    ins, outs = (weight[0], weight[1] * groups) if transposed else (weight[1] * groups, weight[0])
+    if input[1] != ins:
+        raise ArgumentError(
+            f"input: expected {ins} channels for a weight of shape {tuple(weight)} and groups={groups}; got {input[1]}"
+        )
+    if bias is not None and bias[0] != outs:
+        raise ArgumentError(f"bias: expected one value for each of {outs} channels; got {bias[0]}")
     return outs
+
+
+def _geometry(
+    input: Sizes,
+    weight: Sizes,
+    bias: Sizes | None,
+    stride: PerAxis,
+    padding: PerAxis | str,
+    dilation: PerAxis,
+    groups: int,
+) -> tuple[Sizes, Sizes, Sizes, Sizes]:
+    """A forward convolution's result shape, stride, padding and dilation."""
+    rank, channels = len(input) - 2, _channels(input, weight, bias, groups, transposed=False)
+    stride, dilation = per_axis(stride, rank, "stride", 1), per_axis(dilation, rank, "dilation", 1)
+    if not isinstance(padding, str):
+        ends = both_ends(padding, rank)
+    elif padding == "valid":
+        ends = (0, 0) * rank
+    elif padding == "same" and max(stride) == 1:
+        totals = [(taps - 1) * step for taps, step in zip(weight[2:], dilation, strict=True)]
+        ends = tuple(end for total in totals for end in (total // 2, total - total // 2))
+    else:
+        raise ArgumentError(
+            f"padding: expected numbers, 'valid' or, with a stride of 1, 'same'; got {padding!r:.80}, stride {stride}"
+        )
+    return (input[0], channels, *places(input[2:], weight[2:], stride, ends, dilation)), stride, ends, dilation
+
+
+_known_geometry: Callable[..., tuple[Sizes, Sizes, Sizes, Sizes]] = lru_cache(4096, typed=True)(_geometry)
 
 
 def _in_format(operator: Callable[..., Tensor], input: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
@@ -67,26 +98,15 @@ def conv(
     operator: Callable[..., Tensor] = convolve,
 ) -> Tensor:
     """`operator` lets fusion put its own in the place of the plain one."""
-    channels = _check_convolution(rank, input, weight, bias, groups, transposed=False)
+    input, weight = _operands(rank, input, weight, bias)
     if input.dim() == rank + 1:
         return conv(rank, input[None], weight, bias, stride, padding, dilation, groups, operator).squeeze(0)
-    input, weight = factors(input, weight, "input", "weight")
-    stride, dilation = per_axis(stride, rank, "stride", 1), per_axis(dilation, rank, "dilation", 1)
-    batch, _, *image = input.shape
-    _, _, *filter_size = weight.shape
-    if not isinstance(padding, str):
-        ends = both_ends(padding, rank)
-    elif padding == "valid":
-        ends = (0, 0) * rank
-    elif padding == "same" and max(stride) == 1:
-        totals = [(taps - 1) * step for taps, step in zip(filter_size, dilation, strict=True)]
-        ends = tuple(end for total in totals for end in (total // 2, total - total // 2))
-    else:
-        raise ArgumentError(
-            f"padding: expected numbers, 'valid' or, with a stride of 1, 'same'; got {padding!r:.80}, stride {stride}"
-        )
-    shape = (batch, channels, *places(image, filter_size, stride, ends, dilation))
-    return _in_format(operator, input, weight, bias, "forward", shape, stride, ends, dilation, groups)
+    given = input.shape, weight.shape, None if bias is None else bias.shape, stride, padding, dilation, groups
+    try:
+        geometry = _geometry(*given) if torch.compiler.is_compiling() else _known_geometry(*given)
+    except TypeError:  # Lists and symbolic sizes have no hash.
+        geometry = _geometry(*given)
+    return _in_format(operator, input, weight, bias, "forward", *geometry, groups)
 
 
 def conv_transpose(
@@ -100,11 +120,11 @@ def conv_transpose(
     groups: int,
     dilation: PerAxis,
 ) -> Tensor:
-    channels = _check_convolution(rank, input, weight, bias, groups, transposed=True)
+    input, weight = _operands(rank, input, weight, bias)
     if input.dim() == rank + 1:
         batched = conv_transpose(rank, input[None], weight, bias, stride, padding, output_padding, groups, dilation)
         return batched.squeeze(0)
-    input, weight = factors(input, weight, "input", "weight")
+    channels = _channels(input.shape, weight.shape, None if bias is None else bias.shape, groups, transposed=True)
     stride, dilation = per_axis(stride, rank, "stride", 1), per_axis(dilation, rank, "dilation", 1)
     ends, extra = both_ends(padding, rank), per_axis(output_padding, rank, "output_padding", 0)
     shape, zeros = [input.shape[0], channels], [0] * (2 * rank)

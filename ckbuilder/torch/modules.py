@@ -21,17 +21,17 @@ class Mixin:
 
 
 @cache
-def _extended(mixin: type[Mixin], base: type) -> type:
+def _extended(mixin: type, base: type) -> type:
     # With the base's `__module__`, torch.fx still takes PyTorch's layers for leaves.
     return type(base.__name__, (mixin, base), {"_extends": (mixin, base), "__module__": base.__module__})
 
 
-def _blank(mixin: type[Mixin], base: type) -> object:
+def _blank(mixin: type, base: type) -> object:
     return object.__new__(_extended(mixin, base))
 
 
-def extend(module: nn.Module, mixin: type[Mixin]) -> None:
-    own = type(module)
+def extend(module: nn.Module, mixin: type) -> None:
+    own: type = type(module)
     if parametrize.is_parametrized(module):  # PyTorch expects its generated class to stay outermost.
         module.__class__ = type(own.__name__, (_extended(mixin, own.__bases__[0]),), dict(vars(own)))
     else:

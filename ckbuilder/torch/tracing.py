@@ -54,7 +54,7 @@ def _check_code(module: nn.Module, function: Any, seen: set[Any]) -> None:
         if name in _UNSEEN_NAMES:
             raise Untraceable(f"its {function.__name__} uses `{name}`")
         method = getattr(type(module), name, None)
-        if inspect.isfunction(method) and method not in seen and name != "forward":
+        if inspect.isfunction(method) and method not in seen and not hasattr(nn.Module, name):
             _check_code(module, method, seen)
 
 
@@ -123,7 +123,7 @@ class Trace(fx.Tracer):
     proxy_buffer_attributes = True
 
     def __init__(self, module: nn.Module, inlined: Collection[nn.Module]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         forward = own_forward(module)
         if "forward" in vars(module) or isinstance(module, fx.GraphModule | torch.jit.ScriptModule):
             raise Untraceable("its forward is generated or replaced")
@@ -146,16 +146,9 @@ class Trace(fx.Tracer):
                 each.training = mode
         if any(node.op == "get_attr" and not node.target.startswith("module.") for node in self.graph.nodes):
             raise Untraceable("its forward makes tensors of its own")
-        for node in list(self.graph.nodes):
-            if node.target is torch._assert:  # Checks of an input's rank would keep unfused values alive.
-                self._erase(node)
-
-    def _erase(self, node: fx.Node) -> None:
-        sources = node.all_input_nodes
-        self.graph.erase_node(node)
-        for source in sources:
-            if not source.users and source.target in (getattr, operator.eq):
-                self._erase(source)
+        for node in reversed(list(self.graph.nodes)):  # Checks of an input's rank would keep unfused values alive.
+            if not node.users and node.target in (torch._assert, getattr, operator.eq):
+                self.graph.erase_node(node)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         self.stacks[node] = tuple(self._stack[1:])

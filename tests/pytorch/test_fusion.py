@@ -106,7 +106,7 @@ def test_compiled(backend, launches):
 def test_chains_cross_containers_and_subclassed_norms():
     class NormAct(nn.BatchNorm2d):
         def forward(self, x):
-            torch._assert(x.ndim == 4, "expected images")
+            torch._assert(x.ndim == 4, f"expected images; got {x.ndim} axes")
             return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.training).relu()
 
     class Inverted(nn.Module):
