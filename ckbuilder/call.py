@@ -1,7 +1,7 @@
 """One kind of call, prepared: arguments checked and kernels chosen. Only addresses and numbers still vary."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -38,6 +38,7 @@ class Call:
         self._allocate_workspace = library.allocator((self.workspace_bytes,), Element.INT8, device)
         self._pack = struct.Struct(bound.work.signature.format).pack
         self._steps: list[Step] | None = None
+        self._passed_workspace: Hashable = None
 
     @cached_property
     def _workspace_overlaps(self) -> Overlaps:
@@ -47,14 +48,18 @@ class Call:
     def check_workspace(self, workspace: Any, addresses: list[int]) -> int:
         """The address of the caller's own buffer."""
         workspace = adopt(workspace, "workspace")
-        address, size, device = library_of(workspace, "workspace").buffer(workspace, "workspace")
-        if device is not self.device:
-            raise ArgumentError(f"workspace: expected an array on {self.device}, as the operands are; got {device}")
-        if size < self.workspace_bytes or (self.workspace_bytes and address % 16):
-            raise ArgumentError(
-                f"workspace: expected at least {self.workspace_bytes} bytes at a multiple of 16; "
-                f"got {size} at {address:#x}"
-            )
+        library = library_of(workspace, "workspace")
+        address, key = library.inspect(workspace)
+        if (key, address & 15) != self._passed_workspace:
+            _, size, device = library.buffer(workspace, "workspace")
+            if device is not self.device:
+                raise ArgumentError(f"workspace: expected an array on {self.device}, as the operands are; got {device}")
+            if size < self.workspace_bytes or (self.workspace_bytes and address % 16):
+                raise ArgumentError(
+                    f"workspace: expected at least {self.workspace_bytes} bytes at a multiple of 16; "
+                    f"got {size} at {address:#x}"
+                )
+            self._passed_workspace = key, address & 15
         self._workspace_overlaps.check([*addresses, address])
         return address
 

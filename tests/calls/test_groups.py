@@ -62,7 +62,7 @@ def test_bad_offsets_stay_in_bounds(target, ragged):
         instance.run(*operands, offsets=placed(ends(*values)).array, out=out.array)
         result, clamped = out.read("out"), np.clip(values, 0, 300).tolist()
         assert np.isfinite(result).all(), values
-        if clamped == sorted(clamped):
+        if ragged == "k" or clamped == sorted(clamped):
             spans = zip([0, *clamped], clamped, strict=False)
             expected = packed_product(a, b, clamped) if ragged == "m" else [a[i:j].T @ b[i:j] for i, j in spans]
             assert np.array_equal(result, expected), values

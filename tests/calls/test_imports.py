@@ -23,7 +23,8 @@ LAYERS = [
     "instance",
     "builder",
     "__init__",
-    "bench torch",
+    "torch",
+    "bench",
     "cli",
     "__main__",
 ]

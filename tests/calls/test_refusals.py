@@ -137,6 +137,7 @@ def test_accumulate():
 )
 def test_the_workspace(message, workspace):
     instance = build(CONVOLUTION, implementation={"split_k": 2})
+    instance.check(X, W, out=OUT, workspace=np.zeros(4996, np.uint8))
     refused(instance, f"workspace: .*{message}", X, W, out=OUT, workspace=workspace)
 
 

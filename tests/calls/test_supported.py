@@ -28,7 +28,7 @@ JOBS = {
     "column to image": WINDOW | {"op": "column_to_image", "channels": 64},
     "image to column": WINDOW | {"op": "image_to_column", "channels": 64},
 }
-SHAPES = ({}, {"groups": 64}, {"groups": 16}, {"in_channels": 3})
+SHAPES = ({}, {"groups": 64, "filter_size": 7}, {"groups": 16}, {"in_channels": 3})
 """Of convolutions. Each family takes at least one."""
 REQUESTS = {
     "`tile`": {"tile": [64, 64, 32]},
@@ -84,9 +84,8 @@ def family_rows():
         targets = among([target for target in TARGETS if name in takers(job, shape, target)], TARGETS)
         types = among([dtype for dtype in TYPES if name in takers(job, shape, home, dtype=dtype)], TYPES)
         jobs = among({each[0] for each in found}, tuple(JOBS))
-        yield f"| `{name}` | {jobs} | {', '.join(gemms) or 'auto' * ('column' not in job)} | {targets} | {types} |".replace(
-            "  ", " "
-        )
+        gemm = "none" if "column" in job else ", ".join(gemms) or "auto"
+        yield f"| `{name}` | {jobs} | {gemm} | {targets} | {types} |"
 
 
 def request_rows():

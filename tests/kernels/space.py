@@ -85,6 +85,9 @@ class Space:
         if self.chance(0, 0.75):
             layouts = [each for each in layouts if each.startswith("N") and not each.channels_first]
         axes = [self.axis(rank)] * rank if self.chance(0.2, 0.7) else [self.axis(rank) for _ in range(rank)]
+        if c == 1 and groups > 1 and rank < 3 and self.chance(0.2, 0.4):  # Large depthwise filters have own kernels.
+            wide = self.pick(5, 7, 7, 9, 13) if rank == 2 else self.pick(25, 31)
+            axes = [(wide, 1, 1, [self.pick(wide // 2, wide // 2, 0, 1)] * 2)] * rank
         taps, stride, dilation, padding = map(list, zip(*axes, strict=True))
         batch = 0 if self.chance(0.04, 0.01) else self.pick(1, 1, 2, 3, 5)
         # The reference's time bounds the pixels: its products, and the elements of its patches and results.

@@ -46,7 +46,7 @@ def every_family(drawn):
     check(drawn.trial())
 
 
-@pytest.mark.parametrize(("place", "shard"), list(shards(16, 1000)))
+@pytest.mark.parametrize(("place", "shard"), list(shards(32, 1000)))
 def test_every_family_matches_float64(place, shard):
     for_each_space(place, shard, every_family)
 
