@@ -24,7 +24,7 @@ JOBS = {
     "forward": LAYER,
     "backward data": LAYER | {"direction": "backward_data"},
     "backward weight": LAYER | {"direction": "backward_weight"},
-    "grouped GEMM": {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[64, 64, 64]] * 2},
+    "grouped GEMM": {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[256, 64, 64]] * 2},
     "column to image": WINDOW | {"op": "column_to_image", "channels": 64},
     "image to column": WINDOW | {"op": "image_to_column", "channels": 64},
 }
@@ -47,7 +47,7 @@ def usable(fields, target, **changes):
     if listing.problem.op == "grouped_gemm":  # A builder lists for lists; some families take only packed groups.
         parsed = parse_target(target)
         element = listing.problem.dtype.element(parsed.fp8)
-        operands = Given.dense("a", (64, 64), element, 0), Given.dense("b", (2, 64, 64), element, 1)
+        operands = Given.dense("a", (512, 64), element, 0), Given.dense("b", (2, 64, 64), element, 1)
         packed = Arguments(operands, {}, 3, offsets=Given.dense("offsets", (2,), Element.INT32, 2))
         candidates += rank(bind(listing.problem, parsed.fp8, packed).work, parsed)
     return {each.family for each in candidates if each.refusal is None}
