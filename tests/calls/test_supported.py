@@ -47,7 +47,8 @@ def usable(fields, target, **changes):
     if listing.problem.op == "grouped_gemm":  # A builder lists for lists; some families take only packed groups.
         parsed = parse_target(target)
         element = listing.problem.dtype.element(parsed.fp8)
-        operands = Given.dense("a", (512, 64), element, 0), Given.dense("b", (2, 64, 64), element, 1)
+        rows = (512, 64) if listing.problem.layout[0] == "R" else (64, 512)
+        operands = Given.dense("a", rows, element, 0), Given.dense("b", (2, 64, 64), element, 1)
         packed = Arguments(operands, {}, 3, offsets=Given.dense("offsets", (2,), Element.INT32, 2))
         candidates += rank(bind(listing.problem, parsed.fp8, packed).work, parsed)
     return {each.family for each in candidates if each.refusal is None}
