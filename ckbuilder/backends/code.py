@@ -22,6 +22,13 @@ class Resources:
     """Stack of a thread, in device memory."""
     shared_bytes: int | None = None
     waves_per_simd: int | None = None
+    loop_matrix_instructions: int | None = None
+    """In one round of the main loop, as are those below. Only AMD's tiled kernels have them."""
+    loop_vector_instructions: int | None = None
+    """Other than matrix instructions."""
+    loop_load_bytes: int | None = None
+    """Of the narrowest global load."""
+    loop_divisions: int | None = None
 
 
 @dataclass(frozen=True)

@@ -62,14 +62,14 @@ class _Worker:
         self.output.truncate()
         try:
             self.connection.send((kernel.source, dict(headers), arch, options))
-            failure, binary, log = self.connection.recv()
+            failure, binary, log, instructions = self.connection.recv()
         except (EOFError, OSError):
-            failure, binary, log = f"hiprtc crashed with status {self.process.wait()}", b"", ""
+            failure, binary, log, instructions = f"hiprtc crashed with status {self.process.wait()}", b"", "", []
         self.output.seek(0)
         log += self.output.read().decode(errors="replace")
         if failure:
             raise CompilerError(f"could not compile {kernel.entry} for {arch}: {failure}", log)
-        return CodeObject(binary, amdgpu.resources(binary, kernel.entry, log))
+        return CodeObject(binary, amdgpu.resources(binary, kernel.entry, log, instructions))
 
     def stop(self) -> None:
         """In a forked child this only lets go: `kill` finds that the process is not its child, and sends nothing."""

@@ -1,10 +1,11 @@
 """The process that `hiprtc.py` starts. It is run by path and imports nothing of ckbuilder, so it starts quickly.
 
 Arguments: the descriptor of a connection, and the path of comgr. It answers each request with (what failed or "", the
-code object, the log), until the connection closes.
+code object, the log, its instructions), until the connection closes.
 """
 
 import ctypes
+import struct
 import sys
 from multiprocessing.connection import Connection
 from typing import Any
@@ -19,6 +20,41 @@ def _known_architectures(comgr_path: str) -> list[str]:
         comgr.amd_comgr_get_isa_name(ctypes.c_size_t(index), ctypes.byref(name))
         names.append((name.value or b"").decode().partition("--")[2])
     return names
+
+
+def _disassemble(binary: bytes, arch: str) -> list[tuple[int, str]]:
+    """Each instruction of the executable sections, after its offset in the file."""
+    comgr, info, size = ctypes.CDLL(sys.argv[2]), ctypes.c_uint64(), ctypes.c_uint64()
+    instructions: list[tuple[int, str]] = []
+    position = 0
+
+    def read(start: int, to: int, count: int, _: int) -> int:
+        data = binary[start : start + count]
+        ctypes.memmove(to, data, len(data))
+        return len(data)
+
+    def keep(text: bytes, _: int) -> None:
+        instructions.append((position, text.decode().strip()))
+
+    number, pointer = ctypes.c_uint64, ctypes.c_void_p
+    callbacks = (
+        ctypes.CFUNCTYPE(number, number, pointer, number, pointer)(read),
+        ctypes.CFUNCTYPE(None, ctypes.c_char_p, pointer)(keep),
+        ctypes.CFUNCTYPE(None, number, pointer)(lambda *_: None),
+    )
+    isa = f"amdgcn-amd-amdhsa--{arch}".encode()
+    if not binary or comgr.amd_comgr_create_disassembly_info(isa, *callbacks, ctypes.byref(info)):
+        return []
+    table, stride, count = struct.unpack_from("<40xQ10xHH", binary)
+    for section in range(count):
+        flags, position, length = struct.unpack_from("<8xQ8xQQ", binary, table + section * stride)
+        end = position + length if flags & 4 else 0  # SHF_EXECINSTR
+        while position < end:
+            if comgr.amd_comgr_disassemble_instruction(info, ctypes.c_uint64(position), None, ctypes.byref(size)):
+                break
+            position += size.value
+    comgr.amd_comgr_destroy_disassembly_info(info)
+    return instructions
 
 
 def _output(program: Any, get_size: Any, get: Any) -> bytes:
@@ -55,7 +91,9 @@ def _compile(source: str, headers: dict[str, str], arch: str, options: tuple[str
 def _serve(connection: Connection) -> None:
     try:
         while True:
-            connection.send(_compile(*connection.recv()))
+            source, headers, arch, options = connection.recv()
+            failure, binary, log = _compile(source, headers, arch, options)
+            connection.send((failure, binary, log, _disassemble(binary, arch)))
     except (EOFError, ConnectionError):
         pass  # The parent has gone.
 
