@@ -5,7 +5,7 @@
 
 constexpr int warpgroup = 128;
 
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap { u64 words[16]; };
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 

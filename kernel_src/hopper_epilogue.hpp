@@ -1,5 +1,9 @@
-// Stores a warpgroup's sums. The formula runs on the sums where wgmma left them. 16-bit results are then staged in
-// shared memory, a box of 64 x `box_cols` at a time, and leave by TMA or as wide vectors; others are stored directly.
+// Stores a warpgroup's sums, a box of 64 x `box_cols` at a time, in one of three ways:
+//
+//   rounded   The formula runs where wgmma left the sums. The 16-bit results pass through shared memory, and leave by
+//             TMA or as wide vectors.
+//   shuffled  The sums themselves pass through shared memory, so that a formula's large arrays are read as wide vectors.
+//   direct    Results of other sizes go straight from the registers.
 #pragma once
 
 #include "hopper.hpp"
@@ -11,83 +15,94 @@ template <class Config> struct HopperEpilogue {
   using Tile = typename Config::Tile;
   using E = typename Config::E;          // in wgmma's orientation, by ones or twos
   using Drain = typename Config::Drain;  // with its columns along memory, by whole vectors
-  using Element = typename E::Element;
-  static constexpr int box_cols = Config::box_cols, box_bytes = 64 * box_cols * 2, boxes = Config::staged_boxes;
   static constexpr bool turned = Config::stores_along_m;
-  static constexpr int line_bytes = turned ? 128 : box_cols * 2;
+  static constexpr int box_cols = Config::box_cols, slots = Config::staged_boxes, staged_size = Config::shuffles ? 4 : 2;
+  static constexpr int line_length = turned ? 64 : box_cols, line_bytes = line_length * staged_size;
+  static constexpr int per_line = line_length / Drain::vector, items = 64 * box_cols / Drain::vector / warpgroup;
+  static constexpr int boxes_across = Config::part_cols / box_cols, boxes = Config::blocks_m * boxes_across;
+  using Sums = float[Config::blocks_m][Config::part_cols / 2];
 
   int consumer, slot = 0;
 
-  static DEVICE int thread() { return u32(thread_index()) % warpgroup; }
+  static DEVICE u32 thread() { return u32(thread_index()) % warpgroup; }
 
-  // Calls use(i, place, valid) for each run of sums i, i + 1 ... that this thread has in the box at (row, col).
-  template <class Use> static DEVICE void for_each_run(const Parameters& p, const Tile& t, index_t row, index_t col, Use use) {
-    const u32 own = opaque(thread());
-    UNROLL for (int i = 0; i < box_cols / 2; i += E::vector) {
-      const index_t r = row + own / 32 * 16 + own % 32 / 4 + i / 2 % 2 * 8;
-      const index_t c = col + i / 4 * 8 + own % 4 * 2 + i % 2;
-      const auto place = E::origin(p, t) + E::row(p, t, r) + E::col(p, t, c);
-      use(i, place, (r < E::rows(p, t)) & (c < E::cols(p, t)) & E::inside(p, t, place));
+  // Of sum i of a thread, within a box.
+  static DEVICE int sum_row(u32 thread, int i) { return thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8; }
+  static DEVICE int sum_col(u32 thread, int i) { return i / 4 * 8 + thread % 4 * 2 + i % 2; }
+
+  // Consecutive boxes take different slots, so one barrier for each says both that it is written and that the last is free.
+  DEVICE int next_slot() {
+    const int base = Config::staging_start + (consumer * slots + slot) * 64 * box_cols * staged_size;
+    slot = slot + 1 == slots ? 0 : slot + 1;
+    return base;
+  }
+
+  template <class View> struct Spot {
+    typename View::Place place;
+    bool valid;
+    DEVICE Spot() {}
+    DEVICE Spot(const Parameters& p, const Tile& t, index_t row, index_t col)
+        : place(View::origin(p, t) + View::row(p, t, row) + View::col(p, t, col)),
+          valid((row < View::rows(p, t)) & (col < View::cols(p, t)) & View::inside(p, t, place)) {}
+  };
+  static DEVICE Spot<Drain> in_lines(const Parameters& p, const Tile& t, index_t row, index_t col, int line, int element) {
+    return {p, t, (turned ? col : row) + line, (turned ? row : col) + element};
+  }
+  static DEVICE int item_line(u32 thread, int item) { return item * (warpgroup / per_line) + thread / per_line; }
+  static DEVICE int item_element(u32 thread) { return thread % per_line * Drain::vector; }
+
+  // Before the products, fetches into L2 what the formula will read. So too the result, if stores will fill only parts
+  // of sectors, which L2 must then read first.
+  static DEVICE void prefetch(const Parameters& p, const Tile& t, index_t row, index_t col) {
+    if constexpr (Config::prefetch_step > 0) {
+      constexpr int height = 64 * Config::blocks_m, lines = turned ? Config::part_cols : height;
+      constexpr int in_line = ceil_div(turned ? height : Config::part_cols, Config::prefetch_step);
+      NO_UNROLL for (u32 item = thread(); item < lines * in_line && !t.blank; item += warpgroup) {
+        const auto spot = in_lines(p, t, row, col, item / in_line, item % in_line * Config::prefetch_step);
+        if (spot.valid) Config::prefetch(p, t, spot.place);
+      }
     }
   }
 
   // What TMA cannot store: boxes that end inside the array, phases of a stride, and unaligned lines.
   static DEVICE void drain(const Parameters& p, const Tile& t, index_t row, index_t col, int base) {
-    constexpr int bytes = Drain::vector * 2, per_line = line_bytes / bytes, items = box_bytes / bytes / warpgroup;
     constexpr int together = Config::stores_by_tma ? 1 : smaller(items, 4);
     const u32 own = opaque(thread());
     NO_UNROLL for (int first = 0; first < items; first += together)
       UNROLL for (int i = first; i < first + together; ++i) {
-        const int line = i * (warpgroup / per_line) + own / per_line, byte = own % per_line * bytes;
-        const index_t r = (turned ? col : row) + line, c = (turned ? row : col) + byte / 2;
-        const auto place = Drain::origin(p, t) + Drain::row(p, t, r) + Drain::col(p, t, c);
-        const Words<bytes> vector = load_shared<bytes>(base + swizzle<line_bytes, 0>(line, byte));
-        if ((r < Drain::rows(p, t)) & (c < Drain::cols(p, t)) & Drain::inside(p, t, place))
-          store_global<bytes>(Drain::data(p, t) + place.offset[0], vector);
+        const auto spot = in_lines(p, t, row, col, item_line(own, i), item_element(own));
+        const auto vector = load_shared<2 * Drain::vector>(base + swizzle<line_bytes>(item_line(own, i), 2 * item_element(own)));
+        if (spot.valid) store_global<2 * Drain::vector>(Drain::data(p, t) + spot.place.offset[0], vector);
       }
   }
 
-  // Before the products, fetches into L2 what the formula will read. So too the result, if stores will fill only parts
-  // of sectors: L2 would otherwise fetch each as it is hit, several times more slowly.
-  static DEVICE void prefetch(const Parameters& p, const Tile& t, index_t row, index_t col) {
-    if constexpr (Config::prefetch_step > 0) {
-      constexpr int height = 64 * Config::blocks_m, lines = turned ? Config::part_cols : height;
-      constexpr int per_line = ceil_div(turned ? height : Config::part_cols, Config::prefetch_step);
-      NO_UNROLL for (u32 item = thread(); item < lines * per_line && !t.blank; item += warpgroup) {
-        const index_t r = (turned ? col : row) + item / per_line, c = (turned ? row : col) + item % per_line * Config::prefetch_step;
-        const auto place = Drain::origin(p, t) + Drain::row(p, t, r) + Drain::col(p, t, c);
-        if ((r < Drain::rows(p, t)) & (c < Drain::cols(p, t)) & Drain::inside(p, t, place)) Config::prefetch(p, t, place);
-      }
-    }
-  }
-
-  DEVICE void store_box(const Parameters& p, const Tile& t, index_t row, index_t col, const float* sums) {
+  DEVICE void store_in_place(const Parameters& p, const Tile& t, index_t row, index_t col, const float* sums) {
+    const u32 own = opaque(thread()), lane = lane_index(), warp = thread() / 32;
+    Spot<E> spots[box_cols / 2 / E::vector];
     typename E::Inputs inputs[box_cols / 2 / E::vector] = {};
-    for_each_run(p, t, row, col, [&](int i, const auto& place, bool valid) {
-      if (valid && !t.blank) inputs[i / E::vector] = E::read(p, t, place);
-    });
-    if constexpr (boxes == 0) {
-      for_each_run(p, t, row, col, [&](int i, const auto& place, bool valid) {
-        if (valid) store_result<E>(p, t, place, inputs[i / E::vector], sums + i);
-      });
+    UNROLL for (int i = 0; i < box_cols / 2; i += E::vector) {
+      const auto& spot = spots[i / E::vector] = {p, t, row + sum_row(own, i), col + sum_col(own, i)};
+      if (spot.valid && !t.blank) inputs[i / E::vector] = E::read(p, t, spot.place);
+    }
+    if constexpr (slots == 0) {
+      UNROLL for (int i = 0; i < box_cols / 2 / E::vector; ++i)
+        if (spots[i].valid) store_result<E>(p, t, spots[i].place, inputs[i], sums + i * E::vector);
     } else {
-      const int base = Config::staging_start + (consumer * boxes + slot) * box_bytes;
-      const int lane = lane_index(), warp = thread() / 32;
+      const int base = next_slot();
       const auto value = [&](int i) { return E::apply(p, inputs[i / E::vector], i % E::vector, sums[i]); };
       UNROLL for (int j = 0; j < box_cols / 16; ++j) {
         u32 pairs[4];
         UNROLL for (int m = 0; m < 4; ++m) {
-          pairs[m] = narrow_pair<Element>(value(8 * j + 2 * m), value(8 * j + 2 * m + 1));
+          pairs[m] = narrow_pair<typename E::Element>(value(8 * j + 2 * m), value(8 * j + 2 * m + 1));
           if (E::has_formula && t.blank) pairs[m] = 0;
         }
         const int line = turned ? 16 * j + lane / 16 * 8 + lane % 8 : 16 * warp + lane % 16;
         const int element = turned ? 16 * warp + lane / 8 % 2 * 8 : 16 * j + lane / 16 * 8;
-        store_matrices<turned>(base + swizzle<line_bytes, 0>(line, 2 * element), pairs);
+        store_matrices<turned>(base + swizzle<line_bytes>(line, 2 * element), pairs);
       }
-      // One barrier says both that this box is written and that the next one's slot is free.
       if constexpr (Config::stores_by_tma) {
         publish_shared();
-        if (thread() == 0) wait_stores_read<boxes - 2>();
+        if (thread() == 0) wait_stores_read<slots - 2>();
       }
       warpgroup_barrier(consumer);
       const bool by_tma = Config::stores_by_tma && (!Config::ragged || (turned ? col + box_cols : row + 64) <= t.count);
@@ -96,13 +111,51 @@ template <class Config> struct HopperEpilogue {
         if (by_tma) Config::store_box(p, t, row, col, shared_address(base));
         commit_stores();
       }
-      slot = slot + 1 == boxes ? 0 : slot + 1;
     }
   }
 
-  template <int blocks, int count> DEVICE void store(const Parameters& p, const Tile& t, index_t row, index_t col, const float (&sums)[blocks][count]) {
-    UNROLL for (int block = 0; block < blocks; ++block)
-      UNROLL for (int i = 0; i < count; i += box_cols / 2) store_box(p, t, row + 64 * block, col + 2 * i, sums[block] + i);
+  // A box's inputs are requested `ahead` boxes early, which hides the time that they take from L2.
+  DEVICE void store_shuffled(const Parameters& p, const Tile& t, index_t row, index_t col, const Sums& sums) {
+    constexpr int ahead = items > 2 ? 1 : 2;
+    Spot<Drain> spots[boxes][items];
+    typename Drain::Inputs inputs[boxes][items] = {};
+    const u32 own = opaque(thread());
+    UNROLL for (int box = -ahead; box < boxes; ++box) {
+      if (const int next = box + ahead; next < boxes) {
+        UNROLL for (int i = 0; i < items; ++i) {
+          const index_t top = row + next / boxes_across * 64, left = col + next % boxes_across * box_cols;
+          spots[next][i] = in_lines(p, t, top, left, item_line(own, i), item_element(own));
+          if (spots[next][i].valid && !t.blank) inputs[next][i] = Drain::read(p, t, spots[next][i].place);
+        }
+      }
+      if (box < 0) continue;
+      constexpr int run = turned ? 1 : 2;
+      const int base = next_slot();
+      const float* own_sums = sums[box / boxes_across] + box % boxes_across * box_cols / 2;
+      UNROLL for (int i = 0; i < box_cols / 2; i += run) {
+        const int r = sum_row(own, i), c = sum_col(own, i);
+        const auto pack = Pack<float, run>::of([&](int e) { return own_sums[i + e]; });
+        store_shared<4 * run>(base + swizzle<line_bytes>(turned ? c : r, 4 * (turned ? r : c)), pack);
+      }
+      warpgroup_barrier(consumer);
+      UNROLL for (int i = 0; i < items; ++i) {
+        Pack<float, Drain::vector> values;
+        UNROLL for (int e = 0; e < Drain::vector; e += 4)
+          values.put(e, Pack<float, 4>{load_shared<16>(base + swizzle<line_bytes>(item_line(own, i), 4 * (item_element(own) + e)))});
+        if (spots[box][i].valid) store_result<Drain>(p, t, spots[box][i].place, inputs[box][i], values);
+      }
+    }
+  }
+
+  DEVICE void store(const Parameters& p, const Tile& t, index_t row, index_t col, const Sums& sums) {
+    if constexpr (Config::shuffles) {
+      store_shuffled(p, t, row, col, sums);
+    } else {
+      UNROLL for (int box = 0; box < boxes; ++box) {
+        const int block = box / boxes_across, first = box % boxes_across * box_cols;
+        store_in_place(p, t, row + 64 * block, col + first, sums[block] + first / 2);
+      }
+    }
   }
 
   // Shared memory must outlive the stores that read it.

@@ -17,6 +17,9 @@ DEVICE index_t divide(index_t x, const Divisor& by) {
 }
 DEVICE index_t divide(index_t x, uindex_t constant) { return index_t(uindex_t(x) / constant); }
 
+// Unlike the conditional operator, it evaluates both sides, which keeps branches out of main loops.
+DEVICE index_t either(bool condition, index_t yes, index_t no) { return condition ? yes : no; }
+
 // An offset into each array, and a coordinate on each axis that can leave its bounds.
 // Both wrap: parts may be negative, and only their sum has to fit.
 template <int arrays, int guards> struct Place {

@@ -43,14 +43,8 @@ template <int bytes> DEVICE void store_words(void* to, const Words<bytes>& v) {
   else *static_cast<Access<bytes>*>(to) = v.word[0];
 }
 
-template <int bytes> DEVICE Words<bytes> load_global(const void* from) {
-  __builtin_assume(__isGlobal(from));
-  return load_words<bytes>(from);
-}
-template <int bytes> DEVICE void store_global(void* to, const Words<bytes>& v) {
-  __builtin_assume(__isGlobal(to));
-  store_words<bytes>(to, v);
-}
+template <int bytes> DEVICE Words<bytes> load_global(const void* from) { return load_words<bytes>(from); }
+template <int bytes> DEVICE void store_global(void* to, const Words<bytes>& v) { store_words<bytes>(to, v); }
 template <int bytes> DEVICE Words<bytes> load_shared(int at) { return load_words<bytes>(shared_memory + at); }
 template <int bytes> DEVICE void store_shared(int at, const Words<bytes>& v) { store_words<bytes>(shared_memory + at, v); }
 DEVICE u32 shared_address(int at) { return u32(__cvta_generic_to_shared(shared_memory)) + at; }
@@ -88,7 +82,6 @@ template <bool transposed> DEVICE Words<16> load_matrices(int at) {
 }
 
 // NVIDIA's assembler schedules by itself.
-template <int products, int loads, int stores> DEVICE void interleave() {}
 DEVICE void begin_burst() {}
 DEVICE void end_burst() {}
 

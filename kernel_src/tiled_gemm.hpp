@@ -176,7 +176,7 @@ template <class Config> struct TiledGemm {
           const index_t row = t.row + wave_row() + top + r, col = t.col + wave_col() + c;
           place[i] = E::origin(p, t) + E::row(p, t, row) + E::col(p, t, col);
           const bool valid = r < height && row < E::rows(p, t) && col < E::cols(p, t) && E::inside(p, t, place[i]);
-          from[i] = valid ? base + r * pitch + c * 4 : -1;
+          from[i] = valid ? int(base + r * pitch + c * 4) : -1;
           if (valid && !t.blank) inputs[i] = E::read(p, t, place[i]);
         }
         UNROLL for (int i = 0; i < together; ++i) {

@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import jinja2
@@ -19,11 +18,9 @@ _NARROW_INDEX = 2**31 - 2**20
 _WIDE_INDEX = 2**62
 _MOST_BLOCKS = 2**31 - 1
 
-
-@cache
-def _template() -> jinja2.Template:
-    text = (KERNEL_SOURCES / "kernel.cpp.jinja").read_text(encoding="utf-8")
-    return jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined).from_string(text)
+_TEMPLATE = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined).from_string(
+    (KERNEL_SOURCES / "kernel.cpp.jinja").read_text(encoding="utf-8")
+)
 
 
 def literal(value: bool | int | str) -> str:
@@ -86,7 +83,7 @@ class Program:
         if isinstance(divisor, Expr):
             *others, text = [self.quotient(dividend, choice) for choice in divisor.choices]
             for choice, other in zip(divisor.choices, others, strict=False):
-                text = f"({self.number(divisor)} == {literal(choice)} ? {other} : {text})"
+                text = f"either({self.number(divisor)} == {literal(choice)}, {other}, {text})"
             return text
         return f"divide({dividend}, {literal(max(divisor, 1))})"
 
@@ -139,7 +136,7 @@ class Program:
             fields.append(("int" if is_narrow else "i64", name, meaning))
             data += (value % 2**64).to_bytes(8, "little")[: 4 if is_narrow else 8]
         data += bytes(-(struct.calcsize(self.signature.format) + len(data)) % (64 if maps else 8))
-        source = _template().render(
+        source = _TEMPLATE.render(
             entry=entry,
             body=body,
             headers=headers,

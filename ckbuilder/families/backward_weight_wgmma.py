@@ -58,7 +58,7 @@ class WeightSearch(Search):
         if halo.is_line:
             depths = [depth for depth in (128, 64) if last % depth == 0]
         else:
-            heights = [rows for rows in range(16, 3, -2) if above[0] % rows == 0 and last % PATCH_WIDTH == 0]
+            heights = [rows for rows in (8, 16, 12, 10, 14, 6, 4) if above[0] % rows == 0 and last % PATCH_WIDTH == 0]
             depths = [rows * PATCH_WIDTH for rows in heights[:2]]
         for parts_m, parts_n in ((1, 3), (1, 2), (2, 1), (3, 1), (1, 1)):
             down = parts_n if halo.down > 1 else 1
@@ -90,7 +90,7 @@ class WeightSearch(Search):
             a_depth, b_depth = access.flat_side(access.fixed), flat or base.b.cols
         else:
             a, b = access.pixels(access.fixed), access.pixels(access.sliding, config.halo)
-            a_depth = b_depth = access.patch_tiles(config.tile_k)
+            a_depth = b_depth = access.patch_tiles(config.tile_k, config.halo)
             counts, outer, inner = (1, config.halo.down, config.halo.across)[-len(taps) :], [], []
             for axis, dim, count in zip(access.axes, taps, counts, strict=True):
                 outer.append(Dim(ceil_div(axis.taps, count), {name: step * count for name, step in dim.steps.items()}))

@@ -69,6 +69,8 @@ class Config:
     """Whether the problem's B is loaded once, and serves all of a block's tiles."""
     multicast: Literal["a", "b"] | None = None
     """The problem's operand that two blocks load together."""
+    shuffles: bool = False
+    """Whether the sums pass through shared memory before the formula, rather than its results after it."""
     phases: int = 1
     """In backward data, the phases of the stride that a block takes one after another."""
     slices: int = 1
@@ -106,7 +108,7 @@ class Config:
 
     @property
     def box_cols(self) -> int:
-        return math.gcd(self.part_cols, 64)
+        return math.gcd(self.part_cols, 32 if self.shuffles else 64)
 
     def slot_bytes(self) -> tuple[int, int]:
         (m, n), depth = self.tile, self.tile_k * ELEMENT_BYTES
@@ -123,7 +125,7 @@ class Config:
         """None if the rings would be too short. A block with little to do takes little, so that the next kernel's
         blocks can start beside it."""
         (a, b), period = self.slot_bytes(), self.period
-        box = 64 * self.box_cols * ELEMENT_BYTES * self.consumers
+        box = 64 * self.box_cols * (4 if self.shuffles else ELEMENT_BYTES) * self.consumers
         boxes = 2 * is_staged
         room = target.shared_bytes - SIGNAL_BYTES - boxes * box
         most_slots = max(min(all_steps, MOST_SLOTS), 2)
@@ -140,7 +142,7 @@ class Config:
         if is_short:
             return None
         room -= slots[0] * a + slots[1] * b
-        if is_staged:
+        if is_staged and not self.shuffles:
             boxes = max(min(boxes + room // box, self.blocks_m * self.part_cols // self.box_cols + 1), 2)
         return Memory((a, b), slots, boxes, slots[0] * a + slots[1] * b + boxes * box + SIGNAL_BYTES)
 
@@ -159,7 +161,7 @@ class Option(NamedTuple):
 def tile_shapes(m: int, n: int, tile_k: int, m_step: int = 16, n_step: int = 16) -> Iterator[Config]:
     """Tiles in both orientations whose sides are multiples of the steps. Of the widths that need the same number of
     tiles, only the narrowest is worth weighing."""
-    for swapped, rows, cols, step in ((False, m, n, n_step), (True, n, m, m_step)):
+    for swapped, rows, cols, step in ((True, n, m, m_step), (False, m, n, n_step)):
         widths = {ceil_div(cols, width): width for width in range(256 // step * step, 0, -step)}.values()
         for blocks, parts, in_turn in _CREWS:
             if 64 * blocks * parts < max(2 * rows, 65) and (blocks * parts <= 4 or rows > 4096):

@@ -136,6 +136,10 @@ class Access:
         halo = Halo(not above, last.taps, down[0], last.dilation, down[1])
         return halo if self.has_unit_stride and halo.across * halo.down > 1 else None
 
+    @staticmethod
+    def _patch_axes(activation: Activation, halo: Halo) -> str:
+        return activation.spatial[-1 if halo.is_line else -2 :]
+
     def _map(self, activation: Activation, dims: list[str], slides: tuple[Slide, ...] = ()) -> Map:
         return Map.of(f"the {activation.role}", activation.operand.tensor, dims, self.extents, slides)
 
@@ -162,16 +166,20 @@ class Access:
     def pixels(self, activation: Activation, halo: Halo | None = None) -> Boxed:
         """Each spatial axis by itself, for loads: a box may run on into the next group's channels."""
         _, _, channel, spatial = activation
-        return Boxed(self._map(activation, [f"g{channel}", *reversed(spatial), "n"]), True, spatial[-2:], halo)
+        axes = self._patch_axes(activation, halo) if halo else spatial[-2:]
+        return Boxed(self._map(activation, [f"g{channel}", *reversed(spatial), "n"]), True, axes, halo)
 
-    def stored_pixels(self, activation: Activation) -> Boxed:
-        _, _, channel, spatial = activation
-        return Boxed(self._map(activation, [channel, *reversed(spatial), "n", "g"]), True, spatial[-2:])
+    def stored_pixels(self, activation: Activation, halo: Halo) -> Boxed:
+        _, operand, channel, spatial = activation
+        if halo.is_line and operand.tensor.strides[channel] != 1:
+            return Boxed(self._map(activation, [*reversed(spatial), channel, "n", "g"]), False, channel)
+        mapped = self._map(activation, [channel, *reversed(spatial), "n", "g"])
+        return Boxed(mapped, True, self._patch_axes(activation, halo))
 
-    def patch_tiles(self, pixels: int) -> Side:
+    def patch_tiles(self, pixels: int, halo: Halo) -> Side:
         """The pixels of the fixed activation, a patch's worth at a time. Both activations' axes move together."""
         steps = [{axis.image: 1, axis.output: 1} for axis in self.axes]
-        tile = (pixels,) if len(steps) == 1 else (1, pixels // PATCH_WIDTH, PATCH_WIDTH)[-len(steps) :]
+        tile = ((1, 1, pixels) if halo.is_line else (1, pixels // PATCH_WIDTH, PATCH_WIDTH))[-len(steps) :]
         dims = [Dim(self.extents["n"], {"n": 1})]
         for axis, step, size in zip(self.fixed.spatial, steps, tile, strict=True):
             dims.append(Dim(ceil_div(self.extents[axis], size), dict.fromkeys(step, size)))

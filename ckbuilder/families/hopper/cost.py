@@ -22,42 +22,50 @@ class Load(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """How a slot of the problem's A, and one of its B, is filled."""
+    """How a slot of the problem's A, and one of its B, is filled; and how the result is written."""
 
     line_bytes: tuple[int, int]
     boxes: tuple[int, int]
     is_im2col: tuple[bool, bool]
+    partial_sectors: float = 0
+    """Stores to a part of a sector, for each element of the result. L2 has to read, merge and write."""
+    is_read_once: bool = False
+    """Whether L2 drops A first, and so keeps more of the result."""
 
 
 @dataclass(frozen=True)
 class Rates:
     """Clocks for one of each thing, on an H100: a least-squares fit of the model below to timed configurations."""
 
-    launch: float = 2510
+    launch: float = 2450
     flop: float = 1 / 4180
-    shared_byte: float = 1 / 145
-    l2_byte: float = 1 / 49.4
+    shared_byte: float = 1 / 146
+    l2_byte: float = 1 / 49
     """With every SM loading."""
-    line: float = 1.29
-    box: float = 117
-    im2col_line: float = 4.26
-    step: float = 191
-    lone_step: float = 24.8
+    line: float = 1.26
+    box: float = 115
+    im2col_line: float = 4.23
+    step: float = 193
+    lone_step: float = 40
     """Added where no second consumer fills the gaps."""
-    latency: float = 1640
+    latency: float = 1600
     """Of a load; a ring's slots share it."""
-    tile: float = 49.9
-    staged_element: float = 1 / 15.4
-    direct_element: float = 1 / 44
-    resident_byte: float = 1 / 658
-    cluster: float = 1580
-    memory_byte: float = 1 / 12.5
-    second_stage: float = 2190
-    partial_byte: float = 1 / 9.08
+    tile: float = 31.7
+    staged_element: float = 1 / 21.1
+    direct_element: float = 1 / 56.4
+    staged_box: float = 119
+    partial_sector: float = 10
+    kept_byte: float = 1 / 35.3
+    resident_byte: float = 1 / 932
+    cluster: float = 1830
+    memory_byte: float = 1 / 12.3
+    second_stage: float = 2290
+    partial_byte: float = 1 / 9.32
     """Of fp32 slices, written and read again."""
 
 
 RATES = Rates()
+_L2_KEEPS = 16 << 20
 
 
 def _slowest(power: int, *times: float) -> float:
@@ -92,13 +100,16 @@ def clocks(config: Config, load: Load, traffic: Traffic, memory: Memory, sizes: 
         rates.step,
     )
     storing = rates.tile + m * n * (rates.staged_element if memory.staged_boxes else rates.direct_element)
+    storing += bool(memory.staged_boxes) * config.blocks_m * config.part_cols / config.box_cols * rates.staged_box
+    merging = 0 if config.two_stage else m * n * config.phases * traffic.partial_sectors * rates.partial_sector
     if config.in_turn:
         computing = load.rounds * max(steps * step, (steps * step + storing * config.phases) / 2)
     else:
         computing = load.rounds * (steps * step + storing * config.phases) - storing
     computing += config.resident * load.steps * memory.slot_bytes[1] * rates.resident_byte
     moving = sizes.least_bytes / target.units * rates.memory_byte
+    moving -= traffic.is_read_once * min(2 * sizes.m * sizes.n, _L2_KEEPS) / target.units * rates.kept_byte
     summing = rates.second_stage + 4 * m * n * load.tiles * config.phases / target.units * rates.partial_byte
     # Nothing hides the last tile's epilogue.
     alone = rates.launch + rates.cluster * bool(config.multicast) + storing + summing * config.two_stage
-    return alone + _slowest(5, computing, moving)
+    return alone + _slowest(5, computing, moving, merging * load.rounds)

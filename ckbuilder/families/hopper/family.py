@@ -39,6 +39,11 @@ class Search(ABC):
         self._is_16_bit = result.tensor.element.bytes == 2
         # Lone 16-bit stores to far-apart places are so slow that the second stage had better place the results.
         self._is_scattered = self.sums_pixels and result.tensor.strides["c"] != 1
+        is_large = (
+            0 not in (result.row_walks[-1].steps[i], result.col_walks[-1].steps[i])
+            for i in range(1, len(result.operand.tensors))
+        )
+        self._shuffles = self._is_16_bit and result.width >= 4 and not self.sums_pixels and any(is_large)
 
     @abstractmethod
     def options(self, sizes: Sizes) -> Iterator[Option]: ...
@@ -68,6 +73,10 @@ class Search(ABC):
                 rounds = tiles / blocks + 0.5 if sizes.is_open and tiles > blocks else math.ceil(tiles / blocks)
                 steps = ceil_div(option.steps // config.period, slices) * config.period
                 sliced = replace(config, slices=slices, two_stage=True) if slices > 1 or self._is_scattered else config
+                if self._shuffles and not sliced.two_stage:
+                    if config.consumers == 3 or config.blocks_m * config.part_cols > 256:  # The inputs need registers.
+                        continue
+                    sliced = replace(sliced, shuffles=True)
                 yield sliced, Load(tiles, steps, blocks, rounds, option.share)
 
     def cheapest(self, sizes: Sizes, how: Implementation) -> list[tuple[float, Config, Memory]]:
@@ -117,7 +126,7 @@ class HopperFamily(Family):
         search = self.search(work, target)
         cheapest = search.cheapest(Sizes.of(search.product, target), how)
         if not cheapest:
-            raise Decline(f"none of its tiles is {how.tile}" if how.tile else "none of its tiles fits shared memory")
+            raise Decline(f"none of its tiles is {how.tile}" if how.tile else "the problem is too small for its tiles")
         for cost, config, memory in cheapest:
             traits = [name for name in ("in_turn", "swapped", "halo", "resident") if getattr(config, name)]
             traits += [f"multicast {config.multicast}"] if config.multicast else []
@@ -127,7 +136,7 @@ class HopperFamily(Family):
             )
             kernels = (*[PACK] * len(search.packings), name, *[SUM_SLICES] * config.two_stage)
             tile = dict(zip(("tile_m", "tile_n"), config.tile, strict=True))
-            settings = {**tile, **asdict(config), "halo": config.halo is not None}
+            settings = {**tile, **asdict(config), "halo": config.halo and ("line" if config.halo.is_line else "patch")}
             settings["split_k"] = settings.pop("slices")
             plan = partial(search.plan, self.name, config, memory, work.signature)
             yield Candidate(self.name, name, None, cost / CLOCKS_PER_US, settings, kernels, plan)

@@ -201,7 +201,7 @@ def plan_hopper(
     slices = 1 if config.slices == 1 else derived(config.slices, "slices", whole.e.rows.extent, whole.a.cols.extent)
     parts = Slices(whole, slices, signature, used) if config.two_stage else None
     e = parts.writer(variable("t.slice", slices)) if parts else whole.e
-    stored = scheme.e if memory.staged_boxes else None
+    stored = scheme.e if memory.staged_boxes and not config.shuffles else None
     store_box, store_map = _write_store(program, e, stored, config)
 
     # From here on, M and N are wgmma's.
@@ -239,11 +239,13 @@ def plan_hopper(
     types["E"] = write_view(program, "ViewE", turned.e, False, min(turned.e.vector(False), 2), False)
     types["Drain"] = write_view(program, "ViewDrain", drain, False, drain.vector(False), False)
     steps = (whole.a.cols.extent + (config.tile_k - 1)) // config.tile_k
-    first_step, end_step = (0, steps)
-    if scheme.useful_steps:
-        first_step, end_step = scheme.useful_steps(_index("t.col" if config.swapped else "t.row", whole.a.rows))
+    first_row = _index("t.col" if config.swapped else "t.row", whole.a.rows)
+    first_step, end_step = scheme.useful_steps(first_row) if scheme.useful_steps else (0, steps)
     prefetch, prefetch_step = _write_prefetch(program, drain, memory.staged_boxes > 0)
-    needs_more = config.blocks_m * config.part_cols > {1: 256, 2: 192, 3: 128}[config.consumers]
+    needs_more = (
+        config.blocks_m * config.part_cols > {1: 256, 2: 192, 3: 128}[config.consumers] - 64 * config.shuffles
+        and config.consumers > 1
+    )
     producer_registers, consumer_registers = _REGISTERS[config.consumers] if needs_more else (0, 0)
     cluster = 2 if config.multicast else 1
     constants = {
@@ -251,7 +253,17 @@ def plan_hopper(
         "tile_n": tile_n,
         **{
             name: getattr(config, name)
-            for name in ("tile_k", "blocks_m", "part_cols", "parts_m", "parts_n", "in_turn", "box_cols", "phases")
+            for name in (
+                "tile_k",
+                "blocks_m",
+                "part_cols",
+                "parts_m",
+                "parts_n",
+                "in_turn",
+                "box_cols",
+                "phases",
+                "shuffles",
+            )
         },
         "cluster": cluster,
         "transposed": config.swapped,

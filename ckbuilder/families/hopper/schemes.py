@@ -13,7 +13,7 @@ PATCH_WIDTH = 8
 
 
 class Halo(NamedTuple):
-    """How the taps of a filter lie in a patch. A 1-D signal is one column of pixels, cut into rows of 8."""
+    """How the taps of a filter lie in a patch. A patch that `is_line` lies in one row, which wgmma cuts into eights."""
 
     is_line: bool
     across: int

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from ckbuilder.families.base import Decline
 from ckbuilder.families.hopper.config import Config, Option, line_bytes, tile_shapes
@@ -13,7 +13,7 @@ from ckbuilder.families.hopper.family import HopperFamily, Search
 from ckbuilder.families.hopper.maps import LARGEST_BOX, coordinates
 from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Scheme
 from ckbuilder.families.parts.estimates import Sizes, size_class
-from ckbuilder.index.values import Dynamic, Value, ceil_div, most
+from ckbuilder.index.values import Dynamic, Value, ceil_div, most, multiple
 from ckbuilder.index.views import Dim, Side, View
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem import Direction
@@ -45,11 +45,34 @@ class SlidingSearch(Search):
                 yield shape, ceil_div(height * width, pixels) * images
             return
         yield shape, ceil_div(sizes.m, pixels)
-        if halo and halo.is_line:
-            yield replace(shape, halo=halo), ceil_div(width, pixels) * images
-        elif halo and max(halo.pitch(), halo.height(pixels)) <= LARGEST_BOX and pixels < 16 * height:
+        if halo is None:
+            return
+        # Channels-first results are written far faster in long runs than by a patch's rows of 8.
+        if halo.is_line or (self._along_pixels and halo.across > 1):
+            yield replace(shape, halo=halo._replace(is_line=True, down=1)), ceil_div(width, pixels) * height * images
+        if not halo.is_line and max(halo.pitch(), halo.height(pixels)) <= LARGEST_BOX and pixels < 16 * height:
             tiles = ceil_div(height, pixels // PATCH_WIDTH) * ceil_div(width, PATCH_WIDTH)
             yield replace(shape, halo=halo), tiles * images
+
+    @cached_property
+    def _along_pixels(self) -> bool:
+        return self.product.e.along_rows
+
+    def _partial_sectors(self, config: Config) -> float:
+        """Stores that fill only a part of a 32-byte sector, for each element of the result."""
+        e = self.product.e
+        extent, (step, *_) = (e.row_walks if self._along_pixels else e.col_walks)[-1]
+        if step != 1:
+            return 1 / 12
+        if config.halo and self._along_pixels:
+            extent = self.access.extents[self.access.fixed.spatial[-1]] if config.halo.is_line else PATCH_WIDTH
+        if multiple(extent) % 16 == 0 or (len(e.col_walks) == 1 and most(extent) < 16 and not self._along_pixels):
+            return 0
+        box = 64 if config.swapped != self._along_pixels else config.box_cols
+        return (1 if multiple(extent) % 8 == 0 else 2) / min(int(most(extent)), box)
+
+    def _is_read_once(self, config: Config) -> bool:
+        return self.access.work.window.is_pointwise and most(self.product.e.cols.extent) <= config.cluster_tile[1]
 
     def options(self, sizes: Sizes) -> Iterator[Option]:
         window, tile_k = self.access.work.window, self.tile_k
@@ -80,7 +103,13 @@ class SlidingSearch(Search):
         pixel_boxes = (pixels if self.access.is_planar else self.tile_k) * 2 // pixel_width
         filter_width = line_bytes(filter_part) if self.access.is_backward_data else width
         filter_boxes = (filters if self.access.is_backward_data else self.tile_k) * 2 // filter_width
-        return Traffic((pixel_width, filter_width), (pixel_boxes, filter_boxes), (is_im2col, False))
+        return Traffic(
+            (pixel_width, filter_width),
+            (pixel_boxes, filter_boxes),
+            (is_im2col, False),
+            self._partial_sectors(config),
+            self._is_read_once(config),
+        )
 
     def scheme(self, config: Config) -> Scheme:
         access, base, result = self.access, self.product, self.access.fixed
@@ -89,8 +118,7 @@ class SlidingSearch(Search):
             return self._by_patches(config, blocks, block)
         depth = Side(tuple(dim for dim in base.a.cols.dims if access.sliding.channel not in dim.steps)) + blocks + block
         b_view = replace(base.b, cols=depth)
-        is_read_once = access.work.window.is_pointwise and most(base.e.cols.extent) <= config.cluster_tile[1]
-        read_once = "a" if is_read_once else ""
+        read_once = "a" if self._is_read_once(config) else ""
         if access.is_planar:
             rows, last = access.plane_tiles(config.tile[0]), result.spatial[-1]
             e_view = replace(base.e, rows=rows, bounds={last: math.prod(access.extents[x] for x in result.spatial)})
@@ -121,18 +149,18 @@ class SlidingSearch(Search):
                 taps.append(Dim(axis.taps, {axis.filter: -1, axis.output: axis.dilation}))
             else:
                 taps.append(Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}))
-        rows, depth = (
-            access.patch_tiles(config.tile[0]),
-            Side(tuple(taps[:-2])) + blocks + Side(tuple(taps[-2:])) + block,
-        )
+        assert config.halo
+        inner = -1 if config.halo.is_line else -2
+        rows = access.patch_tiles(config.tile[0], config.halo)
+        depth = Side(tuple(taps[:inner])) + blocks + Side(tuple(taps[inner:])) + block
         whole = replace(
             base,
             a=View(base.a.operand, rows, depth, origin),
             b=View(base.b.operand, base.b.rows, depth, origin),
             e=View(result.operand, rows, base.e.cols, origin, {axis: access.extents[axis] for axis in result.spatial}),
         )
-        patch = access.pixels(access.sliding, access.halo)
-        scheme = Scheme(whole, patch, access.weight(), attempt(lambda: access.stored_pixels(result)))
+        patch = access.pixels(access.sliding, config.halo)
+        scheme = Scheme(whole, patch, access.weight(), attempt(partial(access.stored_pixels, result, config.halo)))
         if not self._skips_planes(config):
             return scheme
         name, per_plane = access.sliding.spatial[0], most(Side(depth.dims[1:]).extent) // self.tile_k
