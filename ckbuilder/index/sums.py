@@ -21,7 +21,7 @@ class Sum:
     batches: int = 1
 
 
-def _in_memory_order(dims: list[Dim], tensor: Tensor) -> Side:
+def in_memory_order(dims: list[Dim], tensor: Tensor) -> Side:
     """So that adjacent threads write adjacent elements."""
 
     def distance(dim: Dim) -> int:
@@ -35,7 +35,7 @@ def image_to_column(work: Rearrangement) -> Sum:
     dims = [Dim(window.batch, {"n": 1}), Dim(window.groups, {"g": 1}), Dim(window.c, {"c": 1})]
     dims += [Dim(axis.places, {axis.output: 1, axis.image: axis.stride}) for axis in window.axes]
     dims += [Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}) for axis in window.axes]
-    rows = _in_memory_order(dims, work.columns.tensor)
+    rows = in_memory_order(dims, work.columns.tensor)
     origin = {axis.image: -axis.before for axis in window.axes}
     bounds = {axis.image: axis.size for axis in window.axes}
     return Sum(View(work.image, rows, Side(), origin, bounds), View(work.columns, rows))
@@ -76,7 +76,7 @@ def column_to_image(work: Rearrangement) -> Sum:
         dims.append(phase.pixels(axis))
         terms.append(phase.reaching(axis))
         origin |= phase.origin(axis)
-    rows = _in_memory_order(dims, work.image.tensor)
+    rows = in_memory_order(dims, work.image.tensor)
     image_bounds = {axis.image: axis.size for axis in window.axes}
     return Sum(
         View(work.columns, rows, Side(tuple(terms)), origin, bounds),
@@ -126,7 +126,7 @@ class Slices:
             for side, axis in ((e.rows, "m"), (e.cols, "n")):
                 for i, (extent, steps) in enumerate(side.dims):
                     dims.append(Dim(extent, {**steps, f"partial_{axis}": Side(side.dims[i + 1 :]).extent}))
-            rows, strides = _in_memory_order(dims, e.tensor), self.tensor.strides
+            rows, strides = in_memory_order(dims, e.tensor), self.tensor.strides
             renamed = {"slice": strides["slice"], "batch": strides["batch"], "partial_m": strides["m"], "partial_n": 1}
             source = replace(source, operand=Operand(replace(self.tensor, strides=renamed)), rows=rows)
         return Sum(source, replace(e, rows=rows, cols=Side()), self.product.batches)
