@@ -16,7 +16,11 @@ from ckbuilder.index.work import Groups
 from ckbuilder.overlap import Overlaps, check_distinct_elements
 from ckbuilder.selection import Choice
 
-Step: TypeAlias = tuple[Callable[[int, bytes, int], None], Launch]
+Start: TypeAlias = Callable[[int, bytes, int], None]
+Step: TypeAlias = tuple[Start, Launch]
+Ready: TypeAlias = tuple[Start, int, bytes]
+
+_MOST_RECENT = 64
 
 _KEPT_FOR_GRAPHS: list[object] = []
 """Workspaces of captured calls. A graph may be replayed at any time, even after its instance is gone."""
@@ -38,6 +42,7 @@ class Call:
         self._allocate_workspace = library.allocator((self.workspace_bytes,), Element.INT8, device)
         self._pack = struct.Struct(bound.work.signature.format).pack
         self._steps: list[Step] | None = None
+        self._recent: dict[bytes, list[Ready]] = {}
         self._passed_workspace: Hashable = None
 
     @cached_property
@@ -83,16 +88,24 @@ class Call:
             addresses = []
         addresses.append(workspace or 0)
         head = self._pack(*addresses, *numbers)
-        for start, launch in steps:
-            parameters = head + launch.constants
-            for tensor_map, slot, offset in launch.maps:
-                parameters += self.device.encode(tensor_map, addresses[slot] + offset)
-            start(launch.blocks, parameters, stream)
+        for start, blocks, parameters in self._recent.get(head) or self._complete(steps, head, addresses):
+            start(blocks, parameters, stream)
         if out is not None:
             for array in out if self._is_list else (out,):
                 if library := LIBRARIES.get(type(array)):
                     library.mark_written(array)
         return result
+
+    def _complete(self, steps: list[Step], head: bytes, addresses: list[int]) -> list[Ready]:
+        """Tensor maps hold addresses and are slow to make, but allocators hand out the same few addresses again."""
+        ready = []
+        for start, launch in steps:
+            maps = [self.device.encode(each, addresses[slot] + offset) for each, slot, offset in launch.maps]
+            ready.append((start, launch.blocks, b"".join([head, launch.constants, *maps])))
+        if len(self._recent) * len(steps) >= _MOST_RECENT:
+            self._recent.clear()
+        self._recent[head] = ready
+        return ready
 
     def _load(self) -> list[Step]:
         """Compiles the kernels if need be."""

@@ -36,12 +36,12 @@ class WeightSearch(Search):
             steps = ceil_div(plane, _DEPTH) * ceil_div(sizes.k, plane)
         padded = replace(sizes, n=taps * blocks * block)
         for shape in tile_shapes(sizes.m, padded.n, _DEPTH, 32, max(block, 32)):
-            config, (m, n) = replace(shape, block=block), shape.tile
+            config, (m, n) = shape._replace(block=block), shape.tile
             yield Option(config, padded.tiles(m, n), steps)
             if m * n >= 128 * 128 and ceil_div(padded.n, n) % 2 == 0:
-                yield Option(replace(config, multicast="a"), padded.tiles(m, n) / 2, steps)
+                yield Option(config._replace(multicast="a"), padded.tiles(m, n) / 2, steps)
             if m * n >= 128 * 128 and ceil_div(sizes.m, m) % 2 == 0:
-                yield Option(replace(config, multicast="b"), padded.tiles(m, n) / 2, steps)
+                yield Option(config._replace(multicast="b"), padded.tiles(m, n) / 2, steps)
         for config, part in self._patch_shapes(halo) if halo else ():
             assert halo
             sets = (

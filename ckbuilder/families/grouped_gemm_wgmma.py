@@ -42,7 +42,7 @@ class GroupSearch(Search):
             # More sums or consumers leave too few registers for storing a group's last rows.
             if shape.blocks_m * shape.part_cols <= 256 and shape.consumers == 2:
                 can_share = shape.tile[0] * shape.tile[1] >= 128 * 128
-                for config in (shape, replace(shape, multicast="a"), replace(shape, multicast="b"))[
+                for config in (shape, shape._replace(multicast="a"), shape._replace(multicast="b"))[
                     : 3 if can_share else 1
                 ]:
                     yield Option(config, sizes.tiles(*config.cluster_tile), ceil_div(sizes.k, tile_k))

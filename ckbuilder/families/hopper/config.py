@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ckbuilder.families.hopper.maps import LARGEST_BOX
@@ -48,8 +47,7 @@ class Memory(NamedTuple):
     total: int
 
 
-@dataclass(frozen=True, slots=True)
-class Config:
+class Config(NamedTuple):
     blocks_m: int
     """wgmma's blocks of 64 rows that each consumer has."""
     part_cols: int

@@ -75,7 +75,8 @@ def _slowest(power: int, *times: float) -> float:
 
 def least_clocks(config: Config, load: Load) -> float:
     m, n = config.tile
-    return RATES.launch + load.rounds * load.steps * load.share * 2 * m * n * config.tile_k * RATES.flop
+    step = max(2 * m * n * config.tile_k * RATES.flop, RATES.step)
+    return RATES.launch + RATES.cluster * bool(config.multicast) + load.rounds * load.steps * load.share * step
 
 
 def clocks(config: Config, load: Load, traffic: Traffic, memory: Memory, sizes: Sizes, target: Target) -> float:

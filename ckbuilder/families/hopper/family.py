@@ -4,7 +4,6 @@ import heapq
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import asdict, replace
 from functools import partial
 
 from ckbuilder.elements import Element
@@ -24,7 +23,7 @@ from ckbuilder.index.work import Convolution, Groups, Work
 from ckbuilder.problem import Implementation
 from ckbuilder.targets import Target
 
-LISTED = 24
+LISTED = 16
 _MOST_SLICES = 1024
 
 
@@ -72,11 +71,11 @@ class Search(ABC):
                 # An open size is only a class, so its last round is half full on average.
                 rounds = tiles / blocks + 0.5 if sizes.is_open and tiles > blocks else math.ceil(tiles / blocks)
                 steps = ceil_div(option.steps // config.period, slices) * config.period
-                sliced = replace(config, slices=slices, two_stage=True) if slices > 1 or self._is_scattered else config
+                sliced = config._replace(slices=slices, two_stage=True) if slices > 1 or self._is_scattered else config
                 if self._shuffles and not sliced.two_stage:
                     if config.consumers == 3 or config.blocks_m * config.part_cols > 256:  # The inputs need registers.
                         continue
-                    sliced = replace(sliced, shuffles=True)
+                    sliced = sliced._replace(shuffles=True)
                 yield sliced, Load(tiles, steps, blocks, rounds, option.share)
 
     def cheapest(self, sizes: Sizes, how: Implementation) -> list[tuple[float, Config, Memory]]:
@@ -136,7 +135,11 @@ class HopperFamily(Family):
             )
             kernels = (*[PACK] * len(search.packings), name, *[SUM_SLICES] * config.two_stage)
             tile = dict(zip(("tile_m", "tile_n"), config.tile, strict=True))
-            settings = {**tile, **asdict(config), "halo": config.halo and ("line" if config.halo.is_line else "patch")}
+            settings = {
+                **tile,
+                **config._asdict(),
+                "halo": config.halo and ("line" if config.halo.is_line else "patch"),
+            }
             settings["split_k"] = settings.pop("slices")
             plan = partial(search.plan, self.name, config, memory, work.signature)
             yield Candidate(self.name, name, None, cost / CLOCKS_PER_US, settings, kernels, plan)

@@ -49,10 +49,10 @@ class SlidingSearch(Search):
             return
         # Channels-first results are written far faster in long runs than by a patch's rows of 8.
         if halo.is_line or (self._along_pixels and halo.across > 1):
-            yield replace(shape, halo=halo._replace(is_line=True, down=1)), ceil_div(width, pixels) * height * images
+            yield shape._replace(halo=halo._replace(is_line=True, down=1)), ceil_div(width, pixels) * height * images
         if not halo.is_line and max(halo.pitch(), halo.height(pixels)) <= LARGEST_BOX and pixels < 16 * height:
             tiles = ceil_div(height, pixels // PATCH_WIDTH) * ceil_div(width, PATCH_WIDTH)
-            yield replace(shape, halo=halo), tiles * images
+            yield shape._replace(halo=halo), tiles * images
 
     @cached_property
     def _along_pixels(self) -> bool:
@@ -86,15 +86,15 @@ class SlidingSearch(Search):
                 if phases > 1 and rows * columns * phases <= self.target.units:
                     yield Option(config, rows * columns * phases, longest * blocks)
                 # Phases differ in length, so where there is enough work each block takes all of a tile's.
-                config = replace(config, phases=phases) if phases > 1 else config
+                config = config._replace(phases=phases) if phases > 1 else config
                 share = self._useful_share if self._skips_planes(config) else 1
                 yield Option(config, rows * columns, steps, share)
                 if phases == 1 and steps * filters * tile_k <= _MOST_RESIDENT:
-                    yield Option(replace(config, resident=True), rows * columns, steps)
+                    yield Option(config._replace(resident=True), rows * columns, steps)
                 if pixels * filters >= 128 * 128 and rows * columns >= 64:
-                    yield Option(replace(config, multicast="b"), ceil_div(int(rows), 2) * columns, steps)
+                    yield Option(config._replace(multicast="b"), ceil_div(int(rows), 2) * columns, steps)
                     if ceil_div(sizes.n, filters) % 2 == 0 and config.halo is None:
-                        yield Option(replace(config, multicast="a"), rows * columns / 2, steps)
+                        yield Option(config._replace(multicast="a"), rows * columns / 2, steps)
 
     def traffic(self, config: Config) -> Traffic:
         (pixels, filters), (pixel_part, filter_part), width = config.tile, config.parts, line_bytes(self.tile_k)
