@@ -6,13 +6,13 @@ from typing import Any
 
 from ckbuilder.backends import current_device
 from ckbuilder.bench.floor import copy_rate, matmul_rate, work
-from ckbuilder.bench.peer import make_peer, peer_settings
+from ckbuilder.bench.peer import Peer, is_fused, make_peer, peer_settings
 from ckbuilder.errors import DeviceError
-from ckbuilder.problem import DataType, GroupedGemmDescriptor, Problem
+from ckbuilder.problem import DataType, Problem
 from ckbuilder.reference import TorchArrays, make_case
-from ckbuilder.reference.shapes import Form
 from ckbuilder.reference.timing import rotate, time_calls, time_run
 from ckbuilder.targets import Target, parse_target
+from ckbuilder.tuning.declared import usual_form
 
 # One unit in the last place of the 16-bit types; for fp32, room for a peer's Winograd or FFT algorithm.
 _AGREEMENT = {DataType.BF16: 2.0**-7, DataType.FP16: 2.0**-10, DataType.FP32: 2.0**-14}
@@ -21,13 +21,6 @@ _AGREEMENT = {DataType.BF16: 2.0**-7, DataType.FP16: 2.0**-10, DataType.FP32: 2.
 def resolve(target: str | None) -> Target:
     """The named target, or else the current device's."""
     return current_device().target if target is None else parse_target(target)
-
-
-def usual_form(problem: Problem) -> Form:
-    """A grouped GEMM that has a mixture of experts' shapes is called packed."""
-    if isinstance(problem, GroupedGemmDescriptor) and problem.layout[::2] == "RR":
-        return "packed" if len({size[1:] for size in problem.sizes or ()}) == 1 else "list"
-    return "list"
 
 
 def peer_arrays(target: Target) -> TorchArrays:
@@ -43,12 +36,15 @@ class Layer:
     """All times are in microseconds."""
 
     def __init__(self, problem: Problem, target: str | None = None) -> None:
-        resolved = resolve(target)
+        self.target = resolved = resolve(target)
         self.problem, self.arrays = problem, peer_arrays(resolved)
         self.case = make_case(problem, resolved.name, arrays=self.arrays, form=usual_form(problem))
         self.flop, self.bytes = work(problem)
+        self.bytes += self.case.arguments["residual"].nbytes if is_fused(problem) else 0
         self._tf32 = bool(getattr(getattr(problem, "implementation", None), "tf32", False))
         self._peer_result: list[Any] | None = None
+        self.judge = ""
+        """What decided the latest check."""
 
     @property
     def copy_rate(self) -> float:
@@ -65,12 +61,13 @@ class Layer:
     @property
     def is_plain(self) -> bool:
         """Whether the peer computes all of the problem."""
-        expressions = (getattr(self.problem, field, None) for field in ("epilogue", "a_op", "b_op"))
+        fields = ("a_op", "b_op") if is_fused(self.problem) else ("a_op", "b_op", "epilogue")
+        expressions = (getattr(self.problem, field, None) for field in fields)
         return not any(expressions) and self.problem.result_dtype is self.problem.dtype
 
     def time_peer(self) -> float | None:
         """None if there is no peer. Later checks compare with its result."""
-        peer = make_peer(self.case)
+        peer = self._peer
         if peer is None:
             return None
         with peer_settings(self.arrays.xp, self._tf32):
@@ -78,6 +75,16 @@ class Layer:
             if self.is_plain:
                 self._peer_result = peer.logical(peer.call(*peer.inputs))
         return time
+
+    def time_fused_peer(self) -> float | None:
+        if self._peer is None or (fused := self._peer.fused) is None:
+            return None
+        with peer_settings(self.arrays.xp, self._tf32):
+            return time_calls(self.arrays, lambda inputs: fused(*inputs), rotate(self.arrays, self._peer.inputs))
+
+    @cached_property
+    def _peer(self) -> Peer | None:
+        return make_peer(self.case)
 
     @cached_property
     def _inputs(self) -> list[Any]:
@@ -90,7 +97,8 @@ class Layer:
         """What is wrong with an instance's result, or nothing. Unless it agrees with the peer's, float64 decides."""
         out = self.case.blank()
         self.case.run(instance, out=out)
-        return "" if self._agrees(out) else self.case.compare(out).complaint
+        self.judge = "peer" if self._agrees(out) else "float64"
+        return "" if self.judge == "peer" else self.case.compare(out).complaint
 
     def _agrees(self, out: Any) -> bool:
         if self._peer_result is None:

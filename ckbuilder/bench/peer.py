@@ -10,10 +10,13 @@ from itertools import pairwise
 from math import prod
 from typing import Any
 
-from ckbuilder.problem import DataType, GroupedGemmDescriptor
+from ckbuilder.problem import DataType, GroupedGemmDescriptor, Problem
 from ckbuilder.reference import Case
 from ckbuilder.reference.arrays import Array
 from ckbuilder.reference.shapes import Axis, Window
+
+FUSED = "relu(acc + bias + residual)"
+"""The one epilogue that the peer computes too."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,12 @@ class Peer:
     call: Callable[..., Any]
     logical: Callable[[Any], list[Array]]
     """Its result with the axes of the reference's logical views."""
+    fused: Callable[..., Any] | None = None
+    """The same as one call of cuDNN."""
+
+
+def is_fused(problem: Problem) -> bool:
+    return (getattr(problem, "direction", None), getattr(problem, "epilogue", None)) == ("forward", FUSED)
 
 
 @contextmanager
@@ -37,13 +46,15 @@ def peer_settings(torch: Any, tf32: bool) -> Iterator[None]:
 
 
 def make_peer(case: Case) -> Peer | None:
-    """The plain operation, without expressions or `out_dtype`. None where PyTorch has no such operation."""
+    """The operation without `out_dtype` or any expression but `FUSED`. None where PyTorch has no such operation."""
     problem = case.problem
     if problem.dtype in (DataType.INT8, DataType.FP8):
         return None
     if isinstance(problem, GroupedGemmDescriptor):
         return _grouped_gemm(case)
     sliding = _Sliding(case, Window(problem), problem.layout.channels_first or problem.op != "conv")
+    if is_fused(problem):
+        return sliding.fused(case)
     if problem.op == "conv":
         return sliding.convolution()
     return sliding.rearrangement() if problem.layout.rank < 3 else None
@@ -146,6 +157,20 @@ class _Sliding:
         w, wanted = self._weight(None), [False, True, False]
         inputs = self._image(first), self._output(second)
         return Peer(inputs, lambda x, dy: aten.convolution_backward(dy, x, w, *settings, wanted)[1], self._logical)
+
+    def fused(self, case: Case) -> Peer:
+        torch, (image, weight), groups = self.torch, self.views, self.window.groups
+        residual = self._output(self.window.output.view(case.arrays, case.arguments["residual"]))
+        inputs = self._image(image), self._weight(weight), case.arguments["bias"].to(image.dtype), residual
+        steps = self.stride, self.padding, self.dilation
+
+        def separate(x: Array, w: Array, bias: Array, residual: Array) -> Array:
+            return torch.convolution(x, w, bias, *steps, False, [0] * len(self.axes), groups).add_(residual).relu_()
+
+        def together(x: Array, w: Array, bias: Array, residual: Array) -> Array:
+            return torch.cudnn_convolution_add_relu(x, w, residual, 1, bias, *steps, groups)
+
+        return Peer(inputs, separate, self._logical, together if image.is_cuda and not torch.version.hip else None)
 
     def rearrangement(self) -> Peer:
         functional, window = self.torch.nn.functional, self.window

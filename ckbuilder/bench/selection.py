@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ckbuilder.bench.peer import FUSED
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem import Direction, Entry, Layout
 from ckbuilder.problem.entries import explain
@@ -33,8 +34,13 @@ def vary(
     gemm: str | None = None,
     batch: int | None = None,
     channels_first: bool = False,
+    fused: bool = False,
 ) -> list[Entry]:
-    """The entries with these fields replaced, where they have them. Direction `all` makes three of a convolution."""
+    """The entries with these fields replaced, where they have them. Direction `all` makes three of a convolution.
+
+    `fused` means forward, with a bias, a residual and a ReLU.
+    """
+    direction = "forward" if fused else direction
     directions = list(Direction) if direction and direction.lower() == "all" else [direction]
     varied = []
     for position, each_direction in enumerate(directions):
@@ -46,6 +52,8 @@ def vary(
             changes = {
                 field: value for field, value in changes.items() if value is not None and hasattr(problem, field)
             }
+            if fused and problem.op == "conv":
+                changes["epilogue"] = FUSED
             if channels_first and isinstance(problem.layout, Layout):
                 changes["layout"] = ("NGC" if problem.layout.has_groups else "NC") + "DHW"[-problem.layout.rank :]
                 changes |= {"weight_layout": None} if problem.op == "conv" else {}

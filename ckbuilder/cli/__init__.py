@@ -11,6 +11,7 @@ from ckbuilder.cli.cache import cache
 from ckbuilder.cli.doctor import doctor
 from ckbuilder.cli.list import list_kernels
 from ckbuilder.cli.output import complain
+from ckbuilder.cli.report import report
 from ckbuilder.cli.run import run
 from ckbuilder.cli.schema import schema
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("list")(list_kernels)
-for _command in (run, bench, doctor, cache, schema):
+for _command in (run, bench, report, doctor, cache, schema):
     app.command()(_command)
 
 

@@ -1,23 +1,46 @@
 """`ckbuilder bench`."""
 
 import platform
-from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from ckbuilder.bench import Row, benchmark, summarise
+from ckbuilder.bench import Row, benchmark, select, vary
 from ckbuilder.bench.layer import peer_arrays, resolve
-from ckbuilder.bench.plot import check_plot, plot
+from ckbuilder.bench.plot import check_plot
+from ckbuilder.bench.record import Record
+from ckbuilder.bench.suite import SWEEP, processes
+from ckbuilder.bench.sweep import sweep
 from ckbuilder.cli import options
-from ckbuilder.cli.output import complain, figure, say, show_json, show_table, with_progress
-from ckbuilder.problem.spelling import printable
+from ckbuilder.cli.output import with_progress
+from ckbuilder.cli.report import present
+from ckbuilder.errors import ArgumentError
+from ckbuilder.problem import Entry
+from ckbuilder.problem.files import bundled_names
+from ckbuilder.problem.spelling import quote, suggest
+from ckbuilder.targets import Target
+
+_SUFFIXES: dict[str, dict[str, Any]] = {
+    "channels-first": {"channels_first": True},
+    "fused": {"fused": True},
+    **{name: {"dtype": name} for name in ("fp32", "fp16", "bf16", "fp8", "int8")},
+    **{name: {"direction": name} for name in ("forward", "backward_data", "backward_weight", "all")},
+}
 
 
 def bench(
-    source: options.Source,
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="PROBLEMS...",
+            help="Files, MIOpenDriver lines or bundled names. A bundled name may carry options of its own, "
+            "as in resnet50+fp16+channels-first.",
+        ),
+    ] = None,
     target: options.TargetName = None,
     as_json: options.AsJson = False,
     patterns: options.Filter = None,
@@ -26,68 +49,66 @@ def bench(
     gemm: options.Gemm = None,
     batch: options.Batch = None,
     channels_first: options.ChannelsFirst = False,
-    picture: Annotated[
-        Path | None, typer.Option("--plot", help="Draw speed-ups and a roofline into this .png, .svg or .pdf file.")
+    fused: Annotated[bool, typer.Option("--fused", help="Run forward with relu(acc + bias + residual).")] = False,
+    count: Annotated[int, typer.Option("--sweep", min=0, max=10_000, help="Add this many random problems.")] = 0,
+    seed: Annotated[int, typer.Option(help="The sweep's seed.")] = 0,
+    path: Annotated[
+        Path | None, typer.Option("--record", help="Add each row to this JSON-lines file, and skip those that it has.")
     ] = None,
+    picture: options.Plot = None,
 ) -> None:
     """Time each problem beside PyTorch and the hardware's floor."""
-    entries = options.read_entries(
-        source, patterns, direction=direction, dtype=dtype, gemm=gemm, batch=batch, channels_first=channels_first
-    )
+    changes = {"direction": direction, "dtype": dtype, "gemm": gemm, "batch": batch}
+    changes |= {"channels_first": channels_first, "fused": fused}
+    layers = [layer for source in sources or () for layer in _read_set(source, changes)]
+    layers += [(f"{SWEEP}{seed}", entry) for entry in sweep(count, seed)]
+    if not layers:
+        raise ArgumentError("expected PROBLEMS or --sweep N; got neither")
+    names = {entry.name for entry in select([entry for _, entry in layers], patterns or [])}
+    entries = {Row.of(entry, name).key: entry for name, entry in layers if entry.name in names}
     if picture:
         check_plot(picture)
-    resolved = resolve(target)
-    torch = peer_arrays(resolved).xp
-    device = f"{platform.machine()} CPU" if resolved.on_host else torch.cuda.get_device_name()
-    title = f"{resolved.name} ({device}), beside PyTorch {torch.__version__}"
-    rows = list(with_progress(benchmark(entries, target), len(entries), "timing"))
-    if as_json:
-        show_json(
-            target=resolved.name,
-            device=device,
-            peer=f"PyTorch {torch.__version__}",
-            problems=[asdict(row) | {"speedup": row.speedup, "floor_share": row.floor_share} for row in rows],
-            summaries=[asdict(summary) for summary in summarise(rows)],
-        )
-    else:
-        say(title)
-        _show(rows)
-    if picture:
-        plot(rows, title, picture)
-    raise typer.Exit(int(any(row.failure for row in rows)))
+    record = Record(path) if path else None
+    rows = dict(record.rows) if record else {}
+    # Earlier failures go last, in case they take the GPU with them again.
+    left = [key for key in entries if key not in rows] + [key for key in entries if key in rows and rows[key].failure]
+    with processes() as pool:
+        measured = benchmark([entries[key] for key in left], target, pool)
+        machine = _machine(resolve(target))
+        if record:
+            record.start(machine)
+        for key, row in zip(left, with_progress(measured, len(left), "timing"), strict=True):
+            rows[key] = replace(row, set=key[0])
+            if record:
+                record.add(rows[key])
+    present(machine, [rows[key] for key in entries], as_json, picture, layers=True)
 
 
-def _show(rows: Sequence[Row]) -> None:
-    rates = [f"copy {rate / 1e6:.3g} TB/s" for rate in {row.copy_rate for row in rows} if rate]
-    rates += [f"matmul {rate / 1e6:.3g} TFLOP/s" for rate in {row.matmul_rate for row in rows} if rate]
-    say(", ".join(rates))
-    for summary in summarise(rows):
-        say(f"\n{summary.job}", "bold")
-        show_table(
-            ("problem", ">count", ">ours (us)", ">peer (us)", ">speed-up", ">floor (us)", ">of floor", "kernels"),
-            (
-                (
-                    row.name,
-                    str(row.count),
-                    "FAILED" if row.failure else figure(row.ours),
-                    figure(row.peer),
-                    figure(row.speedup, ".2f"),
-                    figure(row.floor),
-                    figure(row.floor_share, ".0%"),
-                    ", ".join(row.kernels),
-                )
-                for row in rows
-                if row.job == summary.job
-            ),
-        )
-        total = f"total {summary.ours_total / 1e3:.3f} ms"
-        if summary.peer_total:
-            total = (
-                f"speed-up {summary.speedup:.3f} (geometric mean); {total}, peer {summary.peer_total / 1e3:.3f} ms; "
-                f"worst {printable(summary.worst or '')} at {summary.worst_speedup:.2f}"
-            )
-        failures = f"; {summary.failures} FAILED and left out" if summary.failures else ""
-        say(f"{summary.job}: {total}; {figure(summary.floor_share, '.0%')} of the floor{failures}", "bold")
-    for row in rows:
-        for message in filter(None, (row.failure, row.note)):
-            complain(f"{printable(row.name)} ({row.job}): {message}")
+def _read_set(source: str, changes: dict[str, Any]) -> list[tuple[str, Entry]]:
+    """Each entry, with a name for the set that tells its variants apart."""
+    name, *suffixes = source.split("+")
+    if name not in bundled_names():
+        name, suffixes = source, []
+    for suffix in suffixes:
+        if suffix not in _SUFFIXES:
+            raise ArgumentError(f"{name}: unknown option {quote(suffix)}; {suggest(suffix, _SUFFIXES)}")
+        changes = changes | _SUFFIXES[suffix]
+    words = [changes["dtype"], changes["gemm"], changes["batch"] and f"batch{changes['batch']}"]
+    words += [changes["channels_first"] and "channels-first", changes["fused"] and "fused"]
+    label = "+".join([Path(name).stem, *filter(None, words)])
+    return [(label, entry) for entry in vary(options.read_entries(name, None), **changes)]
+
+
+def _machine(target: Target) -> dict[str, str]:
+    torch = peer_arrays(target).xp
+    found = {
+        "target": target.name,
+        "device": f"{platform.machine()} CPU" if target.on_host else torch.cuda.get_device_name(),
+        "peer": f"PyTorch {torch.__version__}",
+    }
+    if not target.on_host:
+        found["MIOpen" if torch.version.hip else "cuDNN"] = str(torch.backends.cudnn.version())
+    for package in ("ckbuilder", "hip-python", "nvidia-cuda-nvrtc"):
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found

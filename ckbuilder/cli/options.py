@@ -1,6 +1,7 @@
 """The arguments that commands share."""
 
 import warnings
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -30,6 +31,9 @@ Dtype = Annotated[str | None, typer.Option(help="Use fp32, fp16, bf16, fp8 or in
 Gemm = Annotated[str | None, typer.Option(help="Use auto, xdl, wmma or dl.")]
 Batch = Annotated[int | None, typer.Option(help="Use this batch size.")]
 ChannelsFirst = Annotated[bool, typer.Option("--channels-first", help="Use NCHW and its kin.")]
+Plot = Annotated[
+    Path | None, typer.Option("--plot", help="Draw speed-ups and a roofline into this .png, .svg or .pdf file.")
+]
 
 
 def read_entries(source: str, patterns: list[str] | None, **changes: Any) -> list[Entry]:

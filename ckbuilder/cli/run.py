@@ -7,13 +7,14 @@ from typing import Any
 import typer
 
 from ckbuilder.bench import time_run
-from ckbuilder.bench.layer import resolve, usual_form
+from ckbuilder.bench.layer import resolve
 from ckbuilder.bench.suite import build_all, describe, job_of
 from ckbuilder.cli import options
 from ckbuilder.cli.output import complain, figure, say, show_json, show_table, with_progress
 from ckbuilder.problem import Entry
 from ckbuilder.problem.spelling import printable
 from ckbuilder.reference import arrays_for, make_case
+from ckbuilder.tuning.declared import usual_form
 
 
 def run(

@@ -8,7 +8,8 @@ import torch
 from ckbuilder import ConvolutionBuilder
 from ckbuilder.bench import Layer, Row, rotate, select, summarise, time_calls, time_run, vary
 from ckbuilder.bench.floor import work
-from ckbuilder.bench.peer import make_peer
+from ckbuilder.bench.peer import FUSED, make_peer
+from ckbuilder.bench.sweep import sweep
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem import load_problems, parse_problem
 from ckbuilder.reference import CupyArrays, NumpyArrays, TorchArrays, make_case
@@ -28,6 +29,7 @@ PROBLEMS = [
         for layout in ("NWC", "NCHW", "GNHWC")
         for op in ("im2col", "col2im")
     ),
+    *({**CONV, "layout": layout, "padding": padding, "epilogue": FUSED} for layout, padding in PADDINGS.items()),
     {**GEMM, "sizes": [[3, 4, 5], [0, 4, 5], [2, 4, 5]]},
     {**GEMM, "layout": "CRC", "sizes": [[3, 4, 5], [2, 6, 1]]},
 ]
@@ -107,6 +109,14 @@ def test_selecting_and_varying():
     assert vary(load_problems("moe"), direction="all", batch=2) == load_problems("moe")
     with pytest.raises(ArgumentError, match="dtype: expected one of"):
         vary(entries, dtype="fp64")
+
+
+def test_the_sweep_is_seeded_varied_and_modest():
+    entries = sweep(150, 1)
+    assert entries[:20] == sweep(20, 1) != sweep(20, 2)
+    problems = [entry.problem for entry in entries]
+    assert [len({getattr(each, field) for each in problems}) for field in ("layout", "dtype", "direction")] == [6, 3, 3]
+    assert all(flop < 2e11 and size < 1e9 for flop, size in map(work, problems))
 
 
 @pytest.mark.gpu

@@ -1,6 +1,8 @@
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -75,8 +77,30 @@ def test_bench(command):
 def test_bench_plots(command, tmp_path, needs):
     needs("matplotlib")
     status, out, _ = command("bench", "--plot", str(tmp_path / "plot.png"), problems=[SMALL])
-    assert status == 0 and "geometric mean" in out
+    assert status == 0 and "geometric means" in out
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_record_resumes_and_is_reported(command, tmp_path):
+    record = tmp_path / "record.jsonl"
+    words = ("bench", "--fused", "--record", str(record), "--json")
+    assert command(*words, problems=[SMALL])[0] == 0
+    first = record.read_text()
+    record.write_text(first + '{"name":"torn')
+    status, out, _ = command(*words, problems=[SMALL, {**SMALL, "name": "second"}])
+    assert status == 0 and record.read_text().startswith(first) and record.read_text().count("\n") == 3
+    measured, reported = json.loads(out), json.loads(command("report", str(record), "--json")[1])
+    assert [(row["set"], row["note"]) for row in reported["problems"]] == [("problems+fused", "")] * 2
+    assert reported["summaries"][0]["speedup"] == pytest.approx(measured["summaries"][0]["speedup"], rel=1e-3)
+
+
+def test_a_record_of_version_1_is_reported(command, tmp_path):
+    record = Path(__file__).with_name("record-1.jsonl")
+    status, out, _ = command("report", str(record), "--layers")
+    assert status == 0 and "sweep, seed 0" in out
+    shutil.copy(__file__, tmp_path / "other")
+    assert "line 1: expected" in command("bench", "moe", "--record", str(tmp_path / "other"))[2]
+    assert (tmp_path / "other").read_text() == Path(__file__).read_text()
 
 
 @pytest.mark.parametrize(
@@ -85,6 +109,8 @@ def test_bench_plots(command, tmp_path, needs):
         (["run", "resnet5"], "did you mean 'resnet50'"),
         (["list", "moe", "--target", "gfx1"], "target: expected one of"),
         (["bench", "moe", "--filter", "nothing"], "no name holds"),
+        (["bench", "moe+fp61"], "unknown option"),
+        (["bench"], "got neither"),
         (["bench", "moe", "--plot", "picture.bmp"], "plot: expected"),
     ],
 )
