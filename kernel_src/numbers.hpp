@@ -29,7 +29,7 @@ template <class T> DEVICE float decode(u32 bits) {
                                         : float(code) * power_of_two(1 - T::bias - T::mantissa);
   if (same<T, fp16> && code == T::largest) magnitude = bit_cast<float>(0x7f800000u);
   if (code > T::largest || bits == T::nan) magnitude = bit_cast<float>(0x7fc00000u);
-  return bits & T::sign ? -magnitude : magnitude;
+  return bit_cast<float>(bit_cast<u32>(magnitude) | (bits & T::sign) << (32 - 8 * sizeof(T)));
 }
 
 // Drops the low bits of a float's representation, rounding to nearest even.
