@@ -138,6 +138,7 @@ DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE float exp(float x) { return __builtin_expf(x); }
 DEVICE float log(float x) { return __builtin_logf(x); }
 DEVICE float sqrt(float x) { return __builtin_sqrtf(x); }
+DEVICE float rsqrt(float x) { return 1.0f / sqrt(x); }
 DEVICE float rint(float x) { return __builtin_rintf(x); }
 DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 }  // namespace native

@@ -1,5 +1,5 @@
 // The functions of the epilogue language. Those written as templates serve int32 too, which wraps.
-// Only exp, log and sqrt come from the compiler: hiprtc without its header has no others.
+// Only exp, log and roots come from the compiler: hiprtc without its header has no others.
 #pragma once
 
 #include "numbers.hpp"
@@ -23,7 +23,7 @@ DEVICE float div(float a, float b) { return a / b; }
 DEVICE float exp(float x) { return native::exp(x); }
 DEVICE float log(float x) { return native::log(x); }
 DEVICE float sqrt(float x) { return native::sqrt(x); }
-DEVICE float rsqrt(float x) { return 1.0f / sqrt(x); }
+DEVICE float rsqrt(float x) { return native::rsqrt(x); }
 DEVICE float round(float x) { return native::rint(x); }
 DEVICE float leaky_relu(float x, float slope) { return x < 0 ? x * slope : x; }
 DEVICE float sigmoid(float x) { return native::reciprocal(1.0f + exp(-x)); }

@@ -81,8 +81,12 @@ template <class Config> struct HopperEpilogue {
     Spot<E> spots[box_cols / 2 / E::vector];
     typename E::Inputs inputs[box_cols / 2 / E::vector] = {};
     UNROLL for (int i = 0; i < box_cols / 2; i += E::vector) {
-      const auto& spot = spots[i / E::vector] = {p, t, row + sum_row(own, i), col + sum_col(own, i)};
-      if (spot.valid && !t.blank) inputs[i / E::vector] = E::read(p, t, spot.place);
+      const index_t r = row + sum_row(own, i), c = col + sum_col(own, i);
+      const auto& spot = spots[i / E::vector] = {p, t, r, c};
+      // Reads that need no test let the compiler load a channel's bias once for all its pixels.
+      if constexpr (Config::reads_freely)
+        inputs[i / E::vector] = E::read(p, t, Spot<E>(p, t, smaller(r, E::rows(p, t) - 1), smaller(c, E::cols(p, t) - E::vector)).place);
+      else if (spot.valid && !t.blank) inputs[i / E::vector] = E::read(p, t, spot.place);
     }
     if constexpr (slots == 0) {
       UNROLL for (int i = 0; i < box_cols / 2 / E::vector; ++i)
@@ -114,7 +118,7 @@ template <class Config> struct HopperEpilogue {
     }
   }
 
-  // A box's inputs are requested `ahead` boxes early, which hides the time that they take from L2.
+  // A box's large inputs are requested `ahead` boxes early, which hides the time that they take from L2.
   DEVICE void store_shuffled(const Parameters& p, const Tile& t, index_t row, index_t col, const Sums& sums) {
     constexpr int ahead = items > 2 ? 1 : 2;
     Spot<Drain> spots[boxes][items];
@@ -142,7 +146,8 @@ template <class Config> struct HopperEpilogue {
         Pack<float, Drain::vector> values;
         UNROLL for (int e = 0; e < Drain::vector; e += 4)
           values.put(e, Pack<float, 4>{load_shared<16>(base + swizzle<line_bytes>(item_line(own, i), 4 * (item_element(own) + e)))});
-        if (spots[box][i].valid) store_result<Drain>(p, t, spots[box][i].place, inputs[box][i], values);
+        const auto& [place, valid] = spots[box][i];
+        if (valid) store_result<Drain>(p, t, place, Config::large_and_small(inputs[box][i], Drain::read(p, t, place)), values);
       }
     }
   }

@@ -93,6 +93,7 @@ DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 DEVICE float exp(float x) { return __expf(x); }
 DEVICE float log(float x) { return logf(x); }
 DEVICE float sqrt(float x) { return sqrtf(x); }
+DEVICE float rsqrt(float x) { return rsqrtf(x); }
 DEVICE float rint(float x) { return rintf(x); }
 DEVICE float reciprocal(float x) { return __fdividef(1.0f, x); }
 }  // namespace native

@@ -11,7 +11,7 @@ from ckbuilder.families.base import Candidate, Decline, Family, Plan, printed
 from ckbuilder.families.hopper.config import Config, Memory, Option
 from ckbuilder.families.hopper.cost import Load, Traffic, clocks, least_clocks
 from ckbuilder.families.hopper.packing import PACK, Packing
-from ckbuilder.families.hopper.plan import plan_hopper
+from ckbuilder.families.hopper.plan import large_inputs, plan_hopper
 from ckbuilder.families.hopper.schemes import Scheme
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US, Sizes
 from ckbuilder.families.parts.gather import SUM_SLICES
@@ -38,11 +38,8 @@ class Search(ABC):
         self._is_16_bit = result.tensor.element.bytes == 2
         # Lone 16-bit stores to far-apart places are so slow that the second stage had better place the results.
         self._is_scattered = self.sums_pixels and result.tensor.strides["c"] != 1
-        is_large = (
-            0 not in (result.row_walks[-1].steps[i], result.col_walks[-1].steps[i])
-            for i in range(1, len(result.operand.tensors))
-        )
-        self._shuffles = self._is_16_bit and result.width >= 4 and not self.sums_pixels and any(is_large)
+        self._has_inputs = len(result.operand.tensors) > 2 or any(large_inputs(result))
+        self._shuffles = self._is_16_bit and result.width >= 4 and not self.sums_pixels and any(large_inputs(result))
 
     @abstractmethod
     def options(self, sizes: Sizes) -> Iterator[Option]: ...
@@ -72,10 +69,10 @@ class Search(ABC):
                 rounds = tiles / blocks + 0.5 if sizes.is_open and tiles > blocks else math.ceil(tiles / blocks)
                 steps = ceil_div(option.steps // config.period, slices) * config.period
                 sliced = config._replace(slices=slices, two_stage=True) if slices > 1 or self._is_scattered else config
-                if self._shuffles and not sliced.two_stage:
-                    if config.consumers == 3 or config.blocks_m * config.part_cols > 256:  # The inputs need registers.
+                if self._has_inputs and not sliced.two_stage:
+                    if config.consumers == 3 or config.blocks_m * config.part_cols > 256:  # They need registers.
                         continue
-                    sliced = sliced._replace(shuffles=True)
+                    sliced = sliced._replace(shuffles=self._shuffles)
                 yield sliced, Load(tiles, steps, blocks, rounds, option.share)
 
     def cheapest(self, sizes: Sizes, how: Implementation) -> list[tuple[float, Config, Memory]]:

@@ -181,6 +181,19 @@ def _write_store(program: Program, e: View, boxed: Boxed | None, config: Config)
     return f"{head} {{\n  {store}\n}}", boxed.map.descriptor(elements * ELEMENT_BYTES, _lines(boxed, lines))
 
 
+def large_inputs(drain: View) -> list[bool]:
+    """For each array that the formula reads, whether it varies along both sides, as a residual does and a bias not."""
+    row, col = drain.row_walks[-1].steps, drain.col_walks[-1].steps
+    return [row[i] != 0 and col[i] != 0 for i in range(1, len(drain.operand.tensors))]
+
+
+def _write_merge(drain: View) -> str:
+    """The compiler drops the loads that this leaves unused."""
+    fields = (f"{'early' if is_large else 'late'}.v{i}" for i, is_large in enumerate(large_inputs(drain), 1))
+    head = "static DEVICE Drain::Inputs large_and_small(const Drain::Inputs& early, const Drain::Inputs& late)"
+    return f"{head} {{ return {{{', '.join(fields)}}}; }}"
+
+
 def _write_prefetch(program: Program, drain: View, is_staged: bool) -> tuple[str, int]:
     """The function that prefetches at a place, and the columns between two such places; 0 if none is needed."""
     inner, pointers = drain.col_walks[-1], []
@@ -273,6 +286,7 @@ def plan_hopper(
         "staged_boxes": memory.staged_boxes,
         "stores_along_m": along_m,
         "stores_by_tma": stored is not None,
+        "reads_freely": all(each.strides.get(axis, 0) == 0 for each in e.operand.tensors[1:] for axis in e.guards),
         "prefetch_step": prefetch_step,
         "turn_signals": signals,
         "producer_registers": producer_registers,
@@ -285,6 +299,7 @@ def plan_hopper(
             for name, value in (("steps", steps), ("first_step", first_step), ("end_step", end_step))
         ),
         prefetch,
+        _write_merge(drain),
         wgmma(whole.a.tensor.element, config.part_cols, *majors),
         store_box,
     ]
