@@ -28,7 +28,7 @@ JOBS = {
     "column to image": WINDOW | {"op": "column_to_image", "channels": 64},
     "image to column": WINDOW | {"op": "image_to_column", "channels": 64},
 }
-SHAPES = ({}, {"groups": 64, "filter_size": 7}, {"groups": 16}, {"in_channels": 3})
+SHAPES = ({}, {"groups": 64, "filter_size": 7}, {"groups": 16}, {"in_channels": 3}, {"in_channels": 3, "stride": 3})
 """Of convolutions. Each family takes at least one."""
 REQUESTS = {
     "`tile`": {"tile": [64, 64, 32]},

@@ -1,0 +1,139 @@
+"""The families that stage a patch: small groups, stems and heads. CKBUILDER_TEST_DRAWS sets the random draws."""
+
+import os
+from random import Random
+
+import numpy as np
+import pytest
+
+from ckbuilder import ConvolutionBuilder, Direction, Instance, UnsupportedProblem, parse_problem
+from ckbuilder.backends import current_device
+from ckbuilder.targets import parse_target
+from kernels.space import HOST_TARGETS
+from kernels.trial import Arrangement, Trial, _usable
+
+GROUPS, STEM, PATCHES = "GroupedConvDirect_SmallGroups", "ConvDirect_FewChannels", "ConvBwdDataPatches_Xdl_CShuffle"
+WITH_MATRIX_CORES = [name for name in HOST_TARGETS if parse_target(name).matrix]
+
+
+def layer(groups, c, k, size, taps, stride=1, **more):
+    fields = {"layout": ("NWC", "NHWC", "NDHWC")[len(size) - 1], "dtype": "bf16", "batch": 2, "groups": groups}
+    fields |= {"in_channels": groups * c, "out_channels": groups * k, "input_size": size, "filter_size": taps}
+    return fields | {"stride": stride, "padding": "same"} | more
+
+
+def only(fields, family=None):
+    return fields | {"implementation": {"family": family or (GROUPS if fields["groups"] > 1 else STEM)}}
+
+
+def check_one(trial, monkeypatch):
+    """Any of the family's listed candidates."""
+    monkeypatch.setenv("CKBUILDER_HOST_ORDER", trial.order)
+    target, arrangement = parse_target(trial.target), Arrangement(trial)
+    problem = parse_problem({name: value for name, value in trial.problem.items() if name not in trial.open})
+    candidate = Random(trial.seed).choice(_usable(problem, target, arrangement))
+    print(candidate.name, trial)
+    arrangement.check(Instance(problem, target, candidate))
+
+
+def random_layer(random):
+    pick, rank = random.choice, random.choice([1, 2, 2, 2, 3])
+    few, many = pick([1, 2, 3, 3, 3, 4, 5, 8]), pick([7, 16, 20, 32, 48, 64, 96, 136])
+    width = pick([2, 3, 4, 4, 8, 8, 16, 24, 32])
+    grouped = (pick([2, 3, 7, 8, 19]), width, pick([width, width, 2, 8, 12]))
+    groups, c, k = pick([grouped, grouped, (1, few, many), (1, many // 2, few)])
+    taps = [pick([1, 2, 3, 3, 3, *[4, 5, 7, 10][: 6 - 2 * rank]]) for _ in range(rank)]
+    stride = [pick([1, 1, 2, 2, *[3, 4][: 3 - rank]]) for _ in range(rank)]
+    direction = pick(list(Direction))
+    dilation = [pick([1, 1, 1, 2, 3]) if s == 1 or direction != Direction.BACKWARD_DATA else 1 for s in stride]
+    size = [(t - 1) * d + random.randint(1, (700, 30, 9)[rank - 1]) for t, d in zip(taps, dilation, strict=True)]
+    padding = pick(["same", 0, [[random.randint(0, 4), random.randint(0, 4)] for _ in range(rank)]])
+    fields = layer(groups, c, k, size, taps, stride, dilation=dilation, padding=padding, direction=direction.value)
+    fields |= {"batch": pick([1, 2, 5]), "dtype": pick(["bf16", "fp16"])}
+    fields |= pick([{}, {}, {"layout": "NC" + fields["layout"][1:-1]}])
+    formulas = [{"epilogue": "relu(acc + bias) + d"}, {"out_dtype": "fp32"}, {"a_op": "a + 1", "b_op": "b * 2"}]
+    return fields | pick([{}, {}, *formulas])
+
+
+DRAWS = os.environ.get("CKBUILDER_TEST_DRAWS")
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "number"),
+    [
+        *((False, number) for number in range(int(DRAWS or 12))),
+        *(pytest.param(True, number, marks=pytest.mark.gpu) for number in range(int(DRAWS or 200))),
+    ],
+)
+def test_random_layers_match_float64(on_gpu, number, monkeypatch):
+    random = Random(number)
+    target = current_device().target.name if on_gpu else random.choice(["host", random.choice(WITH_MATRIX_CORES)])
+    while True:
+        fields = random_layer(random)
+        names = {"bias": [-1, "vector", "fp32"], "d": [-1, "array", fields["dtype"]]} if "epilogue" in fields else {}
+        trial = Trial(only(fields), target, "torch:cuda" if on_gpu else "numpy", names=names, seed=number)
+        trial.order = random.choice(["", "reverse", "shuffle"])
+        trial.open = random.choice([[], [], ["batch", "input_size"]])
+        try:
+            return check_one(trial, monkeypatch)
+        except UnsupportedProblem:  # Its filters do not fit on chip.
+            continue
+
+
+@pytest.mark.parametrize(
+    "more", [{"padding": 0}, {"padding": [[1, 3], [5, 0]], "layout": "NCHW", "epilogue": "acc * 2"}]
+)
+def test_patch_embedding_backward_data(more, monkeypatch):
+    fields = layer(1, 3, 40, [29, 44], 14, 14, direction="backward_data", **more)
+    check_one(Trial(only(fields, PATCHES)), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("fields", "direction", "target"),
+    [
+        (layer(8, 4, 4, [7, 9], 3), "forward", "host"),
+        (layer(8, 4, 4, [7, 9], 3, 2), "backward_data", "host:gfx942"),
+        (layer(1, 3, 16, [13, 11], 7, 2), "forward", "host:gfx1201"),
+        (layer(1, 3, 16, [13, 11], 3, 2), "backward_data", "host"),
+        (layer(4, 4, 4, [37, 41], 3, 2, padding=0), "backward_weight", "host"),
+    ],
+)
+def test_infinity_reaches_only_its_own_results(fields, direction, target):
+    """With weights of one, those that the implicit GEMM makes infinite; and it makes no NaN."""
+    fields = fields | {"direction": direction, "dtype": "fp16"}
+    first, second = (np.ones_like(each) for each in Arrangement(Trial(fields, target)).operands)
+    first[0, -1, -1, 1] = first[1, 2, 3, 0] = np.inf
+    expected = ConvolutionBuilder(parse_problem(fields | {"gemm": "dl"}), target).build().run(first, second)
+    got = ConvolutionBuilder(parse_problem(only(fields)), target).build().run(first, second)
+    assert 0 < np.isinf(expected).mean() < 0.5 and not np.isnan(expected).any()
+    np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx90a", "gfx942", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("direction", list(Direction))
+def test_they_are_selected(target, direction):
+    def selected(fields):
+        problem = parse_problem(fields | {"batch": 64, "direction": direction})
+        return ConvolutionBuilder(problem, target).candidates()[0].family
+
+    assert selected(layer(32, 4, 4, [56, 56], 3)) == GROUPS
+    if direction is not Direction.BACKWARD_WEIGHT or target.startswith("sm"):  # AMD has no transposing load.
+        assert selected(layer(13, 8, 8, [56, 56], 3, 2)) == GROUPS
+        assert selected(layer(1, 3, 32, [224, 224], 3, 2)) == STEM
+    if direction is Direction.BACKWARD_DATA:
+        assert selected(layer(1, 3, 768, [224, 224], 16, 16)) == PATCHES
+
+
+@pytest.mark.parametrize(
+    ("more", "reason"),
+    [
+        ({"gemm": "dl"}, "no matrix cores"),
+        ({"dtype": "fp32"}, "fp16 and bf16"),
+        ({"layout": "GNHWC"}, "follow those of the group before"),
+        ({"implementation": {"family": GROUPS, "split_k": 2}}, "only family"),
+        ({"direction": "backward_data", "stride": 2, "dilation": 2}, "not both"),
+    ],
+)
+def test_declines_with_the_reason(more, reason):
+    with pytest.raises(UnsupportedProblem, match=reason):
+        ConvolutionBuilder(parse_problem(only(layer(8, 4, 4, [9, 9], 3)) | more), "host").build()
