@@ -1,0 +1,195 @@
+"""Depthwise convolution with a large filter on matrix cores: configures `kernel_src/depthwise_bands.hpp`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+from ckbuilder.families.base import Candidate, Decline, Plan, printed
+from ckbuilder.families.depthwise_launch import LATENCY, DepthwiseFamily, Grid, launch_clocks
+from ckbuilder.families.depthwise_strips import Slide, Strips
+from ckbuilder.families.parts.estimates import CLOCKS_PER_US
+from ckbuilder.families.parts.tiled_plan import write_matrix_op
+from ckbuilder.index.values import ceil_div, most
+from ckbuilder.index.views import View
+from ckbuilder.index.work import Work
+from ckbuilder.targets import MatrixInstruction, Target
+
+_SIDE = 16
+"""Of the matrix instruction."""
+_FEWEST_TAPS = 25
+_MOST_THREADS = 256
+
+
+class Area(NamedTuple):
+    """A matrix in a channel's shared memory. `pitch` and `start` are in bytes."""
+
+    rows: int
+    cols: int
+    pitch: int
+    start: int = 0
+
+
+def _round_up(number: int, unit: int) -> int:
+    return ceil_div(number, unit) * unit
+
+
+@dataclass(frozen=True)
+class Bands:
+    strips: Strips
+    target: Target
+    instruction: MatrixInstruction
+    group: int
+    """Channels in a block, each with a wave of its own."""
+
+    @property
+    def depth(self) -> int:
+        """Columns of the patch in one fragment."""
+        return 32 if self.instruction.lanes == "Cdna" else 16
+
+    @cached_property
+    def _held(self) -> tuple[range, range]:
+        """The first task's patch. Where one tile spans the image, it has no padding but a last row of zeros."""
+
+        def held(slide: Slide, spare: int, unit: int) -> range:
+            first, count = (0, slide.sizes[0] + spare) if slide.is_whole else (slide.start[0], slide.span)
+            return range(first, first + _round_up(count, unit))
+
+        return held(self.strips.rows, 1, 1), held(self.strips.cols, 0, self.depth)
+
+    @cached_property
+    def areas(self) -> dict[str, Area]:
+        slides = self.strips.rows, self.strips.cols
+        tile, window = [slide.outputs for slide in slides], [slide.axis.taps for slide in slides]
+        taps, sums = (tile, window) if self.strips.is_gradient else (window, tile)
+        # An odd number of 16-byte chunks puts eight adjacent rows in different banks.
+        patch = Area(len(self._held[0]), len(self._held[1]), 2 * len(self._held[1]) + 16)
+        results = Area(sums[0], sums[1], 4 * _round_up(sums[1], _SIDE) + 16)
+        gap, first = 2 * (self.depth + _SIDE), max(patch.rows * patch.pitch, _round_up(sums[0], _SIDE) * results.pitch)
+        return {
+            "Patch": patch,
+            "Sums": results,
+            "Taps": Area(taps[0], taps[1], _round_up(2 * taps[1], 16) + gap, first + gap),
+        }
+
+    @property
+    def channel_bytes(self) -> int:
+        taps = self.areas["Taps"]
+        return taps.start + taps.rows * taps.pitch
+
+    @property
+    def tiles(self) -> tuple[int, int]:
+        """Instructions down and across the sums."""
+        return ceil_div(self.areas["Sums"].rows, _SIDE), ceil_div(self.areas["Sums"].cols, _SIDE)
+
+    @property
+    def resident(self) -> int:
+        room = self.target.unit_shared_bytes // (self.group * self.channel_bytes + self.target.shared_reserve)
+        return max(min(room, 512 // (self.group * 32)), 1)
+
+    @cached_property
+    def _views(self) -> dict[str, tuple[View, bool, int]]:
+        """Each with the side that its vectors run along, and their length."""
+        views = {}
+        for name, view, cols in (
+            ("In", self.strips.patch(*self._held), len(self._held[1])),
+            ("Out", self.strips.output, self.strips.cols.outputs),
+        ):
+            deep = math.gcd(view.vector(True), self.group, self.strips.channel_count)
+            views[name] = (view, True, deep) if deep > 1 else (view, False, math.gcd(view.vector(False), cols))
+        return views
+
+    def _turns(self, tasks: int) -> int:
+        """Several rounds of blocks balance the units, but each block of a gradient adds a slice."""
+        blocks = (1 if self.strips.is_gradient else 4) * self.resident * self.target.units
+        return max(ceil_div(tasks, max(blocks // ceil_div(self.strips.channel_count, self.group), 1)), 1)
+
+    @property
+    def clocks(self) -> float:
+        strips, target, (m, n) = self.strips, self.target, self.tiles
+        patch, taps, tile = self.areas["Patch"], self.areas["Taps"], strips.rows.outputs * strips.cols.outputs
+        fragments = min(n * patch.cols, n * _round_up(taps.cols + _SIDE - 1, self.depth)) / _SIDE
+        reading = 4 * m * patch.cols / _SIDE + 2 * min(4 * fragments, (taps.cols + 2 * _SIDE) / 8)
+        multiplying = 1.2 * taps.rows * max(m * fragments * 2 * _SIDE**3 / target.matrix_flops, reading)
+        moved = zip((patch.rows * patch.cols, tile), self._views.values(), strict=True)
+        moving = sum(count * (4 + 40 / vector) / target.lanes for count, (_, _, vector) in moved)
+        # With channels last, each pixel is a cache line of its own.
+        scattered = strips.channels_last * (0.75 * patch.rows * patch.cols + (0.75 if strips.is_gradient else 2) * tile)
+        busy = self.group * (multiplying + moving + 50) + scattered
+
+        tasks = int(most(strips.typical(target).tasks.extent))
+        turns = self._turns(tasks)
+        each = ceil_div(ceil_div(tasks, turns) * ceil_div(strips.channel_count, self.group), target.units)
+        start = 1000 + LATENCY * ceil_div(strips.taps, 4 * target.wave)
+        alone = ceil_div(each, self.resident) * (start + turns * (2 * LATENCY + busy))
+        memory = 2 * tasks * strips.channel_count * 2 * tile / target.units / target.memory_bytes
+        total = ((each * turns * busy) ** 3 + alone**3 + memory**3) ** (1 / 3)
+        return float(total + launch_clocks(strips, ceil_div(tasks, turns), target))
+
+    def plan(self, entry: str) -> Plan:
+        grid = Grid(self.strips, self.target, self.group, 1, self._turns(int(most(self.strips.tasks.extent))))
+        types = {name: grid.view(name, *view) for name, view in self._views.items()}
+        types |= {
+            name: grid.program.struct(f"Area{name}", constants=area._asdict()) for name, area in self.areas.items()
+        }
+        types["Op"] = write_matrix_op(grid.program, self.instruction)
+        constants = {
+            "channel_bytes": self.channel_bytes,
+            "row_shift": sum(self.strips.rows.start) - self._held[0].start,
+            "col_shift": sum(self.strips.cols.start) - self._held[1].start,
+        }
+        return grid.plan(
+            entry,
+            "DepthwiseBands",
+            "depthwise_bands.hpp",
+            types,
+            constants,
+            blocks_per_unit=1 if self.target.is_amd else self.resident,
+            threads=self.group * self.target.wave,
+            shared_bytes=self.group * self.channel_bytes,
+        )
+
+
+def _side(size: int, unit: int) -> int:
+    """Of a tile: at most two instructions, and as even a share of the image as can be."""
+    if type(size) is not int:
+        return _SIDE if size <= _SIDE else 2 * _SIDE
+    return max(size, 1) if size <= 2 * _SIDE else _round_up(ceil_div(size, ceil_div(size, 2 * _SIDE)), unit)
+
+
+class DepthwiseBands(DepthwiseFamily):
+    name = "DeviceDepthwiseConv_Banded"
+
+    def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
+        work = self.accepted(work)
+        axes = work.window.axes
+        probe = Strips(work, len(axes) == 1, 1)
+        element = probe.element
+        instruction = next((each for each in target.matrix if (each.element, each.size) == (element, _SIDE)), None)
+        if instruction is None or element.bytes != 2:
+            raise Decline("it needs matrix instructions for fp16 or bf16")
+        if len(axes) > 2 or probe.layers > 1 or any(axis.stride > 1 or axis.dilation > 1 for axis in axes):
+            raise Decline("it takes 1-D and 2-D filters without stride or dilation, and no multiplier in backward data")
+        if probe.taps < _FEWEST_TAPS:
+            raise Decline(f"it pays only with {_FEWEST_TAPS} taps or more")
+        height, width = _side(probe.rows.sizes[1], 1), _side(probe.cols.sizes[1], 8)
+        strips = Strips(work, probe.flat, width, height)
+        listed = [Bands(strips, target, instruction, group) for group in (8, 4, 2)]
+        fitting = [
+            bands
+            for bands in listed
+            if bands.group * target.wave <= _MOST_THREADS
+            and bands.group * bands.channel_bytes <= target.shared_bytes
+            and math.prod(bands.tiles) <= 4
+        ]
+        if not fitting:
+            raise Decline("the filter is too large for shared memory or registers")
+        for bands in fitting:
+            settings = {"channels": bands.group, "rows": int(height), "columns": int(width)}
+            name = printed(self.name, bands.group * target.wave, *settings.values())
+            cost, plan = bands.clocks / CLOCKS_PER_US, partial(bands.plan, self.name)
+            yield Candidate(self.name, name, None, cost, settings, self.kernels(work, name), plan)
+
+
+FAMILY = DepthwiseBands()

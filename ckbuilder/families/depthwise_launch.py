@@ -1,0 +1,102 @@
+"""What the depthwise families share: the problems that they take, and the launches around their kernels."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckbuilder.codegen.program import Program
+from ckbuilder.codegen.views import write_view
+from ckbuilder.families.base import Decline, Family, Launch, Plan
+from ckbuilder.families.depthwise_strips import Strips
+from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS
+from ckbuilder.families.parts.gather import SUM_SLICES, gather_launch
+from ckbuilder.index.products import Product
+from ckbuilder.index.sums import Slices
+from ckbuilder.index.values import Dynamic, ceil_div, most, variable
+from ckbuilder.index.views import View
+from ckbuilder.index.work import Convolution, Work
+from ckbuilder.problem import Direction, Gemm, Implementation
+from ckbuilder.targets import Target
+
+LATENCY = 700
+"""Clocks of a load from device memory."""
+
+
+class DepthwiseFamily(Family):
+    def serves(self, work: Work) -> bool:
+        return isinstance(work, Convolution) and work.window.c == 1 and (work.window.groups > 1 or work.window.k == 1)
+
+    def accepted(self, work: Work) -> Convolution:
+        """`gemm`, and all of `implementation` but the family, describe an implicit GEMM."""
+        assert isinstance(work, Convolution)
+        gemm, how = work.problem.gemm, work.problem.implementation or Implementation()
+        if gemm is not Gemm.AUTO:
+            raise Decline(f'gemm="{gemm.value}" asks for a GEMM, and this is a direct kernel: use gemm="auto"')
+        if asked := [name for name in how.model_dump(exclude_defaults=True) if name != "family"]:
+            raise Decline(f"implementation.{asked[0]} describes a GEMM, and this is a direct kernel: leave it out")
+        return work
+
+    def kernels(self, work: Convolution, name: str) -> tuple[str, ...]:
+        return (name, SUM_SLICES) if work.problem.direction is Direction.BACKWARD_WEIGHT else (name,)
+
+
+def launch_clocks(strips: Strips, slices: int, target: Target) -> float:
+    """What the launches add, and a gradient's second stage."""
+    partial_bytes = 4 * slices * strips.channel_count * strips.taps * int(strips.batches)
+    return LAUNCH_CLOCKS + strips.is_gradient * (
+        LAUNCH_CLOCKS + 2.4 * partial_bytes / target.units / target.memory_bytes
+    )
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A block takes `channels` channels, and `width` tasks in each of its turns."""
+
+    strips: Strips
+    target: Target
+    channels: int
+    width: int
+    turns: int
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(self.strips.work.signature, self.target)
+
+    @cached_property
+    def _slices(self) -> Slices:
+        strips, tasks = self.strips, most(self.strips.tasks.extent)
+        count = Dynamic(max(ceil_div(ceil_div(tasks, self.width), self.turns), 1), "slices")
+        product = Product(strips.output, strips.input, strips.filter, strips.batches, tasks)
+        return Slices(product, count, strips.work.signature)
+
+    def view(self, name: str, view: View, along_rows: bool, vector: int) -> str:
+        is_integer = self.strips.element.is_integer
+        return write_view(self.program, f"View{name}", view, along_rows, vector, is_integer)
+
+    def plan(
+        self,
+        entry: str,
+        body: str,
+        header: str,
+        types: dict[str, str],
+        constants: dict[str, int],
+        **launch: int,
+    ) -> Plan:
+        """A gradient's blocks store unrounded slices, which a second kernel sums in a fixed order."""
+        strips, slices, is_gradient = self.strips, self._slices, self.strips.is_gradient
+        blocks = slices.count * strips.batches * ceil_div(most(strips.channels.extent), self.channels)
+        filters = slices.writer(variable("t.slice", slices.count)) if is_gradient else strips.filter
+        own = {"Parameters": "::Parameters", "Tile": "::Tile", "Filter": self.view("Filter", filters, False, 1)}
+        sizes = {"blocks": blocks, "batches": strips.batches, "tasks": strips.tasks.extent, "steps": strips.steps}
+        turns = {"turns": Dynamic(self.turns, "turns"), "all_turns": ceil_div(most(strips.tasks.extent), self.width)}
+        self.program.struct(
+            "Config",
+            types=own | types,
+            constants={"gradient": is_gradient, "block_channels": self.channels, **constants},
+            sizes=sizes | turns | {"width": self.width},
+        )
+        first = Launch(*self.program.finish(entry, f"{body}<Config>", [header], blocks, **launch), int(blocks))
+        if not is_gradient:
+            return Plan((first,))
+        return Plan(
+            (first, gather_launch(SUM_SLICES, slices.total(), strips.work.signature, self.target)), slices.bytes
+        )

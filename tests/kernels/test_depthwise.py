@@ -1,0 +1,124 @@
+"""The direct depthwise families: each kind of kernel, values that are not finite, selection and refusals."""
+
+import numpy as np
+import pytest
+
+from ckbuilder import ConvolutionBuilder, Instance, parse_problem
+from ckbuilder.families import rank
+from ckbuilder.targets import parse_target
+from kernels.trial import Arrangement, Trial
+
+DIRECT, BANDED = "DeviceDepthwiseConv_Direct", "DeviceDepthwiseConv_Banded"
+DIRECTIONS = ("forward", "backward_data", "backward_weight")
+
+
+def layer(layout, channels, size, taps, multiplier=1, **fields):
+    sizes = {"groups": channels, "in_channels": channels, "out_channels": channels * multiplier}
+    usual = {"layout": layout, "dtype": "bf16", "batch": 3, "input_size": size, "filter_size": taps, "padding": "same"}
+    return usual | sizes | fields
+
+
+def best(problem, target, family, **settings):
+    usable = (each for each in ConvolutionBuilder(problem, target).candidates() if each.refusal is None)
+    return next(each for each in usable if each.family == family and settings.items() <= each.settings.items())
+
+
+KINDS = {
+    "vectors of channels": (layer("NHWC", 24, [9, 11], 3, stride=2, epilogue="bias"), DIRECT, {"channels": 4}),
+    "staged planes": (layer("NCHW", 20, 7, 5, epilogue="relu(acc) + r"), DIRECT, {"staged": 2}),
+    "banded": (layer("NHWC", 12, [35, 20], [13, 9], dtype="fp16", epilogue="bias"), BANDED, {}),
+    "causal": (layer("NCW", 5, 200, 4, padding=[[3, 0]], epilogue="silu(acc)"), DIRECT, {"columns": 8}),
+    "dilated": (layer("NHWC", 6, [13, 10], 3, 2, dilation=[3, 2], dtype="fp32"), DIRECT, {"flat": False}),
+    "held layers": (layer("NDHWC", 8, [4, 6, 5], 3, stride=[1, 2, 2], dtype="int8"), DIRECT, {"flat": False}),
+    "looped layers": (layer("NCDHW", 3, [5, 7, 8], [3, 4, 3], 2, stride=[2, 3, 1]), DIRECT, {"flat": True}),
+    "banded planes": (layer("NCHW", 5, [12, 40], [31, 17], padding=[[20, 9], [3, 18]]), BANDED, {}),
+    "banded signal": (layer("NWC", 8, 90, 63), BANDED, {}),
+}
+TARGETS = ("host", "host:gfx942", "host:gfx1100")
+
+
+def kinds():
+    """The quick run takes each kind once, and the first three in every direction."""
+    for i, kind in enumerate(KINDS):
+        for j, direction in enumerate(DIRECTIONS):
+            yield pytest.param(kind, direction, None, marks=pytest.mark.gpu)
+            for k, target in enumerate(TARGETS):
+                is_quick = k == (i + j + i // 3) % 3 and (i < 3 or j == i % 3)
+                yield pytest.param(kind, direction, target, marks=() if is_quick else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("kind", "direction", "target"), list(kinds()))
+def test_each_kind_of_kernel_matches_float64(request, kind, direction, target):
+    fields, family, settings = KINDS[kind]
+    fields, library = fields | {"direction": direction}, "numpy" if target else "torch:cuda"
+    target = target or request.getfixturevalue("gpu")
+    instance = Instance(parse_problem(fields), parse_target(target), best(fields, target, family, **settings))
+    Arrangement(Trial(fields, target, library)).check(instance)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward_weight"])
+@pytest.mark.parametrize("family", [DIRECT, BANDED])
+def test_an_infinite_pixel_reaches_only_its_own_sums(family, direction):
+    fields = layer("NHWC", 4, [37, 17], 5, dtype="fp16", out_dtype="fp32", padding=0, batch=1, direction=direction)
+    generator = np.random.default_rng(0)
+    x, w, dy = (
+        generator.integers(1, 4, shape).astype(np.float16) for shape in ((1, 37, 17, 4), (4, 5, 5, 1), (1, 33, 13, 4))
+    )
+    x[0, 36, 16, 0], x[0, 1, 2, 1], x[0, 35, 0, 2] = np.inf, np.nan, -np.inf
+    windows = np.lib.stride_tricks.sliding_window_view(x[0].astype(np.float64), (5, 5), (0, 1))
+    if direction == "forward":
+        other, expected = w, (windows * w[..., 0]).sum((3, 4))[None]
+    else:
+        other, expected = dy, (windows * dy[0, ..., None, None]).sum((0, 1))[..., None]
+    result = ConvolutionBuilder(fields, "host").build(candidate=best(fields, "host", family)).run(x, other)
+    assert 0 < np.isfinite(expected).mean() < 1
+    np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942", "gfx1100"])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_models_layers_select_these_families(target, direction):
+    for fields, family in (
+        (layer("NHWC", 144, 56, 5, stride=2), DIRECT),
+        (layer("NCHW", 728, 19, 3), DIRECT),
+        (layer("NWC", 512, 500, 31, dtype="fp32"), DIRECT),
+        (layer("NDHWC", 108, [16, 28, 28], 3), DIRECT),
+        (layer("NHWC", 128, 56, 27), BANDED),
+    ):
+        names = ConvolutionBuilder(fields | {"batch": 32, "direction": direction}, target).kernel_names()
+        assert names[0].startswith(family), fields
+
+
+@pytest.mark.parametrize(
+    ("asked", "reason"), [({"gemm": "dl"}, 'gemm="dl"'), ({"implementation": {"split_k": 2}}, "implementation.split_k")]
+)
+def test_requests_for_a_gemm_are_left_to_one(asked, reason):
+    listed = ConvolutionBuilder(layer("NHWC", 32, 28, 7, **asked), "gfx942").candidates()
+    assert listed[0].refusal is None
+    assert [reason in each.refusal for each in listed if each.family in (DIRECT, BANDED)] == [True, True]
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_open_sizes_share_kernels(layout):
+    instance = ConvolutionBuilder({"layout": layout, "dtype": "fp16", "groups": 16, "padding": 1}, "host").build()
+    sources = set()
+    for batch, side in ((2, 19), (3, 23), (5, 29), (7, 17), (4, 21), (2, 27), (9, 25), (6, 19)):
+        image = {"N": batch, "H": side + 2, "W": side, "C": 16}
+        x, w = np.zeros([image[axis] for axis in layout], np.float16), np.zeros((16, 3, 3, 1), np.float16)
+        instance.check(x, w if layout == "NHWC" else w.reshape(16, 1, 3, 3))
+        assert instance.configuration["family"] == DIRECT
+        sources.add(instance.source)
+    assert len(sources) <= 4
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward_weight"])
+def test_planes_of_open_sizes_are_staged(direction):
+    fields = layer("NCHW", 24, [13, 14], 3, direction=direction)
+    arrangement = Arrangement(Trial(fields))
+    problem = parse_problem({name: value for name, value in fields.items() if name not in ("batch", "input_size")})
+    instance = Instance(problem, parse_target("host"), None)
+    instance.check(*arrangement.operands)
+    staged = next(
+        each for each in rank(instance._latest.bound.work, parse_target("host")) if each.settings.get("staged")
+    )
+    arrangement.check(Instance(problem, parse_target("host"), staged))
