@@ -24,6 +24,7 @@ from ckbuilder.problem import (
     load_problems,
     parse_problem,
 )
+from ckbuilder.tuning.batches import compile, tune
 
 __all__ = [
     "ArgumentError",
@@ -44,6 +45,8 @@ __all__ = [
     "ProblemDescriptor",
     "ProblemFileError",
     "UnsupportedProblem",
+    "compile",
     "load_problems",
     "parse_problem",
+    "tune",
 ]

@@ -1,5 +1,6 @@
 """The builder: lists the kernels for a problem, and makes an instance."""
 
+import os
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 from ckbuilder.backends import current_device
 from ckbuilder.binding import Bound, bind
 from ckbuilder.errors import ArgumentError, UnsupportedProblem
-from ckbuilder.families import rank
 from ckbuilder.families.base import Candidate
 from ckbuilder.instance import Instance
 from ckbuilder.problem import Problem, parse_problem
 from ckbuilder.selection import choose
 from ckbuilder.targets import Target, parse_target
+from ckbuilder.tuning.bundle import Bundle
+from ckbuilder.tuning.winners import ranked
 
 
 class ConvolutionBuilder:
@@ -47,22 +49,31 @@ class ConvolutionBuilder:
 
     def candidates(self) -> list[Candidate]:
         """Every configuration considered, the best first. While sizes are open, typical ones stand in for them."""
-        return rank(self._bound.work, self._target)
+        return ranked(self._bound.work, self._target)
 
     def kernel_names(self) -> list[str]:
         """The selected kernels in launch order: with their configurations, or bare names while sizes are open."""
-        return choose(self._bound, self._target).names
+        return choose(self._bound, self._target, ranking=ranked).names
 
-    def build(self, tune: bool = False, *, candidate: Candidate | None = None) -> Instance:
+    def build(
+        self, tune: bool = False, *, candidate: Candidate | None = None, bundle: str | os.PathLike[str] | None = None
+    ) -> Instance:
         """An instance, compiled now if all sizes are declared and else on its first run.
 
-        `candidate` is one of `candidates()`, to be used in place of the best.
+        `tune` times the leading candidates, unless the tuning file has a winner already. `candidate` is one of
+        `candidates()`, to be used in place of the best. `bundle` is a folder that `ckbuilder compile` made.
         """
+        if not isinstance(tune, bool):
+            raise ArgumentError(f"tune: expected True or False; got {type(tune).__name__}")
+        if tune + (candidate is not None) + (bundle is not None) > 1:
+            raise ArgumentError("tune, candidate and bundle each decide the kernel: expected at most one; got several")
         if not isinstance(candidate, Candidate | None):
             raise ArgumentError(f"candidate: expected one of candidates(); got {type(candidate).__name__}")
         if candidate and candidate.refusal:
             raise UnsupportedProblem(f"{candidate.name} does not fit this problem: {candidate.refusal}")
-        instance = Instance(self.problem, self._named_target, candidate)
+        instance = Instance(
+            self.problem, self._named_target, candidate, tune, None if bundle is None else Bundle(bundle)
+        )
         instance._compile_ahead()
         return instance
 

@@ -13,6 +13,10 @@ from ckbuilder.families.base import Candidate
 from ckbuilder.problem import Problem
 from ckbuilder.selection import Choice, choose
 from ckbuilder.targets import Target
+from ckbuilder.tuning.bundle import Bundle
+from ckbuilder.tuning.declared import dense_arguments
+from ckbuilder.tuning.trials import tune_call, tune_declared
+from ckbuilder.tuning.winners import ranked
 
 # An instance forgets its prepared calls past either count. Compiled kernels outlive them.
 MOST_CALLS = 1024
@@ -22,9 +26,17 @@ MOST_ARRAYS = 2**15
 class Instance:
     """A problem that is ready to run. `ConvolutionBuilder.build` makes one."""
 
-    def __init__(self, problem: Problem, target: Target | None, wanted: Candidate | None) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        target: Target | None,
+        wanted: Candidate | None,
+        tune: bool = False,
+        bundle: Bundle | None = None,
+    ) -> None:
         self.problem = problem
         self._target, self._wanted, self._reader = target, wanted, Reader(problem)
+        self._tune, self._bundle = tune, bundle
         self._calls: dict[Hashable, Call] = {}
         self._arrays_held = 0
         self._latest: Choice | None = None
@@ -35,7 +47,7 @@ class Instance:
         Operands are (x, w), (dy, w) for backward data, (x, dy) for backward weight, (a, b), (columns,) or (image,).
         The other keywords are the expressions' names, `offsets` for packed groups and `accumulate` for column to image.
         """
-        call, addresses, numbers = self._prepare(operands, out, named)
+        call, addresses, numbers = self._prepare(operands, out, named, True, stream)
         scratch = None if workspace is None else call.check_workspace(workspace, addresses)
         if stream is None:
             return call.launch(addresses, numbers, out, scratch, call.current_stream())
@@ -92,7 +104,8 @@ class Instance:
         return f"<ckbuilder.Instance on {self.target}: {' then '.join(self.kernel_names())}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Instance, (self.problem, self._target, self._wanted and replace(self._wanted, _plan=None))
+        wanted = self._wanted and replace(self._wanted, _plan=None)
+        return Instance, (self.problem, self._target, wanted, self._tune, self._bundle)
 
     @property
     def _shown(self) -> Choice:
@@ -102,34 +115,51 @@ class Instance:
     def _expected(self) -> Choice:
         """For dense arrays of the declared sizes."""
         target = self._target or current_device().target
-        return choose(bind(self.problem, target.fp8), target, self._wanted)
+        bound = bind(self.problem, target.fp8)
+        if self._bundle and bound.is_declared:
+            return self._bundle.choose(bound, dense_arguments(self.problem, target, "list"), target, compiles=True)
+        return choose(bound, target, self._wanted, ranked)
 
     def _compile_ahead(self) -> None:
         if self._expected.bound.is_declared:
+            if self._tune:
+                tune_declared(self.problem, self._target)
+                del self._expected
             compile_kernels(self._expected.kernels, self._expected.target)
 
     def _prepare(
-        self, operands: tuple[Any, ...], out: Any, named: dict[str, Any]
+        self, operands: tuple[Any, ...], out: Any, named: dict[str, Any], runs: bool = False, stream: Any = None
     ) -> tuple[Call, list[int], list[float]]:
         """The hot path: a call of a known kind needs no check but that of its addresses."""
         kind, addresses, numbers = self._reader.read(operands, out, named)
         call = self._calls.get(kind)
         if call is None:
-            call = self._new_call(operands, out, named)
+            call, is_final = self._new_call(operands, out, named, runs, stream)
             if len(self._calls) >= MOST_CALLS or self._arrays_held >= MOST_ARRAYS:
                 self._calls, self._arrays_held = {}, 0
-            self._calls[kind] = call
-            self._arrays_held += len(addresses)
+            if is_final:
+                self._calls[kind] = call
+                self._arrays_held += len(addresses)
         if out is not None:
             call.overlaps.check(addresses)
         self._latest = call.choice
         return call, addresses, numbers
 
-    def _new_call(self, operands: tuple[Any, ...], out: Any, named: dict[str, Any]) -> Call:
+    def _new_call(
+        self, operands: tuple[Any, ...], out: Any, named: dict[str, Any], runs: bool, stream: Any
+    ) -> tuple[Call, bool]:
+        """Also whether to keep it: not if tuning, or making up for a bundle, has to wait for a later call."""
         arguments, library, device = self._reader.describe(operands, out, named)
         target = self._target_on(device)
-        choice = choose(bind(self.problem, target.fp8, arguments), target, self._wanted)
-        return Call(choice, arguments, library, device)
+        bound = bind(self.problem, target.fp8, arguments)
+        if self._bundle:
+            return Call(self._bundle.choose(bound, arguments, target, runs), arguments, library, device), runs
+        is_final = not self._tune
+        if self._tune and runs:
+            streams = {library.current_stream(device)(), *([] if stream is None else [stream_handle(stream, "stream")])}
+            if is_final := not any(map(device.is_capturing, streams)):
+                tune_call(bound, arguments, target, device)
+        return Call(choose(bound, target, self._wanted, ranked), arguments, library, device), is_final
 
     def _target_on(self, device: Device) -> Target:
         named, own = self._target, device.target

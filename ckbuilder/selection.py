@@ -1,8 +1,9 @@
 """From a bound problem to the one candidate that will run it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 from ckbuilder.binding import Bound
 from ckbuilder.errors import UnsupportedProblem
@@ -11,6 +12,8 @@ from ckbuilder.families.base import Candidate, Plan
 from ckbuilder.index.work import Work
 from ckbuilder.kernel import Kernel
 from ckbuilder.targets import Target
+
+Ranking: TypeAlias = Callable[[Work, Target], Sequence[Candidate]]
 
 _MOST_REASONS = 4
 """For each family."""
@@ -40,18 +43,18 @@ class Choice:
         return [name if self.bound.is_declared else name.partition("<")[0] for name in self.candidate._kernels]
 
 
-def choose(bound: Bound, target: Target, wanted: Candidate | None = None) -> Choice:
+def choose(bound: Bound, target: Target, wanted: Candidate | None = None, ranking: Ranking = rank) -> Choice:
     try:
-        return Choice(bound, target, select(bound.work, target, wanted))
+        return Choice(bound, target, select(bound.work, target, wanted, ranking))
     except UnsupportedProblem as error:
         if bound.is_declared:
             raise
         raise UnsupportedProblem(f"{error}\nTypical sizes stood in for those that the problem leaves open.") from None
 
 
-def select(work: Work, target: Target, wanted: Candidate | None = None) -> Candidate:
-    """The cheapest usable candidate, or the one that has the settings of `wanted`."""
-    candidates = rank(work, target)
+def select(work: Work, target: Target, wanted: Candidate | None = None, ranking: Ranking = rank) -> Candidate:
+    """The first usable candidate, or the one that has the settings of `wanted`."""
+    candidates = ranking(work, target)
     for candidate in candidates:
         is_wanted = wanted is None or (candidate.family, candidate.settings) == (wanted.family, wanted.settings)
         if candidate.refusal is None and is_wanted:

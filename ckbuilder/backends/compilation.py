@@ -18,6 +18,13 @@ _COMPILERS: dict[str, Callable[[Target], Compiler]] = {"hip": hiprtc.find, "cuda
 _MOST_AT_ONCE = 16
 
 
+@dataclass(frozen=True, kw_only=True)
+class Precompiled(Kernel):
+    """A kernel that brings its code, and so needs neither source nor compiler."""
+
+    code: CodeObject
+
+
 @dataclass(frozen=True)
 class _Job:
     """One compilation. Its entry's name is a hash of all the rest."""
@@ -53,8 +60,15 @@ def _obtain(job: _Job) -> CodeObject:
     return code
 
 
+def source_digest(kernel: Kernel) -> str:
+    """Of all that a compiler reads. It is the same on every machine."""
+    return _digest(kernel, _headers()[1])
+
+
 def compile_kernel(kernel: Kernel, target: Target) -> CodeObject:
     """Compile a kernel, unless the memory or the disk has it already. Needs no GPU."""
+    if isinstance(kernel, Precompiled):
+        return kernel.code
     compiler = _COMPILERS[target.backend](target)
     headers, headers_digest = _headers()
     key = _digest(cache.FORMAT, kernel, headers_digest, compiler)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from multiprocessing import get_context
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, TypeVar
 
@@ -14,12 +15,14 @@ from ckbuilder.backends import compile_kernel
 from ckbuilder.backends.code import cores
 from ckbuilder.bench.layer import Layer, peer_arrays, resolve
 from ckbuilder.builder import ConvolutionBuilder
-from ckbuilder.errors import CkBuilderError, DeviceError
+from ckbuilder.errors import DeviceError
 from ckbuilder.instance import Instance
 from ckbuilder.problem import Entry, Problem
 from ckbuilder.selection import choose
 from ckbuilder.targets import Target
+from ckbuilder.tuning.batches import describe
 from ckbuilder.tuning.declared import bind_usual
+from ckbuilder.tuning.winners import ranked
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -61,7 +64,7 @@ class Row:
 
     @property
     def key(self) -> tuple[str, ...]:
-        return self.set, self.name, self.digest
+        return self.set, self.name, self.job, self.digest
 
     @property
     def part(self) -> tuple[str, str]:
@@ -102,10 +105,6 @@ def job_of(problem: Problem) -> str:
     return str(getattr(problem, "direction", problem.op))
 
 
-def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, CkBuilderError) else f"{type(error).__name__}: {error}"
-
-
 def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R | str]:
     """Each item's result, or the message of its failure. For builds: compilers run outside the interpreter's lock."""
 
@@ -122,9 +121,9 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R | str]
         pool.shutdown(cancel_futures=True)  # So that Ctrl-C does not wait for the queue.
 
 
-def build_all(entries: Sequence[Entry], target: str | None) -> list[Any]:
+def build_all(entries: Sequence[Entry], target: str | None, bundle: Path | None = None) -> list[Any]:
     """An instance for each entry, or the message of its failure."""
-    return in_parallel(lambda entry: ConvolutionBuilder(entry.problem, target).build(), entries)
+    return in_parallel(lambda entry: ConvolutionBuilder(entry.problem, target).build(bundle=bundle), entries)
 
 
 @contextmanager
@@ -138,7 +137,7 @@ def processes() -> Iterator[Executor]:
 
 
 def _fill_cache(problem: Problem, target: Target) -> None:
-    for kernel in choose(bind_usual(problem, target), target).kernels:
+    for kernel in choose(bind_usual(problem, target), target, ranking=ranked).kernels:
         compile_kernel(kernel, target)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import typer
 
-from ckbuilder.bench.suite import describe
 from ckbuilder.cli.bench import bench
 from ckbuilder.cli.cache import cache
 from ckbuilder.cli.doctor import doctor
@@ -14,6 +13,8 @@ from ckbuilder.cli.output import complain
 from ckbuilder.cli.report import report
 from ckbuilder.cli.run import run
 from ckbuilder.cli.schema import schema
+from ckbuilder.cli.tune import compile_bundle, tune
+from ckbuilder.tuning.batches import describe
 
 app = typer.Typer(
     help="Build, check and time convolution and grouped GEMM kernels for AMD, NVIDIA and the CPU.",
@@ -24,8 +25,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("list")(list_kernels)
-for _command in (run, bench, report, doctor, cache, schema):
+for _command in (run, bench, report, tune, doctor, cache, schema):
     app.command()(_command)
+app.command("compile")(compile_bundle)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

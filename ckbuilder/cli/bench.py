@@ -23,6 +23,7 @@ from ckbuilder.problem import Entry
 from ckbuilder.problem.files import bundled_names
 from ckbuilder.problem.spelling import quote, suggest
 from ckbuilder.targets import Target
+from ckbuilder.tuning.winners import tuning_file
 
 _SUFFIXES: dict[str, dict[str, Any]] = {
     "channels-first": {"channels_first": True},
@@ -108,6 +109,8 @@ def _machine(target: Target) -> dict[str, str]:
     }
     if not target.on_host:
         found["MIOpen" if torch.version.hip else "cuDNN"] = str(torch.backends.cudnn.version())
+    if tuning_file().exists():
+        found["selection"] = "with a tuning file"
     for package in ("ckbuilder", "hip-python", "nvidia-cuda-nvrtc"):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)

@@ -11,13 +11,14 @@ import typer
 from ckbuilder.backends import cache_folder, current_device
 from ckbuilder.bench import in_parallel
 from ckbuilder.bench.layer import resolve
-from ckbuilder.bench.suite import describe, job_of
+from ckbuilder.bench.suite import job_of
 from ckbuilder.builder import ConvolutionBuilder
 from ckbuilder.cli import options
 from ckbuilder.cli.output import say, show_json, show_table, with_progress
 from ckbuilder.problem import Direction, Problem, parse_problem
 from ckbuilder.reference import arrays_for, check
 from ckbuilder.targets import Target
+from ckbuilder.tuning.batches import describe
 from ckbuilder.tuning.declared import usual_form
 
 _LIBRARIES = re.compile(r"ckbuilder|numpy|ml.dtypes|pydantic|torch|cupy.*|hip.python|cuda.bindings|nvidia.cuda.nvrtc.*")

@@ -33,6 +33,7 @@ def report(
 
 def present(machine: dict[str, str], rows: Sequence[Row], as_json: bool, picture: Path | None, layers: bool) -> None:
     title = f"{machine.get('target')} ({machine.get('device')}), beside {machine.get('peer')}"
+    title += f", {machine['selection']}" if "selection" in machine else ""
     if as_json:
         show_json(
             **machine,

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from ckbuilder.bench import time_run
 from ckbuilder.bench.layer import resolve
-from ckbuilder.bench.suite import build_all, describe, job_of
+from ckbuilder.bench.suite import build_all, job_of
 from ckbuilder.cli import options
 from ckbuilder.cli.output import complain, figure, say, show_json, show_table, with_progress
 from ckbuilder.problem import Entry
 from ckbuilder.problem.spelling import printable
 from ckbuilder.reference import arrays_for, make_case
+from ckbuilder.tuning.batches import describe
 from ckbuilder.tuning.declared import usual_form
 
 
@@ -27,12 +29,13 @@ def run(
     gemm: options.Gemm = None,
     batch: options.Batch = None,
     channels_first: options.ChannelsFirst = False,
+    bundle: Annotated[Path | None, typer.Option(help="Run from this folder, which `compile` made.")] = None,
 ) -> None:
     """Run each problem on random arrays, check it against float64, and print its error and time."""
     entries = options.read_entries(
         source, patterns, direction=direction, dtype=dtype, gemm=gemm, batch=batch, channels_first=channels_first
     )
-    outcomes = list(with_progress(_outcomes(entries, target), len(entries), "running"))
+    outcomes = list(with_progress(_outcomes(entries, target, bundle), len(entries), "running"))
     failed = [outcome for outcome in outcomes if outcome["failure"]]
     if as_json:
         show_json(target=resolve(target).name, problems=outcomes)
@@ -57,7 +60,7 @@ def run(
     raise typer.Exit(int(bool(failed)))
 
 
-def _outcomes(entries: Sequence[Entry], target: str | None) -> Iterator[dict[str, Any]]:
+def _outcomes(entries: Sequence[Entry], target: str | None, bundle: Path | None) -> Iterator[dict[str, Any]]:
     resolved = resolve(target)
     arrays = arrays_for(resolved)
 
@@ -71,7 +74,7 @@ def _outcomes(entries: Sequence[Entry], target: str | None) -> Iterator[dict[str
             "microseconds": time_run(case, instance) if verdict else None,
         }
 
-    for entry, instance in zip(entries, build_all(entries, target), strict=True):
+    for entry, instance in zip(entries, build_all(entries, target, bundle), strict=True):
         try:
             found = {"failure": instance} if isinstance(instance, str) else measure(entry, instance)
         except Exception as error:

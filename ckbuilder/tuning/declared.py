@@ -1,47 +1,72 @@
-"""The calls that a problem's declared sizes stand for, bound without arrays or a device."""
+"""The calls that a problem's declared sizes stand for, without arrays or a device; and the way back."""
 
-from typing import Literal
+from dataclasses import replace
+from typing import Any
 
 from ckbuilder.binding import Arguments, Bound, Given, bind
-from ckbuilder.binding.arguments import Argument, keyword_names, names_of
+from ckbuilder.binding.arguments import Argument, arrays_in
+from ckbuilder.binding.stand_ins import Role, stand_ins
+from ckbuilder.binding.storage import Storage
 from ckbuilder.elements import Element
-from ckbuilder.index.tensors import Scalar
 from ckbuilder.index.work import Groups
 from ckbuilder.problem import GroupedGemmDescriptor, Problem
+from ckbuilder.reference.shapes import Form, Window, matrices
 from ckbuilder.targets import Target
 
 
-def usual_form(problem: Problem) -> Literal["list", "packed"]:
+def usual_form(problem: Problem) -> Form:
     """A grouped GEMM that has a mixture of experts' shapes is called packed."""
     if isinstance(problem, GroupedGemmDescriptor) and problem.layout[::2] == "RR":
         return "packed" if len({size[1:] for size in problem.sizes or ()}) == 1 else "list"
     return "list"
 
 
+def dense_arguments(problem: Problem, target: Target, form: Form) -> Arguments:
+    if isinstance(problem, GroupedGemmDescriptor):
+        groups = [list(each) for each in matrices(problem, form)]
+    else:
+        window = Window(problem)
+        groups = [[*window.operands, window.result]]
+    *operands, result = (Storage(each.axes, "", each.channels) for each in groups[0])
+    roles = {name: Role(each, problem.dtype.element(target.fp8)) for name, each in zip("ab", operands, strict=False)}
+    roles["acc"] = Role(result, problem.result_dtype.element(target.fp8))
+    arguments = replace(stand_ins(problem, roles, [each[0].sizes for each in groups]), out=None)
+    if form == "list":
+        return arguments
+
+    def only(argument: Argument) -> Argument:
+        return argument[0] if isinstance(argument, list) else argument
+
+    named = {name: only(argument) for name, argument in arguments.named.items()}
+    offsets = Given.dense("offsets", (groups[0][0].sizes["G"],), Element.INT32, arguments.result_slot)
+    return Arguments(tuple(map(only, arguments.operands)), named, arguments.result_slot + 1, offsets)
+
+
 def bind_usual(problem: Problem, target: Target) -> Bound:
-    """For dense arrays, in the usual form."""
-    listed = bind(problem, target.fp8)
-    if usual_form(problem) == "list":
-        return listed
-    assert isinstance(problem, GroupedGemmDescriptor) and problem.sizes and isinstance(listed.work, Groups)
-    groups, m, (_, n, k) = len(problem.sizes), sum(size[0] for size in problem.sizes), problem.sizes[0]
-    element = problem.dtype.element(target.fp8)
-    roles = {
-        "a": ((m, k), k, element),
-        "b": ((groups, n, k) if problem.layout[1] == "C" else (groups, k, n), k, element),
-        "acc": ((m, n), n, listed.element),
-    }
-    arrays = [Given.dense(name, roles[name][0], element, slot) for slot, name in enumerate("ab")]
-    named: dict[str, Argument] = {}
-    for name in keyword_names(problem):  # Each is what the list form takes it for.
-        subject = next(subject for subject in roles if name in names_of(problem, subject))
-        operand = {"a": listed.work.a, "b": listed.work.b, "acc": listed.work.e}[subject]
-        assert operand.formula is not None
-        shape, channels, own = roles[subject]
-        if isinstance(value := operand.formula.arguments[name], Scalar):
-            named[name] = value
-        else:
-            named[name] = array = Given.dense(name, (channels,) if "bias" in name else shape, own, len(arrays))
-            arrays.append(array)
-    offsets = Given.dense("offsets", (groups,), Element.INT32, len(arrays))
-    return bind(problem, target.fp8, Arguments(tuple(arrays[:2]), named, len(arrays) + 1, offsets))
+    return bind(problem, target.fp8, dense_arguments(problem, target, usual_form(problem)))
+
+
+def declare(bound: Bound, arguments: Arguments) -> tuple[Problem, Form]:
+    """A call's problem with every size filled in. The host never reads offsets, so it takes groups to be even."""
+    work, problem = bound.work, bound.work.problem
+    if not isinstance(work, Groups):
+        window = work.window
+        update: dict[str, Any] = {"batch": int(window.batch), "groups": window.groups}
+        update |= {"input_size": [int(x.size) for x in window.axes], "filter_size": [x.taps for x in window.axes]}
+        widths = {"in_channels": window.c, "out_channels": window.k} if problem.op == "conv" else {"channels": window.c}
+        update |= {field: window.groups * width for field, width in widths.items()}
+        return problem.model_copy(update=update), "list"
+    sizes: list[tuple[int, ...]] = []
+    if work.form == "list":
+        for a, shape in zip(arrays_in(arguments.operands[0]), bound.shapes, strict=True):
+            m, k = a.shape if problem.layout[0] == "R" else a.shape[::-1]
+            sizes.append((m, shape[problem.layout[2] == "R"], k))
+        return problem.model_copy(update={"sizes": sizes}), "list"
+    extents = {axis: extent for axis, extent in work.extents.items() if isinstance(extent, int)}
+    ragged, count = work.form[-1], int(extents["g"])
+    total = int(extents[ragged])
+    if not work.problem.sizes or sum(size["mnk".index(ragged)] for size in work.problem.sizes) != total:
+        shares = (total // count + (group < total % count) for group in range(count))
+        sizes = [tuple(share if axis == ragged else int(extents[axis]) for axis in "mnk") for share in shares]
+        problem = problem.model_copy(update={"sizes": sizes})
+    return problem, "packed" if ragged == "m" else "ragged"

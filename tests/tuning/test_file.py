@@ -1,0 +1,110 @@
+"""The tuning file."""
+
+import json
+import os
+import resource
+import signal
+import timeit
+from pathlib import Path
+
+import pytest
+
+import ckbuilder
+from ckbuilder import ConvolutionBuilder, ProblemFileError
+from ckbuilder.families import rank
+from ckbuilder.families.base import Candidate
+from ckbuilder.targets import HOST
+from ckbuilder.tuning import winners
+from ckbuilder.tuning.declared import bind_usual
+from ckbuilder.tuning.winners import Winner, find, key_of, store, unreadable_lines
+from tuning.problems import CONV, EXPERTS, UNFOLD
+
+VERSION_1 = Path(__file__).with_name("tuning-1.jsonl")
+WORK = bind_usual(CONV, HOST).work
+
+
+def winner(position=1, **changes):
+    candidate = rank(WORK, HOST)[position]
+    line = json.loads(VERSION_1.read_text().splitlines()[0])
+    return Winner(**line | {"family": candidate.family, "settings": candidate.settings} | changes)
+
+
+def chosen():
+    return rank(WORK, HOST).index(ConvolutionBuilder(CONV, "host").candidates()[0])
+
+
+def test_version_1_is_found_for_ever(tuning_file):
+    tuning_file.write_bytes(b"\xef\xbb\xbf" + VERSION_1.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    assert not unreadable_lines()
+    for problem, text in zip((CONV, EXPERTS, UNFOLD), VERSION_1.read_text().splitlines(), strict=True):
+        line = json.loads(text)
+        offered = [Candidate(line["family"], "", settings=line["settings"])]
+        assert find(key_of(bind_usual(problem, HOST).work), HOST, offered).kernel == line["kernel"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_latest_line_that_applies_wins(tuning_file):
+    store(winner(1))
+    store(winner(2))
+    for other in ({"family": "Gone"}, {"settings": {}}, {"units": 9}, {"target": "sm_80"}, {"sizes": (2, 6, 7)}):
+        store(winner(3, **other))
+    with tuning_file.open("a") as file:
+        file.write(json.dumps(winner(3).model_dump() | {"version": 2}) + "\n")
+    assert chosen() == 2
+    assert unreadable_lines() == [8]
+
+
+def test_a_line_torn_anywhere_spoils_no_other(tuning_file):
+    store(winner(1))
+    whole = tuning_file.read_bytes()
+    for length in range(1, len(whole) - 1, 41):
+        tuning_file.write_bytes(whole + whole[:length])
+        assert chosen() == 1
+        store(winner(2))
+        assert (chosen(), unreadable_lines()) == (2, [2])
+
+
+def test_sixteen_writers_lose_nothing(tuning_file):
+    line, children = winner(), []
+    for writer in range(16):
+        children.append(os.fork())
+        if not children[-1]:
+            try:
+                for index in range(5):
+                    store(line.model_copy(update={"sizes": (writer, index)}))
+            finally:
+                os._exit(0)
+    for child in children:
+        os.waitpid(child, 0)
+    assert len({tuple(json.loads(text)["sizes"]) for text in tuning_file.read_text().splitlines()}) == 80
+
+
+def test_a_full_disk_loses_nothing(tuning_file):
+    store(winner(1))
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (tuning_file.stat().st_size + 50, limits[1]))
+    try:
+        with pytest.warns(UserWarning, match='add the line\n{"version": 1'):
+            store(winner(2))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert chosen() == 2
+    store(winner(3, units=1))
+    assert not winners._UNSAVED.get(tuning_file)
+    assert (chosen(), unreadable_lines()) == (2, [2])
+
+
+def test_a_batch_is_refused_before_it_is_timed_for_nothing(tuning_file):
+    tuning_file.mkdir()
+    with pytest.raises(ProblemFileError, match="cannot write the tuning file"):
+        ckbuilder.tune([CONV], "host")
+    assert chosen() == 0
+
+
+def test_looking_up_is_quick(tuning_file):
+    store(winner())
+    line, candidates = tuning_file.read_text(), rank(WORK, HOST)
+    tuning_file.write_text(line + "".join(line.replace("c16", f"c{17 + index}") for index in range(1000)))
+    assert find(key_of(WORK), HOST, candidates)
+    assert min(timeit.repeat(lambda: find(key_of(WORK), HOST, candidates), number=1, repeat=50)) < 1e-3
