@@ -69,9 +69,8 @@ template <class Config, class View, class Planes, int base, int capacity, int co
 
   template <class Sum>
   DEVICE void store(const Place& place, const typename View::Inputs& inputs, const Sum* sums) const {
-    if constexpr (Config::staged)
-      store_shared<Piece::bytes>(shared(place.offset[0]), Piece::of([&](int e) { return View::apply(p, inputs, e,
-          sums[e]); }));
+    const auto finished = [&](int e) { return View::apply(p, inputs, e, sums[e]); };
+    if constexpr (Config::staged) store_shared<Piece::bytes>(shared(place.offset[0]), Piece::of(finished));
     else store_result<View>(p, t, place, inputs, sums);
   }
 
@@ -295,7 +294,8 @@ template <class Config> struct Depthwise {
         }
       }
       // `steps` has no sign, so this adds nothing. It makes the next loads start after the wait for the last ones.
-      const u32 arrived = coming[slot][layers - 1][0][Cols::first * channels / In::vector].word[0];
+      constexpr int piece = smaller(Cols::first * channels / In::vector, in_pieces - 1);
+      const u32 arrived = coming[slot][layers - 1][0][piece].word[0];
       fetch(step + ahead, slot, pinned ? steps | (steps >> (8 * sizeof(index_t) - 1) & arrived) : steps);
     };
     const auto multiply = [&]() CK_INLINE {

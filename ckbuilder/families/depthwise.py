@@ -80,9 +80,17 @@ class Sliding:
         coming = self.layers * rows.advance * self._loads[0] * words[0] + strips.is_gradient * self._loads[1] * words[1]
         results = rows.outputs * cols.outputs * self.channels
         arrays = sum(len(operand.tensors) - 1 for operand in strips.operands)
-        return (
-            self.held_taps + window + self.ahead * coming + results + arrays * (6 + cols.outputs * self.channels) + 28
-        )
+        epilogue = arrays * (6 + cols.outputs * self.channels)
+        decoding = 50 if self.size == 1 and not strips.element.is_integer else 0
+        return self.held_taps + window + self.ahead * coming + results + epilogue + decoding + 28
+
+    @property
+    def fits(self) -> bool:
+        """AMD's compiler takes more registers than counted, and scalar ones for each access's test."""
+        accesses = self.layers * self.strips.rows.advance * self.ahead * self._loads[0] + self._loads[1]
+        if self.target.is_amd and (self.registers > 176 or (accesses > 56 and self.strips.width > 1)):
+            return False
+        return self.registers <= 232 and self.regions[2] <= _MOST_SHARED
 
     @cached_property
     def _typical(self) -> Strips:
@@ -271,13 +279,8 @@ class Depthwise(DepthwiseFamily):
 
     def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
         work = self.accepted(work)
-        budget = 176 if target.is_amd else 232
-        kernels = [
-            kernel
-            for flat in (False, True)[len(work.window.axes) == 1 :]
-            for kernel in _kernels(work, target, flat)
-            if kernel.registers <= budget and kernel.regions[2] <= _MOST_SHARED
-        ]
+        forms = (True,) if len(work.window.axes) == 1 else (False, True)
+        kernels = [kernel for flat in forms for kernel in _kernels(work, target, flat) if kernel.fits]
         if not kernels:
             raise Decline(
                 "the last axis has too many taps or too long a stride for registers, or in backward data both stride "
