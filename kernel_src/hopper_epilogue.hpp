@@ -118,7 +118,7 @@ template <class Config> struct HopperEpilogue {
     }
   }
 
-  // A box's large inputs are requested `ahead` boxes early, which hides the time that they take from L2.
+  // A box's inputs are requested `ahead` boxes early, which hides the time that they take from L2.
   DEVICE void store_shuffled(const Parameters& p, const Tile& t, index_t row, index_t col, const Sums& sums) {
     constexpr int ahead = items > 2 ? 1 : 2;
     Spot<Drain> spots[boxes][items];
@@ -147,7 +147,7 @@ template <class Config> struct HopperEpilogue {
         UNROLL for (int e = 0; e < Drain::vector; e += 4)
           values.put(e, Pack<float, 4>{load_shared<16>(base + swizzle<line_bytes>(item_line(own, i), 4 * (item_element(own) + e)))});
         const auto& [place, valid] = spots[box][i];
-        if (valid) store_result<Drain>(p, t, place, Config::large_and_small(inputs[box][i], Drain::read(p, t, place)), values);
+        if (valid) store_result<Drain>(p, t, place, Config::early_and_late(inputs[box][i], Drain::read(p, t, place)), values);
       }
     }
   }

@@ -188,9 +188,10 @@ def large_inputs(drain: View) -> list[bool]:
 
 
 def _write_merge(drain: View) -> str:
-    """The compiler drops the loads that this leaves unused."""
-    fields = (f"{'early' if is_large else 'late'}.v{i}" for i, is_large in enumerate(large_inputs(drain), 1))
-    head = "static DEVICE Drain::Inputs large_and_small(const Drain::Inputs& early, const Drain::Inputs& late)"
+    """Of many inputs, registers can hold only the large ones ahead of time. The compiler drops the unused loads."""
+    large = large_inputs(drain)
+    fields = (f"{'early' if is_large or len(large) <= 2 else 'late'}.v{i}" for i, is_large in enumerate(large, 1))
+    head = "static DEVICE Drain::Inputs early_and_late(const Drain::Inputs& early, const Drain::Inputs& late)"
     return f"{head} {{ return {{{', '.join(fields)}}}; }}"
 
 
