@@ -32,6 +32,10 @@ def pages():
 def test_a_pages_python_runs_from_top_to_bottom(page, sources, needs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
+    if page.name == "README.md":  # Its example takes the reader's own arrays.
+        cupy = pytest.importorskip("cupy")
+        shapes = {"x": (2, 8, 8, 16), "w": (32, 3, 3, 16), "b": (32,)}
+        namespace |= {name: cupy.ones(shape, cupy.float16) for name, shape in shapes.items()}
     for source in sources:
         for tool in re.findall(r"^(?:import|from) (?:ckbuilder\.)?(torch|dask|matplotlib)\b", source, re.MULTILINE):
             needs(tool)

@@ -72,7 +72,8 @@ def test_autocast_and_channels_last(device):
         assert y.stride() == theirs(*tensors).stride() == (140, 1, 20, 4)
 
 
-def test_new_sizes_compile_nothing():
+def test_new_sizes_compile_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("CKBUILDER_CACHE_DIR", str(tmp_path))  # Other test processes write to the common one.
     assert_same_function(ours, theirs, *conv_arguments())
     before = cache_info()
     assert_same_function(ours, theirs, image(3, (5, 9)), *conv_arguments()[1:])
