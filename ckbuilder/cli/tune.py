@@ -65,6 +65,9 @@ def tune(
     gemm: options.Gemm = None,
     batch: options.Batch = None,
     channels_first: options.ChannelsFirst = False,
+    open_sizes: Annotated[
+        bool, typer.Option("--open-sizes", help="Tune for descriptors that leave batch and image open.")
+    ] = False,
     scheduler: Scheduler = None,
 ) -> None:
     """Check and time each problem's leading candidates, and keep the winners for later builds."""
@@ -75,7 +78,8 @@ def tune(
         complain(f"warning: {tuning_file()}: skipped lines that are damaged or of a later version: {skipped[:10]}")
     with _workers(scheduler) as pool:
         timers, compilers = (pool, None) if scheduler else (None, pool)
-        rows = _collect(entries, tune_each([each.problem for each in entries], target, timers, compilers), "tuning")
+        outcomes = tune_each([each.problem for each in entries], target, open_sizes, timers, compilers)
+        rows = _collect(entries, outcomes, "tuning")
     for row in rows:
         row["loss"] = row["default_microseconds"] and row["default_microseconds"] / row["microseconds"] - 1
     losses = [row["loss"] for row in rows if row["loss"] is not None]

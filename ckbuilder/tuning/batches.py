@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from ckbuilder.backends import CodeObject, compile_kernel
 from ckbuilder.backends.code import cores
 from ckbuilder.backends.compilation import source_digest
-from ckbuilder.binding import Arguments, bind
+from ckbuilder.binding import Arguments, Bound, bind
 from ckbuilder.errors import ArgumentError, CkBuilderError, CompilerError, ProblemFileError
 from ckbuilder.families import rank
 from ckbuilder.kernel import Kernel
@@ -21,7 +21,7 @@ from ckbuilder.selection import Choice, choose
 from ckbuilder.targets import Target, parse_target
 from ckbuilder.tuning import trials, winners
 from ckbuilder.tuning.bundle import Bundle
-from ckbuilder.tuning.declared import bind_usual, dense_arguments, usual_form
+from ckbuilder.tuning.declared import dense_arguments, usual_form
 from ckbuilder.tuning.winners import Winner
 
 Problems: TypeAlias = Iterable[Problem | Entry | Mapping[str, Any]]
@@ -68,15 +68,22 @@ def _worker_target(named: Target | None) -> Target:
     return trials.local_device(named)[0]
 
 
-def _prepare(problem: Problem, target: Target) -> None:
-    bound = bind_usual(problem, target)
+def _tuned_call(problem: Problem, target: Target, open_sizes: bool) -> tuple[Bound, Arguments]:
+    arguments = dense_arguments(problem, target, usual_form(problem))
+    if open_sizes:
+        fields = ("sizes",) if problem.op == "grouped_gemm" else ("batch", "input_size")
+        problem = problem.model_copy(update=dict.fromkeys(fields))
+    return bind(problem, target.fp8, arguments), arguments
+
+
+def _prepare(problem: Problem, target: Target, open_sizes: bool) -> None:
+    bound, _ = _tuned_call(problem, target, open_sizes)
     trials.compile_all(bound, target, trials.leading(bound, target))
 
 
-def _measure(problem: Problem, named: Target | None) -> Winner:
+def _measure(problem: Problem, named: Target | None, open_sizes: bool) -> Winner:
     target, device = trials.local_device(named)
-    arguments = dense_arguments(problem, target, usual_form(problem))
-    return trials.measure(bind(problem, target.fp8, arguments), arguments, target, device)
+    return trials.measure(*_tuned_call(problem, target, open_sizes), target, device)
 
 
 def _tuned(problem: Problem, winner: Winner) -> Outcome:
@@ -84,7 +91,11 @@ def _tuned(problem: Problem, winner: Winner) -> Outcome:
 
 
 def tune_each(
-    problems: Sequence[Problem], target: str | None, executor: Executor | None, compilers: Executor | None = None
+    problems: Sequence[Problem],
+    target: str | None,
+    open_sizes: bool,
+    executor: Executor | None,
+    compilers: Executor | None = None,
 ) -> Iterator[Outcome]:
     """One outcome for each distinct problem, as it ends. `compilers` fills this machine's cache ahead of the timing."""
     named = None if target is None else parse_target(target)
@@ -101,7 +112,7 @@ def tune_each(
         left = []
         for problem in dict.fromkeys(problems):
             try:
-                bound = bind_usual(problem, resolved)
+                bound, _ = _tuned_call(problem, resolved, open_sizes)
                 key = replace(winners.key_of(bound.work), is_open=False)
                 stored = winners.find(key, resolved, rank(bound.work, resolved))
             except CkBuilderError as error:
@@ -110,9 +121,9 @@ def tune_each(
             if stored or bound.is_empty:
                 yield _tuned(problem, stored) if stored else Outcome(problem)
             elif pool:
-                jobs[pool.submit(_measure, problem, named)] = problem
+                jobs[pool.submit(_measure, problem, named, open_sizes)] = problem
             elif compilers:
-                jobs[compilers.submit(_prepare, problem, resolved)] = problem
+                jobs[compilers.submit(_prepare, problem, resolved, open_sizes)] = problem
             else:
                 left.append(problem)
         for job in jobs:
@@ -122,7 +133,7 @@ def tune_each(
         arrivals = ((jobs[job], job) for job in as_completed(jobs)) if jobs else ((each, None) for each in left)
         for problem, done in arrivals:
             try:
-                winner = done.result() if pool and done else _measure(problem, named)
+                winner = done.result() if pool and done else _measure(problem, named, open_sizes)
             except Exception as error:
                 yield Outcome(problem, failure=describe(error))
             else:
@@ -130,13 +141,16 @@ def tune_each(
                 yield _tuned(problem, winner)
 
 
-def tune(problems: Problems, target: str | None = None, *, executor: Executor | None = None) -> list[Outcome]:
+def tune(
+    problems: Problems, target: str | None = None, *, open_sizes: bool = False, executor: Executor | None = None
+) -> list[Outcome]:
     """Time each problem's leading candidates, and add the winners to this machine's tuning file.
 
+    With `open_sizes`, the winners are for descriptors that leave these batches and images open, as converted models do.
     Problems that the file has already are not timed again. Each of the executor's workers needs a device to itself.
     """
     descriptors = _descriptors(problems)
-    return _in_order(descriptors, tune_each(descriptors, target, executor))
+    return _in_order(descriptors, tune_each(descriptors, target, open_sizes, executor))
 
 
 def _compile(kernel: Kernel, target: Target, digest: str) -> CodeObject:

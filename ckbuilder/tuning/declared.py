@@ -1,6 +1,5 @@
 """The calls that a problem's declared sizes stand for, without arrays or a device; and the way back."""
 
-from dataclasses import replace
 from typing import Any
 
 from ckbuilder.binding import Arguments, Bound, Given, bind
@@ -30,7 +29,7 @@ def dense_arguments(problem: Problem, target: Target, form: Form) -> Arguments:
     *operands, result = (Storage(each.axes, "", each.channels) for each in groups[0])
     roles = {name: Role(each, problem.dtype.element(target.fp8)) for name, each in zip("ab", operands, strict=False)}
     roles["acc"] = Role(result, problem.result_dtype.element(target.fp8))
-    arguments = replace(stand_ins(problem, roles, [each[0].sizes for each in groups]), out=None)
+    arguments = stand_ins(problem, roles, [each[0].sizes for each in groups])
     if form == "list":
         return arguments
 

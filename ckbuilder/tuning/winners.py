@@ -55,7 +55,7 @@ class Winner(BaseModel, frozen=True, defer_build=True, allow_inf_nan=False):
 
 @dataclass(frozen=True)
 class Key:
-    """What a winner is for. It tells of the arrays' memory, not of the descriptor, which may leave much open."""
+    """What a winner is for. It tells of the arrays' order in memory, not of the descriptor's layout."""
 
     call: str
     """Files hold this text, so its wording must not change."""
@@ -99,11 +99,15 @@ def key_of(work: Work) -> Key:
         arrays = (work.image, work.weight, work.output) if isinstance(work, Convolution) else (work.image, work.columns)
         words.append(f"inner={_innermost(arrays, extents | {'n': 1})}")
         sizes = [window.batch, *(axis.size for axis in axes)]
-        is_open = any(isinstance(size, Dynamic) for size in sizes)
+        # Open sizes are not compiled in, which makes for other candidates and other times.
+        letters = zip(["n", *(axis.image for axis in axes)], sizes, strict=True)
+        open_axes = "".join(letter for letter, size in letters if isinstance(size, Dynamic))
+        is_open = bool(open_axes)
+        words += [f"open={open_axes}"] * is_open
     elif work.table:
         ms, ns, ks = zip(*work.table.sizes, strict=True)
-        words += ["list", problem.layout]
         sizes, is_open = [len(ms), sum(ms), max(ns), max(ks)], work.problem.sizes is None
+        words += ["list", problem.layout, *["open"] * is_open]
     else:
         words += [work.form, *(f"{axis}{work.extents[axis]}" for axis in "gmnk" if axis != work.form[-1])]
         words.append(f"inner={_innermost((work.a, work.b, work.e), work.extents)}")

@@ -7,6 +7,7 @@ from itertools import count
 
 import numpy as np
 import pytest
+import torch
 
 import ckbuilder
 from ckbuilder import ArgumentError, CkBuilderError, ConvolutionBuilder, DeviceError
@@ -17,9 +18,9 @@ from ckbuilder.call import Call
 from ckbuilder.families import rank
 from ckbuilder.reference import TorchArrays, make_case
 from ckbuilder.targets import HOST, parse_target
+from ckbuilder.torch import convert, problems
 from ckbuilder.tuning import trials
 from ckbuilder.tuning.declared import bind_usual, declare
-from ckbuilder.tuning.winners import key_of
 from tuning.problems import CONV, EXPERTS, OPEN, UNFOLD
 
 
@@ -77,10 +78,22 @@ def test_trials_follow_the_memory_of_the_call():
     *operands, out = (each.movedim(-1, 1) for each in (*case.operands, case.blank()))
     arguments = Reader(problem).describe(operands, out, case.arguments)[0]
     bound = bind(problem, HOST.fp8, arguments)
-    assert replace(key_of(bound.work), is_open=False) == key_of(bind_usual(CONV, HOST).work)
     assert declare(bound, arguments) == (CONV.model_copy(update={"layout": "NCHW", "groups": 1}), "list")
     made, _ = trials._Trials(bound, arguments, HOST, TorchArrays()).inputs[0]
     assert [each.stride() for each in made] == [each.stride() for each in operands]
+
+
+@pytest.mark.parametrize("memory", ["channels_last", "contiguous_format"])
+def test_a_models_problems_tune_the_converted_model(memory, last_wins, monkeypatch):
+    form = getattr(torch, memory)
+    model, x = torch.nn.Conv2d(8, 16, 3).to(memory_format=form), torch.ones(3, 8, 7, 7).to(memory_format=form)
+    (outcome,) = ckbuilder.tune(problems(model, x), "host", open_sizes=True)
+    assert outcome.microseconds < outcome.default_microseconds
+    launch, launched = Call.launch, []
+    monkeypatch.setattr(Call, "launch", lambda call, *rest: launched.append(call.choice) or launch(call, *rest))
+    expected = model(x)
+    torch.testing.assert_close(convert(model)(x), expected)
+    assert [choice.candidate.name for choice in launched] == [outcome.kernel]
 
 
 def test_a_wrong_candidate_never_wins(tuning_file, last_wins, monkeypatch):
