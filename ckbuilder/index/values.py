@@ -62,6 +62,7 @@ class Expr:
     __sub__, __rsub__ = _operator("-"), _operator("-", True)
     __mul__, __rmul__ = _operator("*"), _operator("*", True)
     __floordiv__, __mod__ = _operator("/"), _operator("%")
+    __rfloordiv__, __rmod__ = _operator("/", True), _operator("%", True)
 
 
 Value: TypeAlias = int | Expr
@@ -117,6 +118,10 @@ def _name(value: int) -> str:
     return value.name if isinstance(value, Dynamic) else str(value)
 
 
+def _choices(value: Value) -> tuple[int, ...]:
+    return value.choices if isinstance(value, Expr) else (value,) if type(value) is int else ()
+
+
 def _combine(symbol: str, a: Value, b: Value) -> Any:
     if not isinstance(a, int | Expr) or not isinstance(b, int | Expr):
         return NotImplemented
@@ -132,7 +137,8 @@ def _combine(symbol: str, a: Value, b: Value) -> Any:
     if symbol == "%":
         return Expr(symbol, 0, min(a_high, b_high - 1), math.gcd(multiple(a), multiple(b)), (a, b))
     if symbol == "/":
-        return Expr(symbol, max(a_low, 0) // b_high, a_high // b_high, 1, (a, b))
+        return Expr(symbol, max(a_low, 0) // b_high, a_high // max(b_low, 1), 1, (a, b))
     ends = [_OPERATORS[symbol](x, y) for x in (a_low, a_high) for y in (b_low, b_high)]
     divisor = multiple(a) * multiple(b) if symbol == "*" else math.gcd(multiple(a), multiple(b))
-    return Expr(symbol, min(ends), max(ends), divisor, (a, b))
+    choices = {x * y for x in _choices(a) for y in _choices(b)} if symbol == "*" else set()
+    return Expr(symbol, min(ends), max(ends), divisor, (a, b), choices=tuple(sorted(choices)))

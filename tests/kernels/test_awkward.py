@@ -16,6 +16,11 @@ TRIALS = {
     "a broadcast filter": Trial(ROWS | {"filter_size": 2}, views={"b": "broadcast"}),
     "a stride above the filter's size": Trial(BACKWARD | {"filter_size": 1, "stride": 2, "padding": 2}),
     "a stride that does not divide the filter": Trial(BACKWARD | {"filter_size": [7, 1], "stride": [3, 1]}),
+    "phases whose taps continue another axis's": Trial(
+        BACKWARD
+        | {"layout": "NCHW", "in_channels": 1, "input_size": [9, 5], "filter_size": [3, 5], "padding": [[1, 0], [4, 4]]}
+        | {"stride": [2, 1], "dilation": [2, 1], "gemm": "dl"}
+    ),
     "many slices of a bf16 sum": Trial(
         LAYER | {"direction": "backward_weight", "filter_size": 1, "batch": 64, "implementation": {"split_k": 64}}
     ),

@@ -31,7 +31,7 @@ def coordinates(side: Side, index: Value) -> dict[str, Value]:
     found: dict[str, Value] = {}
     dims = [dim for position, dim in enumerate(side.dims) if not position or not is_constant(dim.extent, 1)]
     for position, (extent, steps) in reversed(list(enumerate(dims))):
-        digit, index = (index % extent, index // extent) if position else (index, 0)  # type: ignore[operator]
+        digit, index = (index % extent, index // extent) if position else (index, 0)
         for axis, step in steps.items():
             found[axis] = found.get(axis, 0) + digit * step
     return found
