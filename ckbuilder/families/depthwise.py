@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 from ckbuilder.families.base import Candidate, Decline, Plan, printed
 from ckbuilder.families.depthwise_launch import LATENCY, DepthwiseFamily, Grid, launch_clocks
@@ -21,6 +21,21 @@ _MOST_PIECES = 64
 """Accesses in a row of the window: the kernel keeps a bit for each."""
 
 
+@lru_cache(maxsize=256)
+def _sets_in_block(sets: int, most_sets: int, set_bytes: int | None, tasks: int) -> int:
+    """The count that keeps most threads busy and, where sets lie `set_bytes` apart in memory, reads whole lines."""
+
+    def merit(group: int) -> float:
+        workers = THREADS // group
+        busy = sets / ceil_div(sets, group) * min(workers, tasks) / THREADS
+        if set_bytes is None:
+            return busy * (1 + workers / THREADS / 10)
+        run = group * set_bytes
+        return busy * (1 if group == sets or run % 128 == 0 else run / (run + (16 if run % 32 == 0 else 48)))
+
+    return max(range(1, most_sets + 1), key=merit)
+
+
 @dataclass(frozen=True)
 class Sliding:
     """One kernel. How long its strips are, and how many a thread takes in turn, are launch arguments."""
@@ -33,7 +48,7 @@ class Sliding:
     staged: int = 0
     """If not 0, whole planes pass through shared memory, and so many threads share each."""
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.strips.element.bytes
 
@@ -104,16 +119,9 @@ class Sliding:
             group = THREADS // self.staged
             return min(group - group % 8 if group > 8 else group, sets), self.staged
         tasks = int(most(self._typical.tasks.extent)) // (1 if strips.looped else 4)
-
-        def merit(group: int) -> float:
-            run, workers = group * self.channels * self.size, THREADS // group
-            busy = sets / ceil_div(sets, group) * min(workers, tasks + 1) / THREADS
-            if not strips.channels_last:
-                return busy * (1 + workers / THREADS / 10)
-            return busy * (1 if group == sets or run % 128 == 0 else run / (run + (16 if run % 32 == 0 else 48)))
-
-        fitting = range(1, min(sets, THREADS, max(_MOST_SHARED * 2 // 3 // self.filter_pitch, 1)) + 1)
-        group = max(fitting, key=merit)
+        most_sets = min(sets, THREADS, max(_MOST_SHARED * 2 // 3 // self.filter_pitch, 1))
+        set_bytes = self.channels * self.size if strips.channels_last else None
+        group = _sets_in_block(sets, most_sets, set_bytes, min(tasks + 1, THREADS))
         return group, THREADS // group
 
     @cached_property

@@ -26,20 +26,20 @@ class Slide:
     piece: int = 1
     """The window's ends are multiples of this."""
 
-    @property
+    @cached_property
     def stride(self) -> int:
         return 1 if self.is_backward else self.axis.stride // math.gcd(self.axis.stride, self.axis.dilation)
 
-    @property
+    @cached_property
     def up(self) -> int:
         """Backward, the input counts as spread out by the stride."""
         return self.axis.stride if self.is_backward else 1
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return self.count * self.up
 
-    @property
+    @cached_property
     def advance(self) -> int:
         return self.count * self.stride
 
@@ -70,7 +70,7 @@ class Slide:
         last = ((self.outputs - 1) * self.stride + self.axis.taps - 1 + self.start[1]) // self.up
         return ceil_div(max(last + 1, self.advance), self.piece) * self.piece
 
-    @property
+    @cached_property
     def length(self) -> int:
         """The steps that cover the axis."""
         return ceil_div(self.sizes[1], self.spacing * self.outputs)
@@ -118,24 +118,24 @@ class Strips:
     height: int = 1
     steps: int = 1
 
-    @property
+    @cached_property
     def is_backward(self) -> bool:
         return self.work.problem.direction is Direction.BACKWARD_DATA
 
-    @property
+    @cached_property
     def is_gradient(self) -> bool:
         return self.work.problem.direction is Direction.BACKWARD_WEIGHT
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Operand, Operand]:
         """What the window slides over, and what lies on its other side."""
         return (self.work.output, self.work.image) if self.is_backward else (self.work.image, self.work.output)
 
-    @property
+    @cached_property
     def element(self) -> Element:
         return self.operands[0].tensor.element
 
-    @property
+    @cached_property
     def channels_last(self) -> bool:
         return is_constant(self.operands[0].tensor.strides["g"], 1) or self.input.vector(True) > 1
 
@@ -188,15 +188,15 @@ class Strips:
         origin |= {slide.axis.filter: (slide.axis.taps - 1) * self.is_backward for slide in (self.rows, self.cols)}
         return tasks, along("k", self.work.window.k) + layers if self.is_backward else layers, origin
 
-    @property
+    @cached_property
     def layers(self) -> int:
         return int(most(self._frame[1].extent))
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return self.layers * self.rows.axis.taps * self.cols.axis.taps
 
-    @property
+    @cached_property
     def channel_count(self) -> int:
         return int(most(self.channels.extent))
 

@@ -20,6 +20,7 @@ LAYERS = [
     "families overlap",
     "selection",
     "call",
+    "tuning",
     "instance",
     "builder",
     "__init__",
@@ -58,7 +59,7 @@ def test_a_part_imports_only_those_below_it(part):
 
 def test_only_tools_use_the_reference():
     users = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py") if "reference" in imported(path)}
-    assert users <= {"reference", "bench", "cli"}
+    assert users <= {"reference", "tuning", "bench", "cli"}
 
 
 def test_importing_the_package_imports_no_gpu_library():

@@ -88,7 +88,7 @@ class TiledFamily(Family):
             dense = dense.transposed() if oriented.is_transposed else dense
             oriented = replace(oriented, a=dense.a, b=dense.b)
 
-        shapes = (LARGEST_TILE, *TILES) if instructions and target.wave == 64 else TILES
+        shapes: tuple[tuple[int, int], ...] = (LARGEST_TILE, *TILES) if instructions and target.wave == 64 else TILES
         if handicap > 1 and how.family is None:  # They cannot win, so a few will do.
             shapes = tuple((m, n) for m, n in TILES if m == n)
         for tile, tiling in _tilings(oriented, sizes, target, instructions, how, shapes):
