@@ -35,10 +35,11 @@ def vary(
     batch: int | None = None,
     channels_first: bool = False,
     fused: bool = False,
+    portable: bool = False,
 ) -> list[Entry]:
     """The entries with these fields replaced, where they have them. Direction `all` makes three of a convolution.
 
-    `fused` means forward, with a bias, a residual and a ReLU.
+    `fused` means forward, with a bias, a residual and a ReLU. `portable` keeps to the tiled XDL and DL families.
     """
     direction = "forward" if fused else direction
     directions = list(Direction) if direction and direction.lower() == "all" else [direction]
@@ -54,6 +55,8 @@ def vary(
             }
             if fused and problem.op == "conv":
                 changes["epilogue"] = FUSED
+            if portable and hasattr(problem, "implementation"):  # No other family takes a scheduler.
+                changes["implementation"] = {"scheduler": "intrawave"}
             if channels_first and isinstance(problem.layout, Layout):
                 changes["layout"] = ("NGC" if problem.layout.has_groups else "NC") + "DHW"[-problem.layout.rank :]
                 changes |= {"weight_layout": None} if problem.op == "conv" else {}

@@ -28,6 +28,8 @@ from ckbuilder.tuning.winners import tuning_file
 _SUFFIXES: dict[str, dict[str, Any]] = {
     "channels-first": {"channels_first": True},
     "fused": {"fused": True},
+    "portable": {"portable": True},
+    "dl": {"gemm": "dl"},
     **{name: {"dtype": name} for name in ("fp32", "fp16", "bf16", "fp8", "int8")},
     **{name: {"direction": name} for name in ("forward", "backward_data", "backward_weight", "all")},
 }
@@ -96,6 +98,7 @@ def _read_set(source: str, changes: dict[str, Any]) -> list[tuple[str, Entry]]:
         changes = changes | _SUFFIXES[suffix]
     words = [changes["dtype"], changes["gemm"], changes["batch"] and f"batch{changes['batch']}"]
     words += [changes["channels_first"] and "channels-first", changes["fused"] and "fused"]
+    words += [changes.get("portable") and "portable"]
     label = "+".join([Path(name).stem, *filter(None, words)])
     return [(label, entry) for entry in vary(options.read_entries(name, None), **changes)]
 

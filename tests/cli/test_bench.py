@@ -131,3 +131,9 @@ def test_checking_and_timing_on_a_gpu(library, dtype, needs):
     assert case.check(instance)
     assert not case.compare(case.blank())
     assert 0.5 < time_run(case, instance) < 10_000
+
+
+def test_portable_keeps_to_the_tiled_families():
+    for name in ("resnet50", "depthwise"):
+        (entry,) = vary(load_problems(name)[:1], portable=True)
+        assert ConvolutionBuilder(entry.problem, "sm_90").kernel_names()[0].startswith("GroupedConvFwdMultipleABD_Xdl")
