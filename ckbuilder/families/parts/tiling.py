@@ -254,7 +254,9 @@ class Tiling:
             reading = (rows / self.op_shape[0] + cols / 8) * depth / 16 * waves * target.wave / 16
         else:
             slower = 8 if self.size == 4 and not self.instruction.tf32 else self.size / 2
-            arithmetic = flops * slower / target.matrix_flops + 0.5 * issue
+            # On an H100 the instructions around wide loads half hide behind the products; those of narrow ones do not.
+            is_narrow = not target.is_amd and min(self.product.a.width, self.product.b.width) * self.size < 8
+            arithmetic = flops * slower / target.matrix_flops + (1 if is_narrow else 0.5) * issue
             reading = waves * (rows + cols) * depth / 128 * (2 if self.instruction.lanes == "Rdna3" else 1)
         tile_bytes = (self.tile_m + self.tile_n) * depth
         fetching = sum(loader.loads for loader in self.loaders) * waves * 2 + tile_bytes / 40
