@@ -74,8 +74,9 @@ def test_autocast_and_channels_last(device):
 
 def test_new_sizes_compile_nothing(monkeypatch, tmp_path):
     monkeypatch.setenv("CKBUILDER_CACHE_DIR", str(tmp_path))  # Other test processes write to the common one.
-    assert_same_function(ours, theirs, *conv_arguments())
+    assert_same_function(ours, theirs, image(5, (7, 11)), *conv_arguments()[1:])
     before = cache_info()
+    assert before.entries
     assert_same_function(ours, theirs, image(3, (5, 9)), *conv_arguments()[1:])
     assert cache_info() == before
 
