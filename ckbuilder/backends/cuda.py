@@ -170,5 +170,8 @@ def current() -> Gpu | None:
     library = _driver()
     if library is None:
         return None
-    index = c_int()
-    return device(0 if library.cuCtxGetDevice(byref(index)) else index.value)
+    context, index = c_void_p(), c_int()
+    library.cuCtxGetCurrent(byref(context))
+    if context:  # With none, the question would be an error that compute-sanitizer reports.
+        library.cuCtxGetDevice(byref(index))
+    return device(index.value)
