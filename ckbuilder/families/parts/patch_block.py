@@ -142,6 +142,8 @@ class Block:
         moving = places * stencil.place_bytes / target.memory_bytes / target.units
         moving *= 0.89 + 0.01 * layout.narrowness + layout.raggedness + 0.02 / sharing
         steady = (moving**4 + (rounds * together) ** 4 + (rounds * alone) ** 4) ** (1 / 4) + 0.02 * rounds * alone
+        if target.is_amd and self.resident * self.waves < 2 * _SIMDS:
+            steady *= 4  # A last resort, as in the tiled kernel: nothing hides a lone wave's stalls.
         ends = 1500 + sharing * 0.9 * layout.tile_bytes / target.memory_bytes
         if stencil.is_gradient:
             ends += 1700 + 250 * max(self.parts[2], self.m) * self.n + crew * stencil.weights / target.units
