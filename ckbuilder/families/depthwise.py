@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 
 from ckbuilder.families.base import Candidate, Decline, Plan, printed
-from ckbuilder.families.depthwise_launch import LATENCY, DepthwiseFamily, Grid, launch_clocks
-from ckbuilder.families.depthwise_strips import Strips
+from ckbuilder.families.parts.depthwise_launch import LATENCY, DepthwiseFamily, Grid, launch_clocks
+from ckbuilder.families.parts.depthwise_strips import Strips
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US
 from ckbuilder.index.values import Dynamic, ceil_div, is_constant, most
 from ckbuilder.index.work import Convolution, Work

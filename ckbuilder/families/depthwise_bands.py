@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from ckbuilder.families.base import Candidate, Decline, Plan, printed
-from ckbuilder.families.depthwise_launch import LATENCY, DepthwiseFamily, Grid, launch_clocks
-from ckbuilder.families.depthwise_strips import Slide, Strips
+from ckbuilder.families.parts.depthwise_launch import LATENCY, DepthwiseFamily, Grid, launch_clocks
+from ckbuilder.families.parts.depthwise_strips import Slide, Strips
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US
 from ckbuilder.families.parts.tiled_plan import write_matrix_op
 from ckbuilder.index.values import ceil_div, most

@@ -1,11 +1,9 @@
 """The launch of `kernel_src/hopper_gemm.hpp` for a scheme and a configuration."""
 
-import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 from ckbuilder.codegen.program import Program
-from ckbuilder.codegen.ptx import tma_load, tma_store, wgmma
+from ckbuilder.codegen.ptx import tma_store, wgmma
 from ckbuilder.codegen.views import write_pointer, write_view
 from ckbuilder.families.base import Launch, Plan
 from ckbuilder.families.hopper.config import (
@@ -13,18 +11,16 @@ from ckbuilder.families.hopper.config import (
     SIGNAL_BYTES,
     Config,
     Memory,
-    line_bytes,
-    padded,
-    patch_boxes,
 )
-from ckbuilder.families.hopper.maps import LARGEST_BOX, coordinates
-from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Boxed, Scheme
+from ckbuilder.families.hopper.feed import Feed, added, box_lines, index_on
+from ckbuilder.families.hopper.maps import coordinates
+from ckbuilder.families.hopper.schemes import Boxed, Scheme
 from ckbuilder.families.parts.gather import SUM_SLICES, gather_launch
 from ckbuilder.families.parts.order import write_order
 from ckbuilder.index.sums import Slices
 from ckbuilder.index.tensors import Signature
-from ckbuilder.index.values import Expr, Value, ceil_div, derived, limits, most, multiple, variable
-from ckbuilder.index.views import Side, View
+from ckbuilder.index.values import Expr, ceil_div, derived, limits, most, multiple, variable
+from ckbuilder.index.views import View
 from ckbuilder.kernel import TensorMap
 from ckbuilder.targets import Target
 
@@ -37,148 +33,16 @@ _SECTOR = 16
 _STAYS_IN_L2 = 4 << 20
 
 
-def _index(code: str, side: Side) -> Expr:
-    return Expr(code, 0, limits(side.extent)[1] + 1024)
-
-
-def _lines(boxed: Boxed, count: int, pitch: int = PATCH_WIDTH) -> dict[str, int]:
-    return {boxed.axes: count} if len(boxed.axes) == 1 else {boxed.axes[0]: count // pitch, boxed.axes[1]: pitch}
-
-
-def _added(*parts: dict[str, Value]) -> dict[str, Value]:
-    return {axis: sum((part.get(axis, 0) for part in parts), 0) for part in parts for axis in part}
-
-
-class Box(NamedTuple):
-    """Within a tile's step, and within a slot."""
-
-    row: Value
-    k: Value
-    offset: Value
-    shift: int = 0
-    """Further pixels along a 1-D patch."""
-
-
-@dataclass(frozen=True)
-class Feed:
-    """One operand's way into shared memory. Blocks of lines, each of the swizzle's width, lie one after another."""
-
-    view: View
-    boxed: Boxed
-    config: Config
-    rows: int
-    part_rows: int
-    receivers: int
-    is_read_once: bool
-
-    @property
-    def _run(self) -> int:
-        """Elements of the tile along its lines."""
-        if self.boxed.halo and self.config.block:
-            return self.config.block
-        return self.config.tile_k if self.boxed.along_cols else self.rows
-
-    @property
-    def width(self) -> int:
-        if self.boxed.along_cols:
-            return line_bytes(self.config.tile_k)
-        return line_bytes(
-            self.config.block if "c" in self.view.rows.dims[-1].steps and self.config.block else self.part_rows
-        )
-
-    @property
-    def _blocks(self) -> int:
-        return self._run * ELEMENT_BYTES // self.width
-
-    @property
-    def _split(self) -> tuple[int, int]:
-        """The boxes of a block, and the lines of each."""
-        lines = self.rows if self.boxed.along_cols else self.config.tile_k
-        if self.boxed.halo and self.config.halo:
-            return patch_boxes(self.config.halo, lines)
-        count = max(ceil_div(lines, LARGEST_BOX), 2 if self._blocks % self.receivers else 1)
-        return count, lines // count
-
-    @property
-    def _pitch(self) -> int:
-        return self.config.halo.pitch() if self.boxed.halo and self.config.halo else PATCH_WIDTH
-
-    @property
-    def _block_bytes(self) -> int:
-        size = math.prod(self._split) * self.width
-        return padded(size) if self.boxed.halo else size
-
-    def descriptor(self) -> TensorMap:
-        return self.boxed.map.descriptor(self.width, _lines(self.boxed, self._split[1], self._pitch))
-
-    def boxes(self) -> list[Box]:
-        """Those that this block loads."""
-        (count, lines), boxes = self._split, []
-        rank = variable("index_t(cluster_rank())", self.receivers)
-        # Receivers take every other block if they can, which makes the fewest boxes, and else halves of each.
-        by_block = self._blocks % self.receivers == 0
-        for block in range(0, self._blocks, self.receivers if by_block else 1):
-            for number in range(0, count, 1 if by_block else self.receivers):
-                own_block, line = (rank + block, number * lines) if by_block else (block, (rank + number) * lines)
-                place = (0 if self.boxed.halo else line, own_block * (self.width // ELEMENT_BYTES))
-                row, k = place if self.boxed.along_cols else place[::-1]
-                offset = line * self.width + own_block * self._block_bytes
-                boxes.append(Box(row, k, offset, number * lines if self.boxed.halo else 0))
-        return boxes
-
-    def _load(self, program: Program, number: int, first_row: str, box: Box) -> str:
-        view, mapped = self.view, self.boxed.map
-        step = Expr("step", 0, limits(view.cols.extent)[1] // self.config.tile_k + 1)
-        rows = coordinates(view.rows, _index(first_row, view.rows) + box.row)
-        cols = coordinates(view.cols, step * self.config.tile_k + box.k)
-        at, taps = _added(dict(view.origin), rows, cols, {self.boxed.axes[-1]: box.shift}), []
-        pixels, others = (rows, cols) if self.boxed.along_cols else (cols, rows)
-        for slide in mapped.slides:
-            at[slide.axis] = pixels.get(slide.axis, 0) + slide.lower
-            taps.append(program.index(view.origin.get(slide.axis, 0) + others.get(slide.axis, 0) - slide.lower))
-        position = [program.index(value) for value in mapped.position(at)]
-        return tma_load(number, f"to + {program.number(box.offset)}", position, taps, self.receivers, self.is_read_once)
-
-    def _reading(self) -> dict[str, int]:
-        """Where wgmma finds the next 8 lines, 16 k, 64 rows, consumer's part and tap."""
-        width, halo, block = self.width, self.config.halo if self.boxed.halo else None, self._block_bytes
-        eight = self._pitch * width
-        across, down = (halo.across_step * width, halo.down_step * eight) if halo else (0, 0)
-        if self.boxed.along_cols:
-            per_row = eight // 8
-            layout = {"leading": 16, "ks_in_block": width // 32, "k_block_bytes": block, "k_bytes": 32}
-            rows = {"block_bytes": 64 * per_row, "part_bytes": self.part_rows * per_row}
-        else:
-            # In a patch the next block of channels is the same one a tap further, and the next consumer a row down.
-            block, per_block = across if halo else block, width // ELEMENT_BYTES
-            layout = {"leading": block, "ks_in_block": 1, "k_block_bytes": 2 * eight, "k_bytes": 0}
-            part = down if halo and halo.down > 1 else self.part_rows // per_block * block
-            rows = {"block_bytes": 64 // per_block * block, "part_bytes": part}
-        taps = {"taps_across": halo.across if halo else 1, "tap_across": across, "tap_down": down}
-        return {"swizzle": width, "stride": eight, **layout, **rows, **taps}
-
-    def write(self, program: Program, number: int, ring: dict[str, int]) -> str:
-        boxes = self.boxes()
-        loads = "".join(f"  {self._load(program, number, ('t.row', 't.col')[number], box)}\n" for box in boxes)
-        head = "static DEVICE void load(const Parameters& p, const Tile& t, index_t step, u32 to, u32 signal)"
-        loaded = len(boxes) * self.receivers * self._split[1] * self.width
-        return program.struct(
-            f"Feed{'AB'[number]}",
-            constants={**ring, "receivers": self.receivers, "loaded_bytes": loaded, **self._reading()},
-            members=f"{head} {{\n{loads}}}",
-        )
-
-
 def _write_store(program: Program, e: View, boxed: Boxed | None, config: Config) -> tuple[str, TensorMap | None]:
     """`e` is in the problem's orientation."""
     head = "static DEVICE void store_box(const Parameters& p, const Tile& t, index_t row, index_t col, u32 from)"
     if boxed is None:
         return f"{head} {{}}", None
     row, col = ("col", "row") if config.swapped else ("row", "col")
-    at = _added(dict(e.origin), coordinates(e.rows, _index(row, e.rows)), coordinates(e.cols, _index(col, e.cols)))
+    at = added(dict(e.origin), coordinates(e.rows, index_on(row, e.rows)), coordinates(e.cols, index_on(col, e.cols)))
     store = tma_store(2, "from", [program.index(value) for value in boxed.map.position(at)])
     lines, elements = (config.box_cols, 64) if config.swapped == boxed.along_cols else (64, config.box_cols)
-    return f"{head} {{\n  {store}\n}}", boxed.map.descriptor(elements * ELEMENT_BYTES, _lines(boxed, lines))
+    return f"{head} {{\n  {store}\n}}", boxed.map.descriptor(elements * ELEMENT_BYTES, box_lines(boxed, lines))
 
 
 def large_inputs(drain: View) -> list[bool]:
@@ -253,7 +117,7 @@ def plan_hopper(
     types["E"] = write_view(program, "ViewE", turned.e, False, min(turned.e.vector(False), 2), False)
     types["Drain"] = write_view(program, "ViewDrain", drain, False, drain.vector(False), False)
     steps = (whole.a.cols.extent + (config.tile_k - 1)) // config.tile_k
-    first_row = _index("t.col" if config.swapped else "t.row", whole.a.rows)
+    first_row = index_on("t.col" if config.swapped else "t.row", whole.a.rows)
     first_step, end_step = scheme.useful_steps(first_row) if scheme.useful_steps else (0, steps)
     prefetch, prefetch_step = _write_prefetch(program, drain, memory.staged_boxes > 0)
     needs_more = (

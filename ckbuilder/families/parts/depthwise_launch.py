@@ -6,7 +6,7 @@ from functools import cached_property
 from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_view
 from ckbuilder.families.base import Decline, Family, Launch, Plan
-from ckbuilder.families.depthwise_strips import Strips
+from ckbuilder.families.parts.depthwise_strips import Strips
 from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS
 from ckbuilder.families.parts.gather import SUM_SLICES, gather_launch
 from ckbuilder.index.products import Product
