@@ -11,7 +11,7 @@ INSTALL := install --quiet --disable-pip-version-check
 # The tests' packages are installed uncompiled, so Python must be free to keep the bytecode of what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full lint tools clean
+.PHONY: demo test test-full test-gpu lint tools clean
 
 demo: .venv/.minimal
 	$(BIN)/python examples/forward.py
@@ -23,6 +23,11 @@ test: lint
 
 test-full: override PYTEST_FLAGS += --full
 test-full: test
+
+# In the current environment, which needs the GPU's own PyTorch and CuPy. The large arrays go one test at a time.
+test-gpu:
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(PYTHON) -m pytest -m 'gpu and not large' -n auto --maxprocesses 16 $(PYTEST_FLAGS)
+	$(PYTHON) -m pytest -m 'gpu and large' $(PYTEST_FLAGS)
 
 lint: tools
 	$(BIN)/ruff check .
