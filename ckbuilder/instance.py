@@ -167,9 +167,8 @@ class Instance:
             return own
         if named.on_host and device.is_host:
             return named
-        if (named.backend, named.arch) == (own.backend, own.arch):
-            # Code for a bare name, which `build` may have compiled already, runs whatever the device's features.
-            return own if named.features else replace(own, features="")
+        if target := named.on_device(own):
+            return target
         where = "the CPU" if named.on_host else f"a GPU that is {named.arch}"
         raise ArgumentError(
             f"{self._reader.operands[0]}: target={named.name!r} runs arrays on {where}; got arrays on {device} "

@@ -99,6 +99,13 @@ class Target:
         """What the GPU compiler is asked for. `wgmma` needs the suffix."""
         return "sm_90a" if self.arch == "sm_90" else self.arch + self.features
 
+    def on_device(self, own: "Target") -> "Target | None":
+        """This named target as a device whose own is `own` has it; None if that is another architecture."""
+        if (self.backend, self.arch) != (own.backend, own.arch):
+            return None
+        # Code for a bare name, which `build` may have compiled already, runs whatever the device's features.
+        return own if self.features else replace(own, features="")
+
     @property
     def capability(self) -> int:
         """NVIDIA's compute capability times ten; 0 elsewhere."""

@@ -8,8 +8,8 @@ from functools import cached_property, lru_cache, partial
 from ckbuilder.families.base import Candidate, Decline, Plan, printed
 from ckbuilder.families.parts.depthwise_launch import LATENCY, DepthwiseFamily, Grid, launch_clocks
 from ckbuilder.families.parts.depthwise_strips import Strips
-from ckbuilder.families.parts.estimates import CLOCKS_PER_US
-from ckbuilder.index.values import Dynamic, ceil_div, is_constant, most
+from ckbuilder.families.parts.estimates import CLOCKS_PER_US, resident_blocks
+from ckbuilder.index.values import Dynamic, ceil_div, is_constant, most, round_up
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.targets import Target
 
@@ -139,7 +139,7 @@ class Sliding:
             group * plane * each.tensor.element.bytes
             for plane, each in zip(self.capacities, strips.operands, strict=True)
         ]
-        filters, inputs, outputs = (ceil_div(size, 16) * 16 for size in sizes)
+        filters, inputs, outputs = (round_up(size, 16) for size in sizes)
         return (
             filters,
             filters + inputs,
@@ -149,10 +149,7 @@ class Sliding:
     @cached_property
     def resident(self) -> int:
         """Blocks that a unit holds."""
-        target = self.target
-        waves = min(target.registers // (ceil_div(self.registers, 8) * 8), 8) * 4
-        room = target.unit_shared_bytes // (self.regions[2] + target.shared_reserve)
-        return max(min(waves * target.wave // THREADS, room), 1)
+        return max(resident_blocks(self.target, THREADS, round_up(self.registers, 8), self.regions[2]), 1)
 
     @cached_property
     def _instructions(self) -> tuple[int, int, int]:

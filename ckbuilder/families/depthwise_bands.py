@@ -11,7 +11,7 @@ from ckbuilder.families.parts.depthwise_launch import LATENCY, DepthwiseFamily, 
 from ckbuilder.families.parts.depthwise_strips import Slide, Strips
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US
 from ckbuilder.families.parts.tiled_plan import write_matrix_op
-from ckbuilder.index.values import ceil_div, most
+from ckbuilder.index.values import ceil_div, most, round_up
 from ckbuilder.index.views import View
 from ckbuilder.index.work import Work
 from ckbuilder.targets import MatrixInstruction, Target
@@ -29,10 +29,6 @@ class Area(NamedTuple):
     cols: int
     pitch: int
     start: int = 0
-
-
-def _round_up(number: int, unit: int) -> int:
-    return ceil_div(number, unit) * unit
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,7 @@ class Bands:
 
         def held(slide: Slide, spare: int, unit: int) -> range:
             first, count = (0, slide.sizes[0] + spare) if slide.is_whole else (slide.start[0], slide.span)
-            return range(first, first + _round_up(count, unit))
+            return range(first, first + round_up(count, unit))
 
         return held(self.strips.rows, 1, 1), held(self.strips.cols, 0, self.depth)
 
@@ -65,12 +61,12 @@ class Bands:
         taps, sums = (tile, window) if self.strips.is_gradient else (window, tile)
         # An odd number of 16-byte chunks puts eight adjacent rows in different banks.
         patch = Area(len(self._held[0]), len(self._held[1]), 2 * len(self._held[1]) + 16)
-        results = Area(sums[0], sums[1], 4 * _round_up(sums[1], _SIDE) + 16)
-        gap, first = 2 * (self.depth + _SIDE), max(patch.rows * patch.pitch, _round_up(sums[0], _SIDE) * results.pitch)
+        results = Area(sums[0], sums[1], 4 * round_up(sums[1], _SIDE) + 16)
+        gap, first = 2 * (self.depth + _SIDE), max(patch.rows * patch.pitch, round_up(sums[0], _SIDE) * results.pitch)
         return {
             "Patch": patch,
             "Sums": results,
-            "Taps": Area(taps[0], taps[1], _round_up(2 * taps[1], 16) + gap, first + gap),
+            "Taps": Area(taps[0], taps[1], round_up(2 * taps[1], 16) + gap, first + gap),
         }
 
     @property
@@ -109,7 +105,7 @@ class Bands:
     def clocks(self) -> float:
         strips, target, (m, n) = self.strips, self.target, self.tiles
         patch, taps, tile = self.areas["Patch"], self.areas["Taps"], strips.rows.outputs * strips.cols.outputs
-        fragments = min(n * patch.cols, n * _round_up(taps.cols + _SIDE - 1, self.depth)) / _SIDE
+        fragments = min(n * patch.cols, n * round_up(taps.cols + _SIDE - 1, self.depth)) / _SIDE
         reading = 4 * m * patch.cols / _SIDE + 2 * min(4 * fragments, (taps.cols + 2 * _SIDE) / 8)
         multiplying = 1.2 * taps.rows * max(m * fragments * 2 * _SIDE**3 / target.matrix_flops, reading)
         moved = zip((patch.rows * patch.cols, tile), self._views.values(), strict=True)
@@ -155,7 +151,7 @@ def _side(size: int, unit: int) -> int:
     """Of a tile: at most two instructions, and as even a share of the image as can be."""
     if type(size) is not int:
         return _SIDE if size <= _SIDE else 2 * _SIDE
-    return max(size, 1) if size <= 2 * _SIDE else _round_up(ceil_div(size, ceil_div(size, 2 * _SIDE)), unit)
+    return max(size, 1) if size <= 2 * _SIDE else round_up(ceil_div(size, ceil_div(size, 2 * _SIDE)), unit)
 
 
 class DepthwiseBands(DepthwiseFamily):

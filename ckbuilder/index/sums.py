@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ckbuilder.elements import Element
 from ckbuilder.index.products import Product, phase_count, phases_of
 from ckbuilder.index.tensors import Operand, Signature, Tensor
-from ckbuilder.index.values import Dynamic, Value, ceil_div, limits, most, variable
+from ckbuilder.index.values import Dynamic, Value, ceil_div, limits, most, round_up, variable
 from ckbuilder.index.views import Dim, Side, View, along
 from ckbuilder.index.work import Rearrangement
 
@@ -108,7 +108,7 @@ class Slices:
 
     @property
     def bytes(self) -> int:
-        return ceil_div(self.tensor.span * 4, 256) * 256
+        return round_up(self.tensor.span * 4, 256)
 
     def writer(self, slice_number: Value) -> View:
         """What the first stage stores to, in place of the product's result."""

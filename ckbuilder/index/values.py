@@ -98,6 +98,10 @@ def ceil_div(a: int, b: int) -> int:
     return (a + (b - 1)) // b
 
 
+def round_up(a: int, unit: int) -> int:
+    return ceil_div(a, unit) * unit
+
+
 def derived(value: int, name: str, *inputs: Value) -> int:
     """A number computed by other means than arithmetic, which is dynamic if any input is."""
     return int(value) if all(type(each) is int for each in inputs) else Dynamic(value, name)

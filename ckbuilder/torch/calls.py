@@ -105,13 +105,8 @@ def convolve_fused(
     x: Tensor, weight: Tensor, arrays: Sequence[Tensor], epilogue: str, shape: Sizes, *window: Any
 ) -> Call:
     """`arrays` are the values of the epilogue's names, in the order in which these first appear."""
-    named = dict(zip(_names(epilogue), arrays, strict=True))
+    named = dict(zip(parse_expression(epilogue, "acc").names, arrays, strict=True))
     return _convolve(x, weight, "forward", shape, window, epilogue), (x, weight), named
-
-
-@lru_cache(maxsize=_MOST_INSTANCES)
-def _names(epilogue: str) -> tuple[str, ...]:
-    return parse_expression(epilogue, "acc").names
 
 
 def rearrange(

@@ -1,6 +1,5 @@
 """Runs a model with zeros in place of our kernels' results, to learn which calls it makes."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -10,11 +9,13 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ckbuilder.backends.code import cores
 from ckbuilder.builder import ConvolutionBuilder
 from ckbuilder.problem import Direction, GroupedGemmDescriptor, Problem, ProblemDescriptor
 from ckbuilder.torch.calls import Call
 from ckbuilder.torch.conversion import check_model, convert
 from ckbuilder.torch.registration import OPERATORS
+from ckbuilder.tuning.declared import even_shares
 
 Visitor = Callable[[Call, Tensor], None]
 
@@ -69,7 +70,7 @@ def precompile(model: nn.Module, example_input: Any) -> None:
             if (source := instance.source) not in jobs:
                 jobs[source] = pool.submit(lambda: instance.resources)
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(cores()) as pool:
         _rehearse(model, example_input, True, visit)
         for job in jobs.values():
             job.result()
@@ -82,8 +83,7 @@ def _declared(call: Call, out: Tensor) -> Problem:
     if isinstance(problem, GroupedGemmDescriptor):
         (a, b), ends = operands, named["offsets"]
         groups, (m, k), n = len(ends), a.shape, b.shape[-1]
-        total = m if b.dim() == 3 else k
-        shares = [total // groups + (group < total % groups) for group in range(groups)]
+        shares = even_shares(m if b.dim() == 3 else k, groups)
         layout = "".join("R" if each.stride(-1) == 1 else "C" for each in (a, b, out))
         sizes = [(share, n, k) if b.dim() == 3 else (m, n, share) for share in shares]
         return problem.model_copy(update={"layout": layout, "sizes": sizes})

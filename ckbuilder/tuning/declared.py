@@ -45,6 +45,10 @@ def bind_usual(problem: Problem, target: Target) -> Bound:
     return bind(problem, target.fp8, dense_arguments(problem, target, usual_form(problem)))
 
 
+def even_shares(total: int, count: int) -> list[int]:
+    return [total // count + (group < total % count) for group in range(count)]
+
+
 def declare(bound: Bound, arguments: Arguments) -> tuple[Problem, Form]:
     """A call's problem with every size filled in. The host never reads offsets, so it takes groups to be even."""
     work, problem = bound.work, bound.work.problem
@@ -65,7 +69,7 @@ def declare(bound: Bound, arguments: Arguments) -> tuple[Problem, Form]:
     ragged, count = work.form[-1], int(extents["g"])
     total = int(extents[ragged])
     if not work.problem.sizes or sum(size["mnk".index(ragged)] for size in work.problem.sizes) != total:
-        shares = (total // count + (group < total % count) for group in range(count))
+        shares = even_shares(total, count)
         sizes = [tuple(share if axis == ragged else int(extents[axis]) for axis in "mnk") for share in shares]
         problem = problem.model_copy(update={"sizes": sizes})
     return problem, "packed" if ragged == "m" else "ragged"

@@ -7,7 +7,6 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -67,11 +66,9 @@ def local_device(named: Target | None) -> tuple[Target, Device]:
     own = device.target
     if named is None:
         return own, device
-    if (named.backend, named.arch) != (own.backend, own.arch):
-        raise DeviceError(
-            f"target: tuning for {named.name} needs that GPU; the current device is {device} ({own.name})"
-        )
-    return own if named.features else replace(own, features=""), device
+    if target := named.on_device(own):
+        return target, device
+    raise DeviceError(f"target: tuning for {named.name} needs that GPU; the current device is {device} ({own.name})")
 
 
 def _arrays(target: Target) -> Arrays:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from ckbuilder.families.hopper.maps import LARGEST_BOX
 from ckbuilder.families.hopper.schemes import Halo
-from ckbuilder.index.values import ceil_div
+from ckbuilder.index.values import ceil_div, round_up
 from ckbuilder.targets import Target
 
 SIGNAL_BYTES = 1024
@@ -35,7 +35,7 @@ def patch_boxes(halo: Halo, pixels: int) -> tuple[int, int]:
 
 def padded(size: int) -> int:
     """The swizzle repeats every 1024 bytes, and each box starts with it."""
-    return ceil_div(size, 1024) * 1024
+    return round_up(size, 1024)
 
 
 class Memory(NamedTuple):

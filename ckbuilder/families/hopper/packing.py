@@ -12,7 +12,7 @@ from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS, size_class
 from ckbuilder.families.parts.gather import THREADS, gather_launch
 from ckbuilder.index.sums import Sum
 from ckbuilder.index.tensors import Operand, Signature, Tensor
-from ckbuilder.index.values import ceil_div, most
+from ckbuilder.index.values import ceil_div, most, round_up
 from ckbuilder.index.views import Dim, Side, View, along
 from ckbuilder.targets import Target
 
@@ -34,7 +34,7 @@ class Packing:
     @cached_property
     def _padded(self) -> dict[str, int]:
         extents = {axis: self.extents[axis] for axis in self.rows + self.cols}
-        return extents | {self.cols[-1]: ceil_div(extents[self.cols[-1]], _CHUNK) * _CHUNK}
+        return extents | {self.cols[-1]: round_up(extents[self.cols[-1]], _CHUNK)}
 
     @cached_property
     def tensor(self) -> Tensor:
@@ -46,7 +46,7 @@ class Packing:
 
     @property
     def end(self) -> int:
-        return self.start + ceil_div(self._bytes, 256) * 256
+        return self.start + round_up(self._bytes, 256)
 
     def clocks(self, target: Target) -> float:
         pixels, channels = (math.prod(self._padded[axis] for axis in axes) for axes in (self.rows, self.cols))

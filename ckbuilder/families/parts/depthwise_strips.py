@@ -8,7 +8,7 @@ from ckbuilder.elements import Element
 from ckbuilder.families.parts.estimates import size_class
 from ckbuilder.index.products import Phase, phase_count
 from ckbuilder.index.tensors import Operand
-from ckbuilder.index.values import Value, ceil_div, is_constant, most, named, variable
+from ckbuilder.index.values import Value, ceil_div, is_constant, most, named, round_up, variable
 from ckbuilder.index.views import VECTOR_BYTES, Dim, Side, View, along
 from ckbuilder.index.work import Axis, Convolution
 from ckbuilder.problem import Direction
@@ -68,7 +68,7 @@ class Slide:
     @cached_property
     def span(self) -> int:
         last = ((self.outputs - 1) * self.stride + self.axis.taps - 1 + self.start[1]) // self.up
-        return ceil_div(max(last + 1, self.advance), self.piece) * self.piece
+        return round_up(max(last + 1, self.advance), self.piece)
 
     @cached_property
     def length(self) -> int:

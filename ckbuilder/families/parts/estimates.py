@@ -9,7 +9,14 @@ from ckbuilder.targets import HOST, Target
 
 CLOCKS_PER_US = 1700
 LAUNCH_CLOCKS = 2500
+SIMDS = 4
 _LARGEST_CLASS = 4**10
+
+
+def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
+    """How many such blocks a unit holds at once; 0 if one does not fit."""
+    waves = min(target.registers // registers, 8) * SIMDS
+    return min(waves * target.wave // threads, target.unit_shared_bytes // (shared_bytes + target.shared_reserve))
 
 
 def size_class(size: int, target: Target, smallest: int = 64) -> int:

@@ -12,7 +12,7 @@ from functools import cached_property
 from ckbuilder.families.base import Decline
 from ckbuilder.index.sums import in_memory_order
 from ckbuilder.index.tensors import Operand
-from ckbuilder.index.values import Dynamic, Expr, Value, ceil_div, most, named, product, variable
+from ckbuilder.index.values import Dynamic, Expr, Value, ceil_div, most, named, product, round_up, variable
 from ckbuilder.index.views import Dim, Side, View, along
 from ckbuilder.index.work import Axis, Convolution
 from ckbuilder.problem import Direction
@@ -164,7 +164,7 @@ class Layout:
 
     @cached_property
     def result_pitch(self) -> int:
-        return _odd_chunks(self.bundles * ceil_div(self.columns, SIDE) * SIDE)
+        return _odd_chunks(self.bundles * round_up(self.columns, SIDE))
 
     @cached_property
     def filter_pitch(self) -> int:
@@ -298,7 +298,7 @@ class Layout:
             run *= most(phases.pop().extent)  # A few channels make wider vectors together with the next pixels'.
             del bounds[axis]
         width = math.gcd(run, CHUNK)
-        bundles = Dim(self.bundles, {axis: self.span, SHARED: ceil_div(self.columns, SIDE) * SIDE})
+        bundles = Dim(self.bundles, {axis: self.span, SHARED: round_up(self.columns, SIDE)})
         dims = [*self._pixels.dims, *phases, bundles, Dim(run // width, {axis: width, SHARED: width})]
         rows = in_memory_order(dims, stencil.result.tensor)
         return Box(View(stencil.result, rows, along(axis, width), origin, bounds), self.pixels * self.result_pitch)

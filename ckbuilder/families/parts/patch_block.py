@@ -8,16 +8,15 @@ from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_view
 from ckbuilder.elements import Element
 from ckbuilder.families.base import Launch, Plan
+from ckbuilder.families.parts.estimates import SIMDS, resident_blocks
 from ckbuilder.families.parts.gather import SUM_SLICES, gather_launch
 from ckbuilder.families.parts.patch import CHUNK, SIDE, Box, Layout, shared_place
 from ckbuilder.families.parts.tiled_plan import write_matrix_op
 from ckbuilder.index.sums import Sum
 from ckbuilder.index.tensors import Operand
-from ckbuilder.index.values import Expr, Value, ceil_div, derived, most, product, variable
+from ckbuilder.index.values import Expr, Value, ceil_div, derived, most, product, round_up, variable
 from ckbuilder.index.views import Side, View, along
 from ckbuilder.targets import MatrixInstruction, Target
-
-_SIMDS = 4
 
 
 @dataclass(frozen=True)
@@ -99,8 +98,7 @@ class Block:
         target, shared = self.target, self.memory["end"]
         if shared > target.shared_bytes or self.registers > 240:
             return 0
-        waves = min(target.registers // (ceil_div(self.registers, 8) * 8), 8) * _SIMDS
-        return min(target.unit_shared_bytes // (shared + target.shared_reserve + 128), waves // self.waves)
+        return resident_blocks(target, self.threads, round_up(self.registers, 8), shared + 128)
 
     @property
     def room(self) -> int:
@@ -142,7 +140,7 @@ class Block:
         moving = places * stencil.place_bytes / target.memory_bytes / target.units
         moving *= 0.89 + 0.01 * layout.narrowness + layout.raggedness + 0.02 / sharing
         steady = (moving**4 + (rounds * together) ** 4 + (rounds * alone) ** 4) ** (1 / 4) + 0.02 * rounds * alone
-        if target.is_amd and self.resident * self.waves < 2 * _SIMDS:
+        if target.is_amd and self.resident * self.waves < 2 * SIMDS:
             steady *= 4  # A last resort, as in the tiled kernel: nothing hides a lone wave's stalls.
         ends = 1500 + sharing * 0.9 * layout.tile_bytes / target.memory_bytes
         if stencil.is_gradient:

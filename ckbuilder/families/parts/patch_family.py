@@ -13,7 +13,7 @@ from ckbuilder.families.parts.gather import SUM_SLICES
 from ckbuilder.families.parts.patch import CHUNK, SIDE, Layout, Stencil
 from ckbuilder.families.parts.patch_block import Block
 from ckbuilder.families.parts.tiled import matrix_instructions
-from ckbuilder.index.values import ceil_div, most, product
+from ckbuilder.index.values import ceil_div, most, product, round_up
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem import Implementation
 from ckbuilder.targets import MatrixInstruction, Target
@@ -94,7 +94,7 @@ def _tile(stencil: Stencil, extents: list[int], most_pixels: int) -> tuple[int, 
         )
         # Short rows also use a part of their first and last lines of memory.
         staged = tile[0] * math.prod(outer) * (last + 16 / (stencil.groups * min(stencil.inputs, stencil.outputs)))
-        return math.prod(map(ceil_div, extents, tile)) * (staged + ceil_div(math.prod(tile), SIDE) * SIDE + 16)
+        return math.prod(map(ceil_div, extents, tile)) * (staged + round_up(math.prod(tile), SIDE) + 16)
 
     tiles: set[tuple[int, ...]] = {()}
     for extent in extents[:0:-1]:

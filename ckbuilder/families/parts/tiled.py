@@ -56,7 +56,16 @@ class TiledFamily(Family):
 
     def product(self, work: Convolution | Groups, how: Implementation) -> Product:
         """The work as matrix products."""
-        return _product(work, how)
+        if isinstance(work, Groups):
+            if (how.split_k or 1) > 1 or (how.merged_groups or 1) > 1 or how.algorithm == "explicit":
+                raise Decline("a grouped GEMM is one launch: leave out split_k, merged_groups and algorithm")
+            return multiply(work)
+        merged = how.merged_groups or 1
+        if work.window.groups % merged:
+            raise Decline(f"implementation.merged_groups must divide the {work.window.groups} groups; got {merged}")
+        if (how.split_k or 1) > MOST_SLICES:
+            raise Decline(f"implementation.split_k can be at most {MOST_SLICES}; got {how.split_k}")
+        return convolve(work, merged)
 
     def parameters(self, work: Convolution | Groups, tiling: Tiling) -> tuple[object, ...]:
         """What its name prints after the block size and the tile's M and N."""
@@ -135,19 +144,6 @@ class ConvolutionFamily(TiledFamily):
 
     def serves(self, work: Work) -> bool:
         return isinstance(work, Convolution) and work.problem.direction is self.direction
-
-
-def _product(work: Convolution | Groups, how: Implementation) -> Product:
-    if isinstance(work, Groups):
-        if (how.split_k or 1) > 1 or (how.merged_groups or 1) > 1 or how.algorithm == "explicit":
-            raise Decline("a grouped GEMM is one launch: leave out split_k, merged_groups and algorithm")
-        return multiply(work)
-    merged = how.merged_groups or 1
-    if work.window.groups % merged:
-        raise Decline(f"implementation.merged_groups must divide the {work.window.groups} groups; got {merged}")
-    if (how.split_k or 1) > MOST_SLICES:
-        raise Decline(f"implementation.split_k can be at most {MOST_SLICES}; got {how.split_k}")
-    return convolve(work, merged)
 
 
 def _pipelines(

@@ -6,13 +6,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ckbuilder.codegen.views import column_run
-from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS, Sizes
+from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS, SIMDS, Sizes, resident_blocks
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import ceil_div
 from ckbuilder.index.views import View
 from ckbuilder.targets import MatrixInstruction, Target
 
-SIMDS = 4
 MOST_REGISTERS = 255
 
 
@@ -204,11 +203,7 @@ class Tiling:
     @cached_property
     def resident(self) -> int:
         """Blocks that one unit holds at once."""
-        waves = self.threads // self.target.wave
-        by_registers = min(self.target.registers // self.registers, 8) * SIMDS // waves
-        return max(
-            min(by_registers, self.target.unit_shared_bytes // (self.shared_bytes + self.target.shared_reserve)), 1
-        )
+        return max(resident_blocks(self.target, self.threads, self.registers, self.shared_bytes), 1)
 
     @cached_property
     def least_resident(self) -> int:
