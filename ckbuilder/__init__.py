@@ -1,5 +1,8 @@
 """Convolutions, grouped GEMMs and col2im, compiled on the spot for AMD GPUs, NVIDIA GPUs or the CPU."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from ckbuilder.builder import ConvolutionBuilder
 from ckbuilder.errors import (
     ArgumentError,
@@ -26,6 +29,8 @@ from ckbuilder.problem import (
 )
 from ckbuilder.tuning.batches import compile, tune
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ArgumentError",
     "Candidate",
@@ -50,3 +55,11 @@ __all__ = [
     "parse_problem",
     "tune",
 ]
+
+if not TYPE_CHECKING:  # A checker would take any misspelt name for this function's business.
+
+    def __getattr__(name: str) -> object:
+        """`ckbuilder.torch` imports PyTorch, so it waits for its first use."""
+        if name != "torch":
+            raise AttributeError(f"module 'ckbuilder' has no attribute {name!r}")
+        return import_module("ckbuilder.torch")

@@ -62,7 +62,7 @@ def entries_of(document: object, stem: str) -> list[Entry]:
     """The entries of a parsed file: a table with `problems`, a bare list, or one problem."""
     if isinstance(document, dict):
         document = normal_keys(document.items())
-        if document.keys() & {"layout", "dtype"}:
+        if "problems" not in document and document.keys() & _ALL_KEYS - {*_LABELS}:
             document = [{key: value for key, value in document.items() if key not in _FILE_KEYS[1:]}]
         elif unknown := [key for key in document if key not in _FILE_KEYS]:
             raise ProblemFileError(f"unknown key {quote(unknown[0])}; {suggest(unknown[0], _FILE_KEYS)}")
@@ -86,6 +86,8 @@ def _entry(table: object, stem: str, index: int) -> Entry:
         where += f" ({quote(fields['name'])})" if "name" in fields else ""
         if unknown := [key for key in fields if key not in _ALL_KEYS]:  # The models would not suggest a label.
             raise ProblemFileError(f"unknown field {quote(unknown[0])}; {suggest(unknown[0], sorted(_ALL_KEYS))}")
+        if "op" not in fields and "sizes" in fields:
+            raise ProblemFileError("'sizes' is no field of a convolution; a grouped GEMM needs 'op': 'grouped_gemm'")
         labels = _Labels.model_validate({key: fields.pop(key) for key in _LABELS if key in fields})
         return Entry(parse_problem(fields), labels.name or f"{stem}/{index}", labels.count, labels.note)
     except ValidationError as error:

@@ -11,16 +11,19 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
+import numpy as np
+
 from ckbuilder.errors import ProblemFileError
 from ckbuilder.folders import PROBLEM_SPECS
-from ckbuilder.limits import MAX_FILE_BYTES, MAX_FILE_NESTING, MAX_LINE_LENGTH, MAX_LOG_BYTES, MAX_PROBLEMS
+from ckbuilder.limits import MAX_FILE_BYTES, MAX_FILE_NESTING, MAX_GROUPS, MAX_LINE_LENGTH, MAX_LOG_BYTES, MAX_PROBLEMS
 from ckbuilder.problem.entries import Entry, entries_of, normal_keys
 from ckbuilder.problem.miopen import COMMAND, read_log
 from ckbuilder.problem.spelling import printable, quote, suggest
 
-# tomllib takes quadratic time and memory over the parts of a dotted key, so these are refused unparsed.
-_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\."""
-_DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}){{{MAX_FILE_NESTING}}}", re.MULTILINE)
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]|\\[\s\S]?|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?|' r"'{3}(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#.*"
+)
+_DEEP_KEY = re.compile(rf"\.(?:[\w \t-]*+\.){{{MAX_FILE_NESTING - 1}}}")
 _TOO_DEEP = f"expected lists and tables nested at most {MAX_FILE_NESTING} deep"
 
 
@@ -67,8 +70,8 @@ def _find(source: str) -> Path:
     names = bundled_names()
     if (name := source.lower().removesuffix(".json")) in names:
         return PROBLEM_SPECS / f"{name}.json"
-    what = "this is a folder" if os.path.isdir(source) else "there is no such file"
-    raise ProblemFileError(f"{what}, nor a bundled workload of that name; {suggest(source, names)}")
+    what = "this is a folder, not a file or" if os.path.isdir(source) else "there is no such file, nor"
+    raise ProblemFileError(f"{what} a bundled workload of that name; {suggest(source, names)}")
 
 
 def _read(path: Path) -> tuple[list[Entry], list[str]]:
@@ -93,8 +96,18 @@ def _read(path: Path) -> tuple[list[Entry], list[str]]:
 
 
 def _toml(text: str) -> object:
-    if _DEEP_KEY.search(text):
+    """tomllib reads a megabyte a second, and dotted keys in quadratic time, so the limits are checked before it."""
+    bare = _STRING_OR_COMMENT.sub("_", text)
+    codes = np.frombuffer(bare.encode(), np.uint8)
+    opens = np.isin(codes[np.isin(codes, list(b"[{}]"))], list(b"[{"))
+    depths = (2 * opens.view(np.int8) - 1).cumsum(dtype=np.int32)[opens]
+    if _DEEP_KEY.search(bare) or depths.max(initial=0) > MAX_FILE_NESTING:
         raise ProblemFileError(_TOO_DEEP)
+    # A problem has a header, or braces of its own and perhaps its implementation's.
+    if max(bare.lower().count("[[problems]]"), bare.count("{") / 2) > MAX_PROBLEMS:
+        raise ProblemFileError(f"expected at most {MAX_PROBLEMS} problems")
+    if np.bincount(depths.clip(0), minlength=1).max() > MAX_GROUPS:
+        raise ProblemFileError(f"expected at most {MAX_GROUPS} groups, or other lists side by side")
     return tomllib.loads(text)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from math import prod
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
@@ -11,6 +11,9 @@ from ckbuilder.problem.enums import DataType, Direction, Gemm, Layout, weight_la
 from ckbuilder.problem.expression import parse_expression
 from ckbuilder.problem.fields import AnyCase, Model, Natural, Positive, per_axis, plain, spelt
 from ckbuilder.problem.spelling import quote, squash, suggest
+
+# Fields take more forms than they keep: text for an enum, a number for every axis. A type checker would demand the kept
+# form, so each public model shows it a looser `__init__`.
 
 _Op = BeforeValidator(lambda op: _op_name(op))
 
@@ -26,6 +29,10 @@ class Implementation(Model):
     split_k: Positive | None = None
     merged_groups: Positive | None = None
     algorithm: Annotated[Literal["implicit", "explicit"], AnyCase] | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **fields: Any) -> None: ...
 
 
 class _Typed(Model):
@@ -155,6 +162,10 @@ class ProblemDescriptor(_Product, _Window):
     in_channels: Positive | None = None
     out_channels: Positive | None = None
 
+    if TYPE_CHECKING:
+
+        def __init__(self, *, layout: str, dtype: object, **fields: Any) -> None: ...
+
     @field_validator("weight_layout")
     @classmethod
     def _weight_layout(cls, letters: str | None, info: ValidationInfo) -> str | None:
@@ -181,6 +192,10 @@ class GroupedGemmDescriptor(_Product):
     op: Annotated[Literal["grouped_gemm"], _Op] = "grouped_gemm"
     layout: str
     sizes: Annotated[tuple[tuple[Natural, Natural, Natural], ...], Field(fail_fast=True)] | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, layout: str, dtype: object, **fields: Any) -> None: ...
 
     @field_validator("layout")
     @classmethod
@@ -222,11 +237,19 @@ class ColumnToImageDescriptor(_Rearrangement):
 
     op: Annotated[Literal["column_to_image"], _Op] = "column_to_image"
 
+    if TYPE_CHECKING:
+
+        def __init__(self, *, layout: str, dtype: object, **fields: Any) -> None: ...
+
 
 class ImageToColumnDescriptor(_Rearrangement):
     """Copies an image's patches into columns, as PyTorch's `unfold` does."""
 
     op: Annotated[Literal["image_to_column"], _Op] = "image_to_column"
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, layout: str, dtype: object, **fields: Any) -> None: ...
 
 
 Problem: TypeAlias = ProblemDescriptor | GroupedGemmDescriptor | ColumnToImageDescriptor | ImageToColumnDescriptor

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from ckbuilder.errors import ProblemFileError
-from ckbuilder.limits import MAX_FILE_BYTES, MAX_PROBLEMS
+from ckbuilder.limits import MAX_FILE_BYTES, MAX_GROUPS, MAX_PROBLEMS
 from ckbuilder.problem import Entry, ProblemDescriptor, load_problems
 from ckbuilder.problem.entries import json_schema
 from ckbuilder.problem.files import bundled_names
@@ -46,6 +46,8 @@ def test_forms_as_unix_and_windows_save_them(load, name, text):
         ("a.json", json.dumps({**FIELDS, "Stride": 1}), "'stride' is given twice"),
         ("a.json", json.dumps({"layout": "NWC"}), "dtype: Field required"),
         ("a.json", '{"problem": []}', "did you mean 'problems'"),
+        ("a.json", '{"layuot": "NWC", "stride": 1}', "did you mean 'layout'"),
+        ("a.json", '{"layout": "RCR", "dtype": "fp16", "sizes": [[1, 2, 3]]}', "needs 'op': 'grouped_gemm'"),
         ("a.json", "[]", "expected a problem"),
         ("a.json", "[3]", "problem 1: expected a table"),
         ("a.json", "[\n{]", "line 2"),
@@ -63,6 +65,28 @@ def test_forms_as_unix_and_windows_save_them(load, name, text):
 def test_errors_name_the_file_the_problem_and_the_field(load, name, text, message):
     with pytest.raises(ProblemFileError, match=f"{name}: .*{re.escape(message)}"):
         load(name, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (lambda: "[[problems]]\n" * (MAX_PROBLEMS + 1), "at most 100000 problems"),
+        (lambda: "problems = [" + "{}," * 10**6, "at most 100000 problems"),
+        (lambda: "sizes = [" + "[1, 1, 1]," * (MAX_GROUPS + 1), "at most 1048576 groups"),
+        (lambda: "a = [" + "1," * 10**6 + "[" * 16, "nested at most 16"),
+    ],
+)
+def test_toml_past_a_limit_is_refused_unparsed(load, monkeypatch, text, message):
+    monkeypatch.delattr("tomllib.loads")
+    with pytest.raises(ProblemFileError, match=message):
+        load("a.toml", text())
+
+
+@pytest.mark.parametrize("quotes", ['"', "'", '"""', "'''"])
+def test_strings_and_comments_count_towards_no_limit(load, quotes):
+    note = "[{a." * 20 + "a." * 20
+    (entry,) = load("a.toml", f'# it\'s {note}\nlayout = "NWC"\ndtype = "fp16"\nnote = {quotes}{note}{quotes}\n')
+    assert entry.note == note
 
 
 def test_bundled_workloads():
