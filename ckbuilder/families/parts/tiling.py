@@ -219,6 +219,11 @@ class Tiling:
 
     @cached_property
     def refusal(self) -> str | None:
+        # What no other tile would mend comes first.
+        if self.loop.overlapped and self.instruction is None:
+            return f"pipeline {self.pipeline} hides accesses behind matrix instructions: take v1, v2 or v4 without them"
+        if self.interwave and PIPELINES[self.pipeline].overlapped:
+            return "interwave scheduling goes with pipelines v1 and v2"
         least_k = max(self._fragment_bytes(self.instruction), 32) // self.size
         if self.tile_k < least_k:
             return f"a tile's K must be at least {least_k} for this type on {self.target.name}; got {self.tile_k}"
@@ -230,12 +235,8 @@ class Tiling:
         budget = min(MOST_REGISTERS, self.target.registers * SIMDS * self.target.wave // self.threads)
         if self.registers > budget:
             return f"it needs about {self.registers} registers a thread and would have {budget}: take a smaller tile"
-        if self.loop.overlapped and self.instruction is None:
-            return f"pipeline {self.pipeline} hides accesses behind matrix instructions: take v1, v2 or v4 without them"
-        if self.tile_k * self.size > 16 * self.threads or (self.interwave and PIPELINES[self.pipeline].overlapped):
-            return (
-                "interwave scheduling goes with pipelines v1 and v2" if self.interwave else "the tile's K is too long"
-            )
+        if self.tile_k * self.size > 16 * self.threads:
+            return "the tile's K is too long"
         return None
 
     @cached_property
