@@ -9,8 +9,9 @@
 """
 
 from ckbuilder.bench.layer import Layer
+from ckbuilder.bench.rows import Row, Summary, summarise
 from ckbuilder.bench.selection import select, vary
-from ckbuilder.bench.suite import Row, Summary, benchmark, in_parallel, summarise
+from ckbuilder.bench.suite import benchmark, in_parallel
 from ckbuilder.reference.timing import rotate, time_calls, time_run
 
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ckbuilder.bench.suite import Row
+from ckbuilder.bench.rows import Row
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem.spelling import printable, quote
 

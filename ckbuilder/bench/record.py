@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from ckbuilder.bench.suite import Row
+from ckbuilder.bench.rows import Row
 from ckbuilder.errors import ArgumentError, ProblemFileError
 
 VERSION = 1

@@ -19,7 +19,8 @@ def select(entries: Sequence[Entry], patterns: Sequence[str]) -> list[Entry]:
     names = {entry.name for entry in entries}
     chosen: set[str] = set()
     for pattern in patterns:
-        matched = {pattern} & names or {name for name in names if fnmatchcase(name, f"*{pattern}*")}
+        wildcards = f"*{pattern.replace('[', '[[]')}*"
+        matched = {pattern} & names or {name for name in names if fnmatchcase(name, wildcards)}
         if not matched:
             raise ArgumentError(f"filter: no name holds {quote(pattern)}; the first is {quote(entries[0].name)}")
         chosen |= matched

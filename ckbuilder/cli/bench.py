@@ -13,13 +13,14 @@ from ckbuilder.bench import Row, benchmark, select, vary
 from ckbuilder.bench.layer import peer_arrays, resolve
 from ckbuilder.bench.plot import check_plot
 from ckbuilder.bench.record import Record
-from ckbuilder.bench.suite import SWEEP, processes
+from ckbuilder.bench.rows import SWEEP
+from ckbuilder.bench.suite import processes
 from ckbuilder.bench.sweep import sweep
 from ckbuilder.cli import options
 from ckbuilder.cli.output import with_progress
 from ckbuilder.cli.report import present
 from ckbuilder.errors import ArgumentError
-from ckbuilder.problem import Entry
+from ckbuilder.problem import Entry, load_problems
 from ckbuilder.problem.files import bundled_names
 from ckbuilder.problem.spelling import quote, suggest
 from ckbuilder.targets import Target
@@ -36,6 +37,7 @@ _SUFFIXES: dict[str, dict[str, Any]] = {
 
 
 def bench(
+    variation: options.Variation,
     sources: Annotated[
         list[str] | None,
         typer.Argument(
@@ -46,12 +48,6 @@ def bench(
     ] = None,
     target: options.TargetName = None,
     as_json: options.AsJson = False,
-    patterns: options.Filter = None,
-    direction: options.Direction = None,
-    dtype: options.Dtype = None,
-    gemm: options.Gemm = None,
-    batch: options.Batch = None,
-    channels_first: options.ChannelsFirst = False,
     fused: Annotated[bool, typer.Option("--fused", help="Run forward with relu(acc + bias + residual).")] = False,
     count: Annotated[int, typer.Option("--sweep", min=0, max=10_000, help="Add this many random problems.")] = 0,
     seed: Annotated[int, typer.Option(help="The sweep's seed.")] = 0,
@@ -61,13 +57,12 @@ def bench(
     picture: options.Plot = None,
 ) -> None:
     """Time each problem beside PyTorch and the hardware's floor."""
-    changes = {"direction": direction, "dtype": dtype, "gemm": gemm, "batch": batch}
-    changes |= {"channels_first": channels_first, "fused": fused}
+    changes = variation.changes | {"fused": fused}
     layers = [layer for source in sources or () for layer in _read_set(source, changes)]
     layers += [(f"{SWEEP}{seed}", entry) for entry in sweep(count, seed)]
     if not layers:
         raise ArgumentError("expected PROBLEMS or --sweep N; got neither")
-    names = {entry.name for entry in select([entry for _, entry in layers], patterns or [])}
+    names = {entry.name for entry in select([entry for _, entry in layers], variation.patterns or [])}
     entries = {Row.of(entry, name).key: entry for name, entry in layers if entry.name in names}
     if picture:
         check_plot(picture)
@@ -100,7 +95,7 @@ def _read_set(source: str, changes: dict[str, Any]) -> list[tuple[str, Entry]]:
     words += [changes["channels_first"] and "channels-first", changes["fused"] and "fused"]
     words += [changes.get("portable") and "portable"]
     label = "+".join([Path(name).stem, *filter(None, words)])
-    return [(label, entry) for entry in vary(options.read_entries(name, None), **changes)]
+    return [(label, entry) for entry in vary(load_problems(name), **changes)]
 
 
 def _machine(target: Target) -> dict[str, str]:
@@ -112,7 +107,7 @@ def _machine(target: Target) -> dict[str, str]:
     }
     if not target.on_host:
         found["MIOpen" if torch.version.hip else "cuDNN"] = str(torch.backends.cudnn.version())
-    if tuning_file().exists():
+    if tuning_file().exists() and tuning_file().stat().st_size:
         found["selection"] = "with a tuning file"
     for package in ("ckbuilder", "hip-python", "nvidia-cuda-nvrtc"):
         with suppress(metadata.PackageNotFoundError):

@@ -8,18 +8,22 @@ from typing import Any
 
 import typer
 
-from ckbuilder.backends import cache_folder, current_device
+from ckbuilder.backends import cache_folder, compile_kernels, current_device
 from ckbuilder.bench import in_parallel
 from ckbuilder.bench.layer import resolve
-from ckbuilder.bench.suite import job_of
+from ckbuilder.bench.rows import job_of
 from ckbuilder.builder import ConvolutionBuilder
 from ckbuilder.cli import options
 from ckbuilder.cli.output import say, show_json, show_table, with_progress
+from ckbuilder.families import rank
+from ckbuilder.families.base import Candidate
+from ckbuilder.instance import Instance
 from ckbuilder.problem import Direction, Problem, parse_problem
 from ckbuilder.reference import arrays_for, check
+from ckbuilder.selection import choose
 from ckbuilder.targets import Target
 from ckbuilder.tuning.batches import describe
-from ckbuilder.tuning.declared import usual_form
+from ckbuilder.tuning.declared import bind_usual, usual_form
 
 _LIBRARIES = re.compile(r"ckbuilder|numpy|ml.dtypes|pydantic|torch|cupy.*|hip.python|cuda.bindings|nvidia.cuda.nvrtc.*")
 _COMPILERS = {"host": ("C++ compiler", "host"), "hip": ("hiprtc", "gfx942"), "cuda": ("NVRTC", "sm_80")}
@@ -32,6 +36,8 @@ _SHAPES = [_DENSE, {**_DENSE, "groups": 64, "out_channels": 64}, {**_DENSE, "gro
 _PROBLEMS: list[dict[str, Any]] = [
     *({**shape, "direction": direction} for shape in _SHAPES for direction in Direction),
     {**_DENSE, "in_channels": 3, "stride": 2},
+    {**_DENSE, "in_channels": 3, "stride": 3, "direction": "backward_data"},
+    {**_DENSE, "groups": 64, "out_channels": 64, "filter_size": 7},
     {**_DENSE, "dtype": "bf16", "epilogue": "relu(acc + bias)"},
     *({**_DENSE, "dtype": dtype} for dtype in ("fp32", "int8", "fp8")),
     {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[70, 128, 64], [0, 128, 64], [150, 128, 64]]},
@@ -41,8 +47,9 @@ _PROBLEMS: list[dict[str, Any]] = [
 
 
 def doctor(target: options.TargetName = None, as_json: options.AsJson = False) -> None:
-    """Report the GPU, compilers and libraries, and check every kernel family against float64."""
-    resolved = resolve(target)
+    """Find GPUs and compilers, and check every kernel family."""
+    named = resolve(target)
+    resolved = named.on_device(current_device().target) or named  # Candidates depend on its count of units.
     found, ready = _environment(resolved)
     if not as_json:
         for name, value in found.items():
@@ -96,19 +103,24 @@ def _environment(target: Target) -> tuple[dict[str, str], bool]:
     return found, ready
 
 
-def _trials(target: Target) -> list[tuple[Problem, Any]]:
+def _trials(target: Target) -> list[tuple[Problem, Candidate]]:
     """Each family's best candidate, once for each direction and type that it takes."""
-    trials: dict[tuple[str, str, str], tuple[Problem, Any]] = {}
+    trials: dict[tuple[str, str, str], tuple[Problem, Candidate]] = {}
     for problem in map(parse_problem, _PROBLEMS):
-        for candidate in ConvolutionBuilder(problem, target.name).candidates():
+        for candidate in rank(bind_usual(problem, target).work, target):
             if candidate.refusal is None:
                 trials.setdefault((candidate.family, job_of(problem), problem.dtype), (problem, candidate))
     return [trials[key] for key in sorted(trials)]
 
 
-def _checks(trials: list[tuple[Problem, Any]], target: Target) -> Iterator[dict[str, Any]]:
-    built = in_parallel(lambda trial: ConvolutionBuilder(trial[0], target.name).build(candidate=trial[1]), trials)
-    for (problem, candidate), instance in zip(trials, built, strict=True):
+def _checks(trials: list[tuple[Problem, Candidate]], target: Target) -> Iterator[dict[str, Any]]:
+    def build(trial: tuple[Problem, Candidate]) -> Instance:
+        """A builder would compile a grouped GEMM for lists, which not every family takes."""
+        problem, candidate = trial
+        compile_kernels(choose(bind_usual(problem, target), target, candidate).kernels, target)
+        return Instance(problem, target, candidate)
+
+    for (problem, candidate), instance in zip(trials, in_parallel(build, trials), strict=True):
         try:
             failure = (
                 instance if isinstance(instance, str) else check(instance, problem, form=usual_form(problem)).complaint

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from ckbuilder.bench.layer import resolve
-from ckbuilder.bench.suite import build_all, job_of
+from ckbuilder.bench.rows import job_of
+from ckbuilder.bench.suite import build_all
 from ckbuilder.builder import ConvolutionBuilder
 from ckbuilder.cli import options
 from ckbuilder.cli.output import say, show_json
@@ -17,23 +18,16 @@ from ckbuilder.problem.spelling import printable
 
 def list_kernels(
     source: options.Source,
+    variation: options.Variation,
     target: options.TargetName = None,
     as_json: options.AsJson = False,
-    patterns: options.Filter = None,
-    direction: options.Direction = None,
-    dtype: options.Dtype = None,
-    gemm: options.Gemm = None,
-    batch: options.Batch = None,
-    channels_first: options.ChannelsFirst = False,
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Show every candidate; compile the choice and show its resources.")
     ] = False,
 ) -> None:
-    """Show each problem's kernels, and why the others were passed over or refused."""
-    target_name = resolve(target).name
-    entries = options.read_entries(
-        source, patterns, direction=direction, dtype=dtype, gemm=gemm, batch=batch, channels_first=channels_first
-    )
+    """Show each problem's kernels, and why others were not chosen."""
+    resolved = resolve(target)
+    entries = variation.read(source)
     listings = [_listing(entry, target) for entry in entries]
     for listing, instance in zip(listings, build_all(entries, target) if verbose else (), strict=False):
         if isinstance(instance, str):
@@ -41,9 +35,9 @@ def list_kernels(
         else:
             listing["resources"] = [asdict(resources) for resources in instance.resources]
     if as_json:
-        show_json(target=target_name, problems=listings)
+        show_json(target=resolved.name, problems=listings)
     else:
-        say(f"target: {target_name}")
+        say(f"target: {resolved.name}" + "; estimates are for the GPU that it models" * resolved.on_host)
         for entry, listing in zip(entries, listings, strict=True):
             _show(entry, listing, verbose)
     raise typer.Exit(int(any(listing["failure"] for listing in listings)))
@@ -70,6 +64,7 @@ def _show(entry: Entry, listing: dict[str, Any], verbose: bool) -> None:
     say(f"\n{printable(entry.name)}: {job_of(problem)}, {problem.layout}, {problem.dtype}, count {entry.count}", "bold")
     if listing["failure"]:
         say(f"  failed    {listing['failure']}", "red")
+    if not listing["kernels"]:
         return
     usable = [each for each in listing["candidates"] if each["refusal"] is None]
     estimate = "" if not usable or usable[0]["cost"] is None else f", estimated {usable[0]['cost']:.1f} us"

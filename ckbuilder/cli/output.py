@@ -35,6 +35,16 @@ def complain(text: str) -> None:
     _console(stderr=True).print(Text(_safe(text), "red"), soft_wrap=True)
 
 
+def complain_about(findings: Iterable[tuple[str, str, str]]) -> None:
+    """Each is a problem's name, its job, and a message or nothing. A message that several share is printed once."""
+    sharing: dict[str, list[str]] = {}
+    for name, job, message in findings:
+        if message:
+            sharing.setdefault(message, []).append(f"{printable(name)} ({job})")
+    for message, (first, *others) in sharing.items():
+        complain(f"{first}{f' and {len(others)} more' * bool(others)}: {message}")
+
+
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """A header that starts with `>` is right-aligned."""
     columns = (

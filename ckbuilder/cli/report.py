@@ -11,7 +11,7 @@ from ckbuilder.bench import Row, summarise
 from ckbuilder.bench.plot import check_plot, plot
 from ckbuilder.bench.record import Record
 from ckbuilder.cli import options
-from ckbuilder.cli.output import complain, figure, say, show_json, show_table
+from ckbuilder.cli.output import complain_about, figure, say, show_json, show_table
 from ckbuilder.errors import ProblemFileError
 from ckbuilder.problem.spelling import printable
 
@@ -44,14 +44,13 @@ def present(machine: dict[str, str], rows: Sequence[Row], as_json: bool, picture
         say(title)
         rates = {f"copy {row.copy_rate / 1e6:.3g} TB/s" for row in rows if row.copy_rate}
         rates |= {f"{row.dtype} matmul {row.matmul_rate / 1e6:.3g} TFLOP/s" for row in rows if row.matmul_rate}
-        say(", ".join(sorted(rates)))
+        if rates:
+            say(", ".join(sorted(rates)))
         for part in dict.fromkeys(row.part for row in rows if layers):
             say(f"\n{printable(', '.join(part))}", "bold")
             _show_layers([row for row in rows if row.part == part])
         _show_summaries(rows)
-        for row in rows:
-            for message in filter(None, (row.failure, row.note)):
-                complain(f"{printable(row.name)} ({row.job}): {message}")
+        complain_about((row.name, row.job, message) for row in rows for message in (row.failure, row.note))
     if picture:
         plot(rows, title, picture)
     raise typer.Exit(int(any(row.failure for row in rows)))
@@ -95,7 +94,7 @@ def _show_summaries(rows: Sequence[Row]) -> None:
                 ">FAILED": str(each.failures or "-"),
                 ">speed-up": figure(each.speedup, ".2f"),
                 ">over cuDNN fused": figure(each.fused_speedup, ".2f"),
-                ">ours (ms)": figure(each.ours_total / 1e3, ".3f"),
+                ">ours (ms)": figure(each.ours_total / 1e3 or None, ".3f"),
                 ">peer (ms)": figure(each.peer_total and each.peer_total / 1e3, ".3f"),
                 ">total": figure(each.peer_total and each.peer_total / each.ours_total, ".2f"),
                 ">of floor": figure(each.floor_share, ".0%"),

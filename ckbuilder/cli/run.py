@@ -9,11 +9,11 @@ import typer
 
 from ckbuilder.bench import time_run
 from ckbuilder.bench.layer import resolve
-from ckbuilder.bench.suite import build_all, job_of
+from ckbuilder.bench.rows import job_of
+from ckbuilder.bench.suite import build_all
 from ckbuilder.cli import options
-from ckbuilder.cli.output import complain, figure, say, show_json, show_table, with_progress
+from ckbuilder.cli.output import complain_about, figure, say, show_json, show_table, with_progress
 from ckbuilder.problem import Entry
-from ckbuilder.problem.spelling import printable
 from ckbuilder.reference import arrays_for, make_case
 from ckbuilder.tuning.batches import describe
 from ckbuilder.tuning.declared import usual_form
@@ -21,20 +21,13 @@ from ckbuilder.tuning.declared import usual_form
 
 def run(
     source: options.Source,
+    variation: options.Variation,
     target: options.TargetName = None,
     as_json: options.AsJson = False,
-    patterns: options.Filter = None,
-    direction: options.Direction = None,
-    dtype: options.Dtype = None,
-    gemm: options.Gemm = None,
-    batch: options.Batch = None,
-    channels_first: options.ChannelsFirst = False,
     bundle: Annotated[Path | None, typer.Option(help="Run from this folder, which `compile` made.")] = None,
 ) -> None:
-    """Run each problem on random arrays, check it against float64, and print its error and time."""
-    entries = options.read_entries(
-        source, patterns, direction=direction, dtype=dtype, gemm=gemm, batch=batch, channels_first=channels_first
-    )
+    """Run each problem, check it against float64, and time it."""
+    entries = variation.read(source)
     outcomes = list(with_progress(_outcomes(entries, target, bundle), len(entries), "running"))
     failed = [outcome for outcome in outcomes if outcome["failure"]]
     if as_json:
@@ -55,8 +48,7 @@ def run(
             ),
         )
         say(f"{len(outcomes) - len(failed)} of {len(outcomes)} correct on {resolve(target).name}")
-        for each in failed:
-            complain(f"{printable(each['name'])} ({each['job']}): {each['failure']}")
+        complain_about((each["name"], each["job"], each["failure"]) for each in failed)
     raise typer.Exit(int(bool(failed)))
 
 

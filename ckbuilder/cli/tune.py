@@ -1,6 +1,5 @@
 """`ckbuilder tune` and `ckbuilder compile`."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -12,12 +11,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ckbuilder.bench.suite import job_of, processes
+from ckbuilder.bench.rows import job_of
+from ckbuilder.bench.suite import processes
 from ckbuilder.cli import options
-from ckbuilder.cli.output import complain, figure, say, show_json, show_table, with_progress
+from ckbuilder.cli.output import complain, complain_about, figure, say, show_json, show_table, with_progress
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem import Entry
-from ckbuilder.problem.spelling import printable, quote
+from ckbuilder.problem.spelling import quote
 from ckbuilder.tuning.batches import Outcome, compile_each, tune_each
 from ckbuilder.tuning.winners import tuning_file, unreadable_lines
 
@@ -44,36 +44,27 @@ def _workers(scheduler: str | None) -> Iterator[Executor]:
 
 def _collect(entries: Sequence[Entry], outcomes: Iterable[Outcome], description: str) -> list[dict[str, Any]]:
     total = len({entry.problem for entry in entries})
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
-        found = {outcome.problem: vars(outcome) for outcome in with_progress(outcomes, total, description)}
+    found = {outcome.problem: vars(outcome) for outcome in with_progress(outcomes, total, description)}
     rows = [{"name": entry.name, "job": job_of(entry.problem), **found[entry.problem]} for entry in entries]
     for row in rows:
         del row["problem"]
-        for message in filter(None, (row["failure"], *(f"rejected {each}" for each in row["rejected"]))):
-            complain(f"{printable(row['name'])} ({row['job']}): {message}")
+    complain_about((row["name"], row["job"], row["failure"]) for row in rows)
+    complain_about((row["name"], row["job"], f"rejected {each}") for row in rows for each in row["rejected"])
     return rows
 
 
 def tune(
     source: options.Source,
+    variation: options.Variation,
     target: options.TargetName = None,
     as_json: options.AsJson = False,
-    patterns: options.Filter = None,
-    direction: options.Direction = None,
-    dtype: options.Dtype = None,
-    gemm: options.Gemm = None,
-    batch: options.Batch = None,
-    channels_first: options.ChannelsFirst = False,
     open_sizes: Annotated[
         bool, typer.Option("--open-sizes", help="Tune for descriptors that leave batch and image open.")
     ] = False,
     scheduler: Scheduler = None,
 ) -> None:
-    """Check and time each problem's leading candidates, and keep the winners for later builds."""
-    entries = options.read_entries(
-        source, patterns, direction=direction, dtype=dtype, gemm=gemm, batch=batch, channels_first=channels_first
-    )
+    """Time each problem's best candidates, and keep the winners."""
+    entries = variation.read(source)
     if skipped := unreadable_lines():
         complain(f"warning: {tuning_file()}: skipped lines that are damaged or of a later version: {skipped[:10]}")
     with _workers(scheduler) as pool:
@@ -109,22 +100,15 @@ def tune(
 
 def compile_bundle(
     source: options.Source,
+    variation: options.Variation,
     target: Annotated[str, typer.Option(help="gfx942, sm_90, host and so on.")],
     out: Annotated[Path, typer.Option(help="The bundle's folder. What it holds already is kept.")],
     as_json: options.AsJson = False,
-    patterns: options.Filter = None,
-    direction: options.Direction = None,
-    dtype: options.Dtype = None,
-    gemm: options.Gemm = None,
-    batch: options.Batch = None,
-    channels_first: options.ChannelsFirst = False,
     units: Annotated[int | None, typer.Option(help="The device's compute units. Default: the usual count.")] = None,
     scheduler: Scheduler = None,
 ) -> None:
     """Compile a bundle that runs without a compiler. Needs no GPU."""
-    entries = options.read_entries(
-        source, patterns, direction=direction, dtype=dtype, gemm=gemm, batch=batch, channels_first=channels_first
-    )
+    entries = variation.read(source)
     with _workers(scheduler) as pool:
         outcomes = compile_each([each.problem for each in entries], target, out, units, pool)
         rows = _collect(entries, outcomes, "compiling")

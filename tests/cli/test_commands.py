@@ -6,7 +6,11 @@ from pathlib import Path
 
 import pytest
 
+import ckbuilder
 from ckbuilder.cli import main
+from ckbuilder.cli.doctor import _trials
+from ckbuilder.families import FAMILIES
+from ckbuilder.targets import parse_target
 
 SMALL = {
     "name": "[red]small\x1b[2J $x^$",
@@ -65,6 +69,26 @@ def test_run_goes_on_after_a_failure(command):
     assert "impossible (forward)" in err and "missing batch" in err
 
 
+def test_a_failure_that_problems_share_is_told_once(command):
+    status, out, err = command("run", problems=[IMPOSSIBLE, {**IMPOSSIBLE, "name": "other"}])
+    assert (status, out.count("FAILED"), err.count("no kernel fits")) == (1, 2, 1)
+    assert "impossible (forward) and 1 more" in err
+
+
+def test_skipped_lines_are_told_and_brackets_in_a_filter_are_text(command, tmp_path):
+    log = tmp_path / "[a].log"
+    log.write_text("MIOpenDriver convbfp8\nMIOpenDriver conv -F 1\n")
+    status, out, err = command("list", str(log), "--filter", "[a]:?")
+    assert status == 0 and "[a]:2/forward" in out
+    assert err.startswith("warning: ") and "skipped line 1" in err
+
+
+def test_verbose_list_shows_the_choice_without_its_compiler(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
+    status, out, _ = command("list", "--verbose", problems=[SMALL])
+    assert status == 1 and "needs a C++ compiler" in out and "chosen" in out
+
+
 def test_bench(command):
     status, out, _ = command("bench", "--json", problems=[IMPOSSIBLE, SMALL])
     report = json.loads(out)
@@ -111,6 +135,8 @@ def test_a_record_of_version_1_is_reported(command, tmp_path):
         (["bench", "moe", "--filter", "nothing"], "no name holds"),
         (["bench", "moe+fp61"], "unknown option"),
         (["bench"], "got neither"),
+        (["run", "./bin/MIOpenDriver", "convfp16", "-n", "2"], "put it in single quotes"),
+        (["list", "."], "this is a folder"),
         (["bench", "moe", "--plot", "picture.bmp"], "plot: expected"),
     ],
 )
@@ -128,6 +154,10 @@ def test_cache(command, tmp_path, monkeypatch):
     assert "0 kernels" in command("cache", "clear")[1]
 
 
+def test_version(command):
+    assert command("--version") == (0, f"ckbuilder {ckbuilder.__version__}\n", "")
+
+
 def test_module_entry_point():
     done = subprocess.run([sys.executable, "-m", "ckbuilder", "schema"], capture_output=True, check=True)
     assert "ProblemDescriptor" in json.loads(done.stdout)["$defs"]
@@ -138,6 +168,11 @@ def test_doctor_names_a_missing_compiler(command, monkeypatch, tmp_path):
     status, out, _ = command("doctor", "--target", "host")
     assert status == 1
     assert "C++ compiler: FAILED" in out
+
+
+def test_doctor_has_a_problem_for_every_family():
+    tried = {candidate.family for _, candidate in _trials(parse_target("sm_90"))}
+    assert tried == {family.name for family in FAMILIES}
 
 
 @pytest.mark.full
