@@ -9,98 +9,14 @@
 // (`looped`), a step is one layer instead, and a task has one row of outputs. `Filter` is channels by taps.
 #pragma once
 
-#include "indexing.hpp"
-
-// A block takes the channels from t.row on, and one slice of the tasks.
-template <class Config> DEVICE typename Config::Tile locate_strips(const typename Config::Parameters& p) {
-  typename Config::Tile t{};
-  const u32 groups = ceil_div(Config::Filter::rows(p, t), Config::block_channels), batches = Config::batches(p);
-  t.row = index_t(block_index() % groups) * Config::block_channels;
-  t.batch = block_index() / groups % batches;
-  t.slice = block_index() / groups / batches;
-  t.derive(p);
-  return t;
-}
+#include "depthwise_grid.hpp"
+#include "depthwise_image.hpp"
 
 // Which of the window's pixels a tap brings to an output, on one axis; -1 for none, or one that is always padding.
 template <class Axis> constexpr int link(int output, int tap) {
   const int spread = output * Axis::stride + tap + Axis::shift, pixel = spread / Axis::up;
   return spread % Axis::up == 0 && pixel >= Axis::first && pixel < Axis::end ? pixel : -1;
 }
-
-// One side of the convolution, in global memory. If `staged`, the block's planes are adjacent there and have rows too
-// short to fill an access, so they pass through shared memory as one run.
-template <class Config, class View, class Planes, int base, int capacity, int column_guard> struct Image {
-  using Parameters = typename Config::Parameters;
-  using Tile = typename Config::Tile;
-  using Element = typename View::Element;
-  using Place = typename View::Place;
-  using Piece = Pack<Element, View::vector>;
-  static constexpr int size = sizeof(Element), run = Planes::vector * size;
-
-  const Parameters& p;
-  const Tile& t;
-  Source<Element, View::under_2gb> source;
-  offset_t start = 0;
-
-  DEVICE Image(const Parameters& p, const Tile& t) : p(p), t(t), source(View::data(p, t)) {}
-  DEVICE int shared(offset_t offset) const { return base + int(offset - start) * size; }
-
-  // A strip's columns are inside or outside for all its rows, so they are tested once and kept as bits.
-  DEVICE bool row_inside(Place place) const {
-    if constexpr (column_guard >= 0) place.at[column_guard] = 0;
-    return View::inside(p, t, place);
-  }
-  template <int pieces> DEVICE auto columns_inside(const Place& corner) const {
-    Either<(pieces > 32), u64, u32> bits = 0;
-    UNROLL for (int i = 0; i < pieces; ++i) {
-      Place place{};
-      if constexpr (column_guard >= 0)
-        place.at[column_guard] = (corner + View::col(p, t, i * View::vector / Config::channels)).at[column_guard];
-      bits |= decltype(bits)(View::inside(p, t, place)) << i;
-    }
-    return bits;
-  }
-
-  DEVICE Piece load(const Place& place, bool valid) const {
-    if constexpr (Config::staged) return valid ? Piece{load_shared<Piece::bytes>(shared(place.offset[0]))} : Piece{};
-    else return load_operand<View>(p, t, source, place, valid);
-  }
-
-  template <class Sum>
-  DEVICE void store(const Place& place, const typename View::Inputs& inputs, const Sum* sums) const {
-    const auto finished = [&](int e) { return View::apply(p, inputs, e, sums[e]); };
-    if constexpr (Config::staged) store_shared<Piece::bytes>(shared(place.offset[0]), Piece::of(finished));
-    else store_result<View>(p, t, place, inputs, sums);
-  }
-
-  DEVICE index_t plane() const { return Planes::cols(p, t) / Config::Filter::rows(p, t); }
-  DEVICE void select(index_t image) {
-    start = (Planes::origin(p, t) + Planes::row(p, t, image) + Planes::col(p, t, t.row * plane())).offset[0];
-  }
-
-  template <bool inward> DEVICE void move() const {
-    constexpr int moves = ceil_div(larger(Config::group * capacity, 1), CK_THREADS * Planes::vector);
-    constexpr bool async = inward && Config::async && run >= 4;
-    constexpr int together = async ? moves : smaller(moves, 4);
-    const int count = smaller(Planes::cols(p, t) - t.row * plane(), Config::group * plane());
-    Element* const data = View::data(p, t) + start;
-    NO_UNROLL for (int first = 0; first < moves; first += together) {
-      const auto at = [&](int i) { return ((first + i) * CK_THREADS + thread_index()) * Planes::vector; };
-      Words<run> words[together];
-      UNROLL for (int i = 0; i < together; ++i) {
-        if (at(i) >= count) continue;
-        if constexpr (async) copy_async<run>(base + at(i) * size, data + at(i), true);
-        else words[i] = inward ? load_global<run>(data + at(i)) : load_shared<run>(base + at(i) * size);
-      }
-      UNROLL for (int i = 0; i < together; ++i) {
-        if (async || at(i) >= count) continue;
-        if constexpr (inward) store_shared<run>(base + at(i) * size, words[i]);
-        else store_global<run>(data + at(i), words[i]);
-      }
-    }
-  }
-};
 
 template <class Config> struct Depthwise {
   using Parameters = typename Config::Parameters;
@@ -178,6 +94,7 @@ template <class Config> struct Depthwise {
     barrier();
   }
 
+  // The thread's own channels, from tap `first` on.
   static DEVICE void read_filters(Taps& filter, int first) {
     UNROLL for (int c = 0; c < channels; ++c)
       UNROLL for (int tap = 0; tap < taps; ++tap) {
@@ -204,6 +121,7 @@ template <class Config> struct Depthwise {
     }
   }
 
+  // So many of the window's rows, from row `first` on, in every layer.
   template <int rows, class Bits>
   static DEVICE void load_rows(const Input& in, const typename In::Place& corner, int first, Bits columns,
       Loaded<rows>& loaded) {
@@ -253,10 +171,12 @@ template <class Config> struct Depthwise {
     }
   }
 
+  // One task. Each step moves the window on, starts the loads of a later step, and multiplies.
   static DEVICE void slide(const Parameters& p, const Tile& t, const Input& in, const Output& out, index_t row,
       Taps& filter) {
     constexpr int in_step = layers * Rows::span * Cols::span, out_step = Rows::outputs * Cols::outputs;
     const index_t steps = looped ? Filter::cols(p, t) / taps : Config::steps(p);
+    // The corners of the next window to be loaded, of this step's outputs, and of the next gradients to be loaded.
     typename In::Place from = In::origin(p, t) + In::row(p, t, row);
     typename Out::Place to = Out::origin(p, t) + Out::row(p, t, row), given = to;
     auto in_columns = in.template columns_inside<in_pieces>(from);
@@ -266,6 +186,7 @@ template <class Config> struct Depthwise {
     Loaded<Rows::advance> coming[ahead];
     typename Output::Piece gradients[ahead][out_pieces];
 
+    // Starts a step's loads into one of the `ahead` slots. From step `end` on they give zeros.
     const auto fetch = [&](index_t step, int slot, index_t end) CK_INLINE {
       load_rows<Rows::advance>(in, looped ? from + In::col(p, t, step * in_step) : from, kept,
           step < end ? in_columns : 0, coming[slot]);
@@ -277,6 +198,7 @@ template <class Config> struct Depthwise {
         given = given + Out::col(p, t, out_step);
       }
     };
+    // The first window needs the rows that later ones keep from the one before.
     Loaded<larger(kept, 1)> top;
     if constexpr (kept > 0) load_rows<kept>(in, from, 0, in_columns, top);
     UNROLL for (int i = 0; i < ahead; ++i) fetch(i, i, steps);

@@ -5,7 +5,7 @@
 // In backward weight they are a tile of the output's gradient, and the sums are the filter.
 #pragma once
 
-#include "depthwise.hpp"
+#include "depthwise_grid.hpp"
 #include "matrix.hpp"
 
 template <class Config> struct DepthwiseBands {

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ckbuilder.families.base import Candidate, Decline, Plan, printed
 from ckbuilder.families.parts.depthwise_launch import LATENCY, DepthwiseFamily, Grid, launch_clocks
-from ckbuilder.families.parts.depthwise_strips import Slide, Strips
+from ckbuilder.families.parts.depthwise_strips import INPUT, OUTPUT, Frame, Sizes, Slide, Strips
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US
 from ckbuilder.families.parts.tiled_plan import write_matrix_op
 from ckbuilder.index.values import ceil_div, most, round_up
@@ -33,6 +33,8 @@ class Area(NamedTuple):
 
 @dataclass(frozen=True)
 class Bands:
+    """One kernel. A task is a single step of a strip, which here is a tile of up to 32 by 32 outputs."""
+
     strips: Strips
     target: Target
     instruction: MatrixInstruction
@@ -49,25 +51,23 @@ class Bands:
         """The first task's patch. Where one tile spans the image, it has no padding but a last row of zeros."""
 
         def held(slide: Slide, spare: int, unit: int) -> range:
-            first, count = (0, slide.sizes[0] + spare) if slide.is_whole else (slide.start[0], slide.span)
+            first, count = (0, slide.sizes[INPUT] + spare) if slide.is_whole else (slide.start, slide.span)
             return range(first, first + round_up(count, unit))
 
         return held(self.strips.rows, 1, 1), held(self.strips.cols, 0, self.depth)
 
     @cached_property
     def areas(self) -> dict[str, Area]:
-        slides = self.strips.rows, self.strips.cols
-        tile, window = [slide.outputs for slide in slides], [slide.axis.taps for slide in slides]
-        taps, sums = (tile, window) if self.strips.is_gradient else (window, tile)
+        """The sums take the patch's place. Each row of taps has zeros on either side, which make it a band."""
+        rows, cols = self.strips.rows, self.strips.cols
+        tile, window = (rows.outputs, cols.outputs), (rows.axis.taps, cols.axis.taps)
+        (tap_rows, tap_cols), (sum_rows, sum_cols) = (tile, window) if self.strips.frame.is_gradient else (window, tile)
         # An odd number of 16-byte chunks puts eight adjacent rows in different banks.
         patch = Area(len(self._held[0]), len(self._held[1]), 2 * len(self._held[1]) + 16)
-        results = Area(sums[0], sums[1], 4 * round_up(sums[1], _SIDE) + 16)
-        gap, first = 2 * (self.depth + _SIDE), max(patch.rows * patch.pitch, round_up(sums[0], _SIDE) * results.pitch)
-        return {
-            "Patch": patch,
-            "Sums": results,
-            "Taps": Area(taps[0], taps[1], round_up(2 * taps[1], 16) + gap, first + gap),
-        }
+        sums = Area(sum_rows, sum_cols, 4 * round_up(sum_cols, _SIDE) + 16)
+        end, zeros = max(patch.rows * patch.pitch, round_up(sum_rows, _SIDE) * sums.pitch), 2 * (self.depth + _SIDE)
+        taps = Area(tap_rows, tap_cols, round_up(2 * tap_cols, 16) + zeros, end + zeros)
+        return {"Patch": patch, "Sums": sums, "Taps": taps}
 
     @property
     def channel_bytes(self) -> int:
@@ -81,8 +81,9 @@ class Bands:
 
     @property
     def resident(self) -> int:
+        """Blocks that a unit holds. Sixteen waves leave each enough registers."""
         room = self.target.unit_shared_bytes // (self.group * self.channel_bytes + self.target.shared_reserve)
-        return max(min(room, 512 // (self.group * 32)), 1)
+        return max(min(room, 16 // self.group), 1)
 
     @cached_property
     def _views(self) -> dict[str, tuple[View, bool, int]]:
@@ -92,36 +93,42 @@ class Bands:
             ("In", self.strips.patch(*self._held), len(self._held[1])),
             ("Out", self.strips.output, self.strips.cols.outputs),
         ):
-            deep = math.gcd(view.vector(True), self.group, self.strips.channel_count)
+            deep = math.gcd(view.vector(True), self.group, self.strips.frame.channel_count)
             views[name] = (view, True, deep) if deep > 1 else (view, False, math.gcd(view.vector(False), cols))
         return views
 
     def _turns(self, tasks: int) -> int:
         """Several rounds of blocks balance the units, but each block of a gradient adds a slice."""
-        blocks = (1 if self.strips.is_gradient else 4) * self.resident * self.target.units
-        return max(ceil_div(tasks, max(blocks // ceil_div(self.strips.channel_count, self.group), 1)), 1)
+        blocks = (1 if self.strips.frame.is_gradient else 4) * self.resident * self.target.units
+        return max(ceil_div(tasks, max(blocks // ceil_div(self.strips.frame.channel_count, self.group), 1)), 1)
 
     @property
-    def clocks(self) -> float:
-        strips, target, (m, n) = self.strips, self.target, self.tiles
-        patch, taps, tile = self.areas["Patch"], self.areas["Taps"], strips.rows.outputs * strips.cols.outputs
-        fragments = min(n * patch.cols, n * round_up(taps.cols + _SIDE - 1, self.depth)) / _SIDE
+    def _task_clocks(self) -> float:
+        """How long one of a block's tasks keeps its unit busy."""
+        frame, target, (m, n) = self.strips.frame, self.target, self.tiles
+        patch, taps = self.areas["Patch"], self.areas["Taps"]
+        staged, tile = patch.rows * patch.cols, self.strips.rows.outputs * self.strips.cols.outputs
+        # For each row of taps: the parts of its band that are not all zeros, and the reads of shared memory.
+        fragments = n * min(patch.cols, round_up(taps.cols + _SIDE - 1, self.depth)) / _SIDE
         reading = 4 * m * patch.cols / _SIDE + 2 * min(4 * fragments, (taps.cols + 2 * _SIDE) / 8)
         multiplying = 1.2 * taps.rows * max(m * fragments * 2 * _SIDE**3 / target.matrix_flops, reading)
-        moved = zip((patch.rows * patch.cols, tile), self._views.values(), strict=True)
+        moved = zip((staged, tile), self._views.values(), strict=True)
         moving = sum(count * (4 + 40 / vector) / target.lanes for count, (_, _, vector) in moved)
         # With channels last, each pixel is a cache line of its own.
-        scattered = strips.channels_last * (0.75 * patch.rows * patch.cols + (0.75 if strips.is_gradient else 2) * tile)
-        busy = self.group * (multiplying + moving + 50) + scattered
+        scattered = 0.75 * staged + (0.75 if frame.is_gradient else 2) * tile if frame.channels_last else 0
+        return self.group * (multiplying + moving + 50) + scattered
 
-        tasks = int(most(strips.typical(target).tasks.extent))
+    def clocks(self, sizes: Sizes) -> float:
+        """The factors are fitted to timings on an H100."""
+        frame, target, busy = self.strips.frame, self.target, self._task_clocks
+        tasks, tile = sizes.strips(self.strips.cols) * sizes.length, self.strips.rows.outputs * self.strips.cols.outputs
         turns = self._turns(tasks)
-        each = ceil_div(ceil_div(tasks, turns) * ceil_div(strips.channel_count, self.group), target.units)
-        start = 1000 + LATENCY * ceil_div(strips.taps, 4 * target.wave)
-        alone = ceil_div(each, self.resident) * (start + turns * (2 * LATENCY + busy))
-        memory = 2 * tasks * strips.channel_count * 2 * tile / target.units / target.memory_bytes
-        total = ((each * turns * busy) ** 3 + alone**3 + memory**3) ** (1 / 3)
-        return float(total + launch_clocks(strips, ceil_div(tasks, turns), target))
+        on_unit = ceil_div(ceil_div(tasks, turns) * ceil_div(frame.channel_count, self.group), target.units)
+        start = 1000 + LATENCY * ceil_div(frame.taps, 4 * target.wave)
+        latency = ceil_div(on_unit, self.resident) * (start + turns * (2 * LATENCY + busy))
+        memory = 2 * tasks * frame.channel_count * 2 * tile / target.units / target.memory_bytes
+        total = ((on_unit * turns * busy) ** 3 + latency**3 + memory**3) ** (1 / 3)
+        return float(total + launch_clocks(frame, ceil_div(tasks, turns), target))
 
     def plan(self, entry: str) -> Plan:
         grid = Grid(self.strips, self.target, self.group, 1, self._turns(int(most(self.strips.tasks.extent))))
@@ -132,8 +139,8 @@ class Bands:
         types["Op"] = write_matrix_op(grid.program, self.instruction)
         constants = {
             "channel_bytes": self.channel_bytes,
-            "row_shift": sum(self.strips.rows.start) - self._held[0].start,
-            "col_shift": sum(self.strips.cols.start) - self._held[1].start,
+            "row_shift": self.strips.rows.start + self.strips.rows.shift - self._held[0].start,
+            "col_shift": self.strips.cols.start + self.strips.cols.shift - self._held[1].start,
         }
         return grid.plan(
             entry,
@@ -160,17 +167,17 @@ class DepthwiseBands(DepthwiseFamily):
     def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
         work = self.accepted(work)
         axes = work.window.axes
-        probe = Strips(work, len(axes) == 1, 1)
+        probe = Frame(work, flat=len(axes) == 1)
         element = probe.element
         instruction = next((each for each in target.matrix if (each.element, each.size) == (element, _SIDE)), None)
         if instruction is None or element.bytes != 2:
             raise Decline("it needs matrix instructions for fp16 or bf16")
-        if len(axes) > 2 or probe.layers > 1 or any(axis.stride > 1 or axis.dilation > 1 for axis in axes):
+        if len(axes) > 2 or probe.layer_count > 1 or any(axis.stride > 1 or axis.dilation > 1 for axis in axes):
             raise Decline("it takes 1-D and 2-D filters without stride or dilation, and no multiplier in backward data")
         if probe.taps < _FEWEST_TAPS:
             raise Decline(f"it pays only with {_FEWEST_TAPS} taps or more")
-        height, width = _side(probe.rows.sizes[1], 1), _side(probe.cols.sizes[1], 8)
-        strips = Strips(work, probe.flat, width, height)
+        height, width = _side(probe.rows.sizes[OUTPUT], 1), _side(probe.slides[-1].sizes[OUTPUT], 8)
+        strips = Strips(Frame(work, probe.flat, height), width)
         listed = [Bands(strips, target, instruction, group) for group in (8, 4, 2)]
         fitting = [
             bands
@@ -184,7 +191,7 @@ class DepthwiseBands(DepthwiseFamily):
         for bands in fitting:
             settings = {"channels": bands.group, "rows": int(height), "columns": int(width)}
             name = printed(self.name, bands.group * target.wave, *settings.values())
-            cost, plan = bands.clocks / CLOCKS_PER_US, partial(bands.plan, self.name)
+            cost, plan = bands.clocks(strips.frame.sizes(target)) / CLOCKS_PER_US, partial(bands.plan, self.name)
             yield Candidate(self.name, name, None, cost, settings, self.kernels(work, name), plan)
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_view
 from ckbuilder.families.base import Decline, Family, Launch, Plan
-from ckbuilder.families.parts.depthwise_strips import Strips
+from ckbuilder.families.parts.depthwise_strips import Frame, Strips
 from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS
 from ckbuilder.families.parts.gather import SUM_SLICES, gather_launch
 from ckbuilder.index.products import Product
@@ -39,12 +39,12 @@ class DepthwiseFamily(Family):
         return (name, SUM_SLICES) if work.problem.direction is Direction.BACKWARD_WEIGHT else (name,)
 
 
-def launch_clocks(strips: Strips, slices: int, target: Target) -> float:
+def launch_clocks(frame: Frame, slices: int, target: Target) -> float:
     """What the launches add, and a gradient's second stage."""
-    partial_bytes = 4 * slices * strips.channel_count * strips.taps * int(strips.batches)
-    return LAUNCH_CLOCKS + strips.is_gradient * (
-        LAUNCH_CLOCKS + 2.4 * partial_bytes / target.units / target.memory_bytes
-    )
+    if not frame.is_gradient:
+        return LAUNCH_CLOCKS
+    partial_bytes = 4 * slices * frame.channel_count * frame.taps * int(frame.batches)
+    return 2 * LAUNCH_CLOCKS + 2.4 * partial_bytes / target.units / target.memory_bytes
 
 
 @dataclass(frozen=True)
@@ -59,17 +59,17 @@ class Grid:
 
     @cached_property
     def program(self) -> Program:
-        return Program(self.strips.work.signature, self.target)
+        return Program(self.strips.frame.work.signature, self.target)
 
     @cached_property
     def _slices(self) -> Slices:
         strips, tasks = self.strips, most(self.strips.tasks.extent)
         count = Dynamic(max(ceil_div(ceil_div(tasks, self.width), self.turns), 1), "slices")
-        product = Product(strips.output, strips.input, strips.filter, strips.batches, tasks)
-        return Slices(product, count, strips.work.signature)
+        product = Product(strips.output, strips.input, strips.filter, strips.frame.batches, tasks)
+        return Slices(product, count, strips.frame.work.signature)
 
     def view(self, name: str, view: View, along_rows: bool, vector: int) -> str:
-        is_integer = self.strips.element.is_integer
+        is_integer = self.strips.frame.element.is_integer
         return write_view(self.program, f"View{name}", view, along_rows, vector, is_integer)
 
     def plan(
@@ -82,21 +82,25 @@ class Grid:
         **launch: int,
     ) -> Plan:
         """A gradient's blocks store unrounded slices, which a second kernel sums in a fixed order."""
-        strips, slices, is_gradient = self.strips, self._slices, self.strips.is_gradient
-        blocks = slices.count * strips.batches * ceil_div(most(strips.channels.extent), self.channels)
-        filters = slices.writer(variable("t.slice", slices.count)) if is_gradient else strips.filter
+        strips, frame, slices = self.strips, self.strips.frame, self._slices
+        blocks = slices.count * frame.batches * ceil_div(frame.channel_count, self.channels)
+        filters = slices.writer(variable("t.slice", slices.count)) if frame.is_gradient else strips.filter
         own = {"Parameters": "::Parameters", "Tile": "::Tile", "Filter": self.view("Filter", filters, False, 1)}
-        sizes = {"blocks": blocks, "batches": strips.batches, "tasks": strips.tasks.extent, "steps": strips.steps}
-        turns = {"turns": Dynamic(self.turns, "turns"), "all_turns": ceil_div(most(strips.tasks.extent), self.width)}
         self.program.struct(
             "Config",
             types=own | types,
-            constants={"gradient": is_gradient, "block_channels": self.channels, **constants},
-            sizes=sizes | turns | {"width": self.width},
+            constants={"gradient": frame.is_gradient, "block_channels": self.channels, **constants},
+            sizes={
+                "blocks": blocks,
+                "batches": frame.batches,
+                "tasks": strips.tasks.extent,
+                "steps": strips.steps,
+                "turns": Dynamic(self.turns, "turns"),
+                "all_turns": ceil_div(most(strips.tasks.extent), self.width),
+                "width": self.width,
+            },
         )
         first = Launch(*self.program.finish(entry, f"{body}<Config>", [header], blocks, **launch), int(blocks))
-        if not is_gradient:
+        if not frame.is_gradient:
             return Plan((first,))
-        return Plan(
-            (first, gather_launch(SUM_SLICES, slices.total(), strips.work.signature, self.target)), slices.bytes
-        )
+        return Plan((first, gather_launch(SUM_SLICES, slices.total(), frame.work.signature, self.target)), slices.bytes)

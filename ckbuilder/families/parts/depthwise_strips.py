@@ -1,270 +1,251 @@
-"""A depthwise convolution cut into strips: the views that `kernel_src/depthwise.hpp` slides over."""
+"""A depthwise convolution cut into strips: the views that the depthwise kernels slide over.
+
+A strip is a few columns wide. A thread takes it from top to bottom in steps, with a window of the input in registers.
+The input is whatever the window slides over, which in backward data is the output's gradient.
+"""
 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ckbuilder.elements import Element
 from ckbuilder.families.parts.estimates import size_class
-from ckbuilder.index.products import Phase, phase_count
+from ckbuilder.index.products import phase_count, phases_of
 from ckbuilder.index.tensors import Operand
 from ckbuilder.index.values import Value, ceil_div, is_constant, most, named, round_up, variable
 from ckbuilder.index.views import VECTOR_BYTES, Dim, Side, View, along
-from ckbuilder.index.work import Axis, Convolution
+from ckbuilder.index.work import Axis, Convolution, Window
 from ckbuilder.problem import Direction
 from ckbuilder.targets import Target
 
+INPUT, OUTPUT = 0, 1
+"""The order of every pair below."""
 
-@dataclass(frozen=True)
+
 class Slide:
-    """An axis along which a thread's window moves. With dilation, a thread takes every so-manyth pixel."""
+    """An axis along which the window moves, by `count` places of the filter in each step.
 
-    axis: Axis
-    is_backward: bool
-    count: int
-    """Places of the filter in one step."""
-    piece: int = 1
-    """The window's ends are multiples of this."""
+    With dilation a thread takes every so-manyth pixel, and to it the filter is dense. Backward, the input counts as
+    spread out by the stride, so that each place makes `up` outputs. The window's ends are multiples of `piece`.
+    """
 
-    @cached_property
-    def stride(self) -> int:
-        return 1 if self.is_backward else self.axis.stride // math.gcd(self.axis.stride, self.axis.dilation)
-
-    @cached_property
-    def up(self) -> int:
-        """Backward, the input counts as spread out by the stride."""
-        return self.axis.stride if self.is_backward else 1
-
-    @cached_property
-    def outputs(self) -> int:
-        return self.count * self.up
-
-    @cached_property
-    def advance(self) -> int:
-        return self.count * self.stride
-
-    @property
-    def spacing(self) -> int:
+    def __init__(self, axis: Axis, is_backward: bool, count: int = 1, piece: int = 1) -> None:
+        self.axis, self.piece, common = axis, piece, math.gcd(axis.stride, axis.dilation)
+        if is_backward:
+            self.names, self.sizes = (axis.output, axis.image), (axis.places, axis.size)
+            self.stride, self.up, first_tap = 1, axis.stride, int(axis.before) - (axis.taps - 1) * axis.dilation
+        else:
+            self.names, self.sizes = (axis.image, axis.output), (axis.size, axis.places)
+            self.stride, self.up, first_tap = axis.stride // common, 1, -int(axis.before)
+        self.outputs, self.advance = count * self.up, count * self.stride
+        """What a step makes, and the pixels by which it moves the window."""
+        self.spacing = axis.dilation // common
         """Of a thread's outputs. That of its inputs is the dilation."""
-        return self.axis.dilation // math.gcd(self.axis.stride, self.axis.dilation)
-
-    @property
-    def names(self) -> tuple[str, str]:
-        """Of the axis in the input and in the output."""
-        return (self.axis.output, self.axis.image) if self.is_backward else (self.axis.image, self.axis.output)
-
-    @property
-    def sizes(self) -> tuple[int, int]:
-        return (self.axis.places, self.axis.size) if self.is_backward else (self.axis.size, self.axis.places)
-
-    @cached_property
-    def start(self) -> tuple[int, int]:
-        """The first window's first pixel, and how far beyond it the first tap lies."""
-        axis = self.axis
-        reach = int(axis.before) - (axis.taps - 1) * axis.dilation if self.is_backward else -int(axis.before)
-        pixel = ceil_div(reach, self.up) // self.piece * self.piece
-        return pixel, reach - pixel * self.up
-
-    @cached_property
-    def span(self) -> int:
-        last = ((self.outputs - 1) * self.stride + self.axis.taps - 1 + self.start[1]) // self.up
-        return round_up(max(last + 1, self.advance), self.piece)
-
-    @cached_property
-    def length(self) -> int:
+        self.length = ceil_div(self.sizes[OUTPUT], self.spacing * self.outputs)
         """The steps that cover the axis."""
-        return ceil_div(self.sizes[1], self.spacing * self.outputs)
+        self.is_whole = is_constant(self.length, 1) and axis.dilation == 1
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether one step is known to cover the axis."""
-        return is_constant(self.length, 1) and self.axis.dilation == 1
-
-    @cached_property
-    def real(self) -> range:
-        """The pixels of a window that can be other than padding."""
+        self.start = ceil_div(first_tap, self.up) // piece * piece
+        """The first window's first pixel."""
+        self.shift = first_tap - self.start * self.up
+        """How far beyond that the first tap lies."""
+        last = ((self.outputs - 1) * self.stride + axis.taps - 1 + self.shift) // self.up
+        self.span = round_up(max(last + 1, self.advance), piece)
+        """The window's pixels."""
+        self.real = range(self.span)
+        """Those of them that can be other than padding."""
         if self.is_whole:
-            return range(max(-self.start[0], 0), min(self.sizes[0] - self.start[0], self.span))
-        return range(self.span)
+            self.real = range(max(-self.start, 0), min(self.sizes[INPUT] - self.start, self.span))
 
     @cached_property
     def links(self) -> list[int]:
         """For each product of a step, the window's pixel."""
-        taps = range(self.start[1], self.start[1] + self.axis.taps)
-        spread = [output * self.stride + tap for output in range(self.outputs) for tap in taps]
-        return [each // self.up for each in spread if each % self.up == 0 and each // self.up in self.real]
-
-    @property
-    def constants(self) -> dict[str, int]:
-        own = {name: getattr(self, name) for name in ("stride", "up", "outputs", "advance", "span")}
-        return own | {"taps": self.axis.taps, "shift": self.start[1], "first": self.real.start, "end": self.real.stop}
+        up, real, taps = self.up, self.real, range(self.shift, self.shift + self.axis.taps)
+        spread = [first + tap for first in range(0, self.outputs * self.stride, self.stride) for tap in taps]
+        return [each // up for each in spread if each % up == 0 and each // up in real]
 
     def stepping(self, extent: int, steps: int = 1) -> Side:
+        """So many windows, `steps` apart."""
         moves = (steps * self.advance * self.axis.dilation, steps * self.outputs * self.spacing)
         return Side((Dim(extent, dict(zip(self.names, moves, strict=True))),))
 
     def tasks(self, steps: int) -> Side:
-        phases = Dim(self.spacing, {self.axis.output: 1, self.axis.image: self.axis.stride})
-        return self.stepping(ceil_div(self.length, steps), steps) + Side((phases,))
+        """The runs of so many steps that cover the axis. Under dilation, several interleave."""
+        interleaved = Dim(self.spacing, {self.axis.output: 1, self.axis.image: self.axis.stride})
+        return self.stepping(ceil_div(self.length, steps), steps) + Side((interleaved,))
 
 
 @dataclass(frozen=True)
-class Strips:
-    """Threads slide down the last axis but one or, if `flat`, through the batch. All other taps are layers."""
+class Sizes:
+    """All that a cost needs of the sizes that may be open, as plain numbers."""
 
-    work: Convolution
-    flat: bool
+    batch: int
+    length: int
+    """Steps from top to bottom."""
+    lines: int
+    """Strips, if each were as wide as the image."""
     width: int
-    height: int = 1
-    steps: int = 1
+    """Of the output."""
+    planes: tuple[int, int]
+    """Pixels in a channel."""
 
-    @cached_property
-    def is_backward(self) -> bool:
-        return self.work.problem.direction is Direction.BACKWARD_DATA
+    def strips(self, cols: Slide) -> int:
+        """If none is cut from top to bottom."""
+        return self.lines * ceil_div(self.width, cols.spacing * cols.outputs) * cols.spacing
 
-    @cached_property
-    def is_gradient(self) -> bool:
-        return self.work.problem.direction is Direction.BACKWARD_WEIGHT
 
-    @cached_property
-    def operands(self) -> tuple[Operand, Operand]:
-        """What the window slides over, and what lies on its other side."""
-        return (self.work.output, self.work.image) if self.is_backward else (self.work.image, self.work.output)
+class Frame:
+    """What does not depend on a strip's width.
 
-    @cached_property
-    def element(self) -> Element:
-        return self.operands[0].tensor.element
+    The rows are the last axis but one or, if `flat`, the batch; a step takes `height` of them. The taps of the axes
+    that are left, the outer ones, are layers of the window.
+    """
 
-    @cached_property
-    def channels_last(self) -> bool:
-        return is_constant(self.operands[0].tensor.strides["g"], 1) or self.input.vector(True) > 1
+    def __init__(self, work: Convolution, flat: bool, height: int = 1) -> None:
+        self.work, self.flat, window = work, flat, work.window
+        self.is_backward = work.problem.direction is Direction.BACKWARD_DATA
+        self.is_gradient = work.problem.direction is Direction.BACKWARD_WEIGHT
+        self.operands = (work.output, work.image) if self.is_backward else (work.image, work.output)
+        self.element = self.operands[INPUT].tensor.element
+        self.formula_arrays = sum(len(operand.tensors) - 1 for operand in self.operands)
+        self.channels_last = self.operands[INPUT].tensor.strides["g"] == 1
+        # Backward data sums over a multiplier's channels, so there they are layers.
+        self.channels = along("g", window.groups) + along("k", 1 if self.is_backward else window.k)
+        self.channel_count = int(most(self.channels.extent))
 
-    @cached_property
-    def rows(self) -> Slide:
-        window = self.work.window
-        axis = Axis("n", "n", "none", window.batch, window.batch, 1, 1, 1, 0) if self.flat else window.axes[-2]
-        return Slide(axis, self.is_backward, self.height)
-
-    @cached_property
-    def cols(self) -> Slide:
-        """Where memory runs along them, the window is widened to whole vectors."""
-        slide, tensor = Slide(self.work.window.axes[-1], self.is_backward, self.width), self.operands[0].tensor
-        if not is_constant(tensor.strides[slide.names[0]], 1) or slide.axis.dilation > 1:
-            return slide
-        return replace(slide, piece=math.gcd(VECTOR_BYTES // tensor.element.bytes, slide.advance, slide.sizes[0]))
-
-    @property
-    def _outer(self) -> tuple[Axis, ...]:
-        return self.work.window.axes[: -1 if self.flat else -2]
-
-    @cached_property
-    def batches(self) -> int:
-        """Blocks share out the outer axes' phases in backward data, and a flat gradient's outer taps."""
-        return math.prod(self._shares(axis) for axis in self._outer)
-
-    def _shares(self, axis: Axis) -> int:
-        return phase_count(axis) if self.is_backward else axis.taps if self.is_gradient and self.flat else 1
-
-    @cached_property
-    def _frame(self) -> tuple[Side, Side, dict[str, Value]]:
-        """The outer axes' part of the tasks, the layers, and the origin."""
-        tasks, layers, rest = Side(), Side(), variable("t.batch", self.batches)
-        origin: dict[str, Value] = {}
-        for axis in reversed(self._outer):
-            share, rest = named(rest % self._shares(axis), f"share_{axis.image}"), rest // self._shares(axis)
-            if self.is_backward:
-                phase = Phase.of(axis, share)
-                origin |= {axis.image: share, axis.output: phase.first_place, axis.filter: phase.first_tap}
-                places = ceil_div(axis.size, axis.stride)
-                taps = Dim(phase.taps, {axis.filter: phase.tap_step, axis.output: -phase.place_step})
-            else:
-                origin |= {axis.image: share * axis.dilation - axis.before, axis.filter: share}
-                places, taps = (
-                    axis.places,
-                    Dim(axis.taps // self._shares(axis), {axis.filter: 1, axis.image: axis.dilation}),
-                )
-            tasks = Side((Dim(places, {axis.image: axis.stride, axis.output: 1}),)) + tasks
-            layers = Side((taps,)) + layers
-        origin |= {slide.axis.filter: (slide.axis.taps - 1) * self.is_backward for slide in (self.rows, self.cols)}
-        return tasks, along("k", self.work.window.k) + layers if self.is_backward else layers, origin
-
-    @cached_property
-    def layers(self) -> int:
-        return int(most(self._frame[1].extent))
-
-    @cached_property
-    def taps(self) -> int:
-        return self.layers * self.rows.axis.taps * self.cols.axis.taps
-
-    @cached_property
-    def channel_count(self) -> int:
-        return int(most(self.channels.extent))
-
-    @cached_property
-    def looped(self) -> bool:
+        self.slides = [Slide(axis, self.is_backward) for axis in window.axes]
+        self.rows = Slide(self._row_axis(window), self.is_backward, height)
+        self.outer = self.slides[: -1 if flat else -2]
+        self.batches, self.outer_tasks, self.layers, self.origin = (
+            self._share_phases() if self.is_backward else self._share_taps()
+        )
+        for axis in (self.rows.axis, window.axes[-1]):
+            self.origin[axis.filter] = axis.taps - 1 if self.is_backward else 0
+        self.layer_count = int(most(self.layers.extent))
+        self.taps = self.layer_count * self.rows.axis.taps * window.axes[-1].taps
+        self.looped = flat and not self.is_gradient and (self.layer_count > 1 or self.batches > 1)
         """Whether the layers are taken one at a time."""
-        return self.flat and not self.is_gradient and (self.layers > 1 or self.batches > 1)
+
+    def _row_axis(self, window: Window) -> Axis:
+        return Axis("n", "n", "none", window.batch, window.batch, 1, 1, 1, 0) if self.flat else window.axes[-2]
+
+    def _share_phases(self) -> tuple[int, Side, Side, dict[str, Value]]:
+        """In backward data, each phase of the outer axes' strides is a batch of blocks."""
+        axes = [slide.axis for slide in self.outer]
+        batches = math.prod(map(phase_count, axes))
+        tasks, layers = Side(), along("k", self.work.window.k)
+        origin: dict[str, Value] = {}
+        for axis, phase in zip(axes, phases_of(axes, variable("t.batch", batches)), strict=True):
+            tasks, layers = tasks + Side((phase.pixels(axis),)), layers + Side((phase.reaching(axis),))
+            origin |= phase.origin(axis)
+        return batches, tasks, layers, origin
+
+    def _share_taps(self) -> tuple[int, Side, Side, dict[str, Value]]:
+        """In a flat gradient, each of the outer axes' taps is a batch of blocks. Else there is one batch."""
+        shares = [slide.axis.taps if self.is_gradient and self.flat else 1 for slide in self.outer]
+        tasks, layers, number = Side(), Side(), variable("t.batch", math.prod(shares))
+        origin: dict[str, Value] = {}
+        for slide, count in zip(self.outer[::-1], shares[::-1], strict=True):
+            axis = slide.axis
+            tap, number = named(number % count, f"tap_{axis.filter}"), number // count
+            tasks = Side((Dim(axis.places, {axis.image: axis.stride, axis.output: 1}),)) + tasks
+            layers = Side((Dim(axis.taps // count, {axis.filter: 1, axis.image: axis.dilation}),)) + layers
+            origin |= {axis.image: tap * axis.dilation - axis.before, axis.filter: tap}
+        return math.prod(shares), tasks, layers, origin
+
+    def _pixels(self, side: int) -> Side:
+        return Side(tuple(Dim(slide.sizes[side], {slide.names[side]: 1}) for slide in self.slides))
+
+    def planes(self, side: int) -> View:
+        """Each image as one row."""
+        images = along("n", self.work.window.batch)
+        return View(Operand(self.operands[side].tensor), images, self.channels + self._pixels(side))
+
+    def plane_size(self, side: int) -> int:
+        return most(self._pixels(side).extent)
+
+    def _vector(self, side: int, axis: str) -> int:
+        """The widest access along an axis that is aligned wherever it lies on the others."""
+        window = self.work.window
+        extents = {"n": window.batch, "g": window.groups, "k": window.k}
+        extents |= {slide.names[side]: slide.sizes[side] for slide in self.slides}
+        others = Side(tuple(Dim(extent, {name: 1}) for name, extent in extents.items() if name != axis))
+        return View(self.operands[side], others, along(axis, extents[axis])).vector(False)
 
     @cached_property
-    def channels(self) -> Side:
-        return along("g", self.work.window.groups) + along("k", 1 if self.is_backward else self.work.window.k)
+    def row_vectors(self) -> list[int]:
+        return [self._vector(side, self.slides[-1].names[side]) for side in (INPUT, OUTPUT)]
+
+    @cached_property
+    def channel_vector(self) -> int:
+        """For input and output alike."""
+        is_possible = self.channels_last and self.work.window.k == 1
+        return math.gcd(self._vector(INPUT, "g"), self._vector(OUTPUT, "g")) if is_possible else 1
+
+    def sizes(self, selecting_for: Target | None = None) -> Sizes:
+        """The call's own or, given a target, with open ones replaced by the classes that selection goes by."""
+        window = self.work.window
+        if selecting_for is not None:
+            window = _typical(window, selecting_for)
+        *slides, last = every = [Slide(axis, self.is_backward) for axis in window.axes]
+        rows = Slide(self._row_axis(window), self.is_backward, self.rows.outputs // self.rows.up)
+        outer = math.prod(ceil_div(int(slide.sizes[OUTPUT]), slide.up) for slide in slides[: len(self.outer)])
+        lines = (1 if self.flat else int(window.batch)) * outer * rows.spacing if rows.length else 0
+        read, written = (math.prod(int(slide.sizes[side]) for slide in every) for side in (INPUT, OUTPUT))
+        return Sizes(int(window.batch), max(int(rows.length), 1), lines, int(last.sizes[OUTPUT]), (read, written))
+
+
+def _typical(window: Window, target: Target) -> Window:
+    axes = []
+    for axis in window.axes:
+        places = size_class(axis.places, target, 8)
+        size = axis.size if type(axis.size) is int else places * axis.stride
+        axes.append(replace(axis, size=size, places=places))
+    return replace(window, batch=max(size_class(window.batch, target, 2), 1), axes=tuple(axes))
+
+
+class Strips:
+    """Strips that are `width` places wide. A task is so many `steps` down one of them."""
+
+    def __init__(self, frame: Frame, width: int, steps: int = 1) -> None:
+        self.frame, self.width, self.steps, last = frame, width, steps, frame.slides[-1]
+        piece = 1
+        if is_constant(frame.operands[INPUT].tensor.strides[last.names[INPUT]], 1) and last.axis.dilation == 1:
+            # Memory runs along the rows, so the window is widened to whole vectors.
+            piece = math.gcd(VECTOR_BYTES // frame.element.bytes, width * last.stride, last.sizes[INPUT])
+        self.rows, self.cols = frame.rows, Slide(last.axis, frame.is_backward, width, piece)
 
     @cached_property
     def tasks(self) -> Side:
-        rows, outer = self.rows.tasks(self.steps), self._frame[0]
-        return (rows + outer if self.flat else along("n", self.work.window.batch) + outer + rows) + self.cols.tasks(1)
+        frame, rows = self.frame, self.rows.tasks(self.steps)
+        if frame.flat:
+            return rows + frame.outer_tasks + self.cols.tasks(1)
+        return along("n", frame.work.window.batch) + frame.outer_tasks + rows + self.cols.tasks(1)
 
-    @cached_property
-    def columns(self) -> int:
-        """The tasks if none is cut from top to bottom."""
-        return int(most(replace(self, steps=1).tasks.extent)) // max(int(self.rows.length), 1)
-
-    @cached_property
-    def plane_sizes(self) -> tuple[int, int]:
-        """Pixels in a channel of the input and of the output."""
-        image, output = (
-            math.prod(getattr(axis, name) for axis in self.work.window.axes) for name in ("size", "places")
-        )
-        return (output, image) if self.is_backward else (image, output)
-
-    def typical(self, target: Target) -> "Strips":
-        """With the sizes that selection goes by."""
-        window = self.work.window
-        sides = (replace(axis, places=size_class(axis.places, target, 8)) for axis in window.axes)
-        axes = tuple(a if type(a.size) is int else replace(a, size=a.places * a.stride) for a in sides)
-        window = replace(window, batch=max(size_class(window.batch, target, 2), 1), axes=axes)
-        return replace(self, work=replace(self.work, window=window))
-
-    def _image(self, side: int, local: Side) -> View:
-        slides = [*(Slide(axis, self.is_backward, 1) for axis in self._outer), self.rows, self.cols]
-        bounds = {slide.names[side]: slide.sizes[side] for slide in slides}
-        cols = self.rows.stepping(self.steps) + local
-        return View(self.operands[side], self.tasks + self.channels, cols, self._frame[2], bounds)
+    def _image(self, side: int, in_step: Side, corner: dict[str, int]) -> View:
+        """Its rows are (task, channel), and its columns (step, `in_step`)."""
+        frame = self.frame
+        bounds = {slide.names[side]: slide.sizes[side] for slide in (*frame.outer, self.rows, self.cols)}
+        cols = self.rows.stepping(self.steps) + in_step
+        return View(frame.operands[side], self.tasks + frame.channels, cols, {**frame.origin, **corner}, bounds)
 
     def patch(self, rows: range, cols: range) -> View:
         """The input, as windows of which the first has these pixels."""
         pairs = (self.rows, rows), (self.cols, cols)
-        dims = (Dim(len(held), {slide.names[0]: slide.axis.dilation}) for slide, held in pairs)
-        view = self._image(0, self._frame[1] + Side(tuple(dims)))
-        return replace(view, origin={**view.origin, **{slide.names[0]: held.start for slide, held in pairs}})
+        window = Side(tuple(Dim(len(held), {slide.names[INPUT]: slide.axis.dilation}) for slide, held in pairs))
+        return self._image(INPUT, self.frame.layers + window, {slide.names[INPUT]: held.start for slide, held in pairs})
 
     @cached_property
     def input(self) -> View:
-        return self.patch(*(range(slide.start[0], slide.start[0] + slide.span) for slide in (self.rows, self.cols)))
+        return self.patch(*(range(slide.start, slide.start + slide.span) for slide in (self.rows, self.cols)))
 
     @cached_property
     def output(self) -> View:
-        dims = (Dim(slide.outputs, {slide.names[1]: slide.spacing}) for slide in (self.rows, self.cols))
-        return self._image(1, Side(tuple(dims)))
+        dims = (Dim(slide.outputs, {slide.names[OUTPUT]: slide.spacing}) for slide in (self.rows, self.cols))
+        return self._image(OUTPUT, Side(tuple(dims)), {})
 
     @cached_property
     def filter(self) -> View:
-        step = -1 if self.is_backward else 1
-        dims = (Dim(slide.axis.taps, {slide.axis.filter: step}) for slide in (self.rows, self.cols))
-        return View(self.work.weight, self.channels, self._frame[1] + Side(tuple(dims)), self._frame[2])
-
-    def planes(self, side: int) -> View:
-        """Each image as one row."""
-        slides = [Slide(axis, self.is_backward, 1) for axis in self.work.window.axes]
-        pixels = Side(tuple(Dim(slide.sizes[side], {slide.names[side]: 1}) for slide in slides))
-        return View(Operand(self.operands[side].tensor), along("n", self.work.window.batch), self.channels + pixels)
+        """Channels by taps, which backward data takes in reverse."""
+        frame, step = self.frame, -1 if self.frame.is_backward else 1
+        taps = Side(tuple(Dim(slide.axis.taps, {slide.axis.filter: step}) for slide in (self.rows, self.cols)))
+        return View(frame.work.weight, frame.channels, frame.layers + taps, frame.origin)
