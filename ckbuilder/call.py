@@ -3,11 +3,11 @@
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckbuilder.backends import LIBRARIES, Device, Library, adopt, library_of
+from ckbuilder.backends import LIBRARIES, Device, Function, Library, Start, adopt, library_of
 from ckbuilder.binding import Arguments, Given
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
@@ -16,11 +16,17 @@ from ckbuilder.index.work import Groups
 from ckbuilder.overlap import Overlaps, check_distinct_elements
 from ckbuilder.selection import Choice
 
-Start: TypeAlias = Callable[[int, bytes, int], None]
-Step: TypeAlias = tuple[Start, Launch]
-Ready: TypeAlias = tuple[Start, int, bytes]
 
-_MOST_RECENT = 64
+class _Step(NamedTuple):
+    """A launch, loaded."""
+
+    function: Function
+    launch: Launch
+    maps: list[tuple[Callable[[int], bytes], int, int]]
+    """Each tensor map's encoder, and the slot and offset of its address."""
+
+
+_MOST_RECENT = 256
 
 _KEPT_FOR_GRAPHS: list[object] = []
 """Workspaces of captured calls. A graph may be replayed at any time, even after its instance is gone."""
@@ -40,9 +46,9 @@ class Call:
         self._is_list = bound.is_list
         self._allocators = [] if results else [library.allocator(each, bound.element, device) for each in bound.shapes]
         self._allocate_workspace = library.allocator((self.workspace_bytes,), Element.INT8, device)
-        self._pack = struct.Struct(bound.work.signature.format).pack
-        self._steps: list[Step] | None = None
-        self._recent: dict[bytes, list[Ready]] = {}
+        self._pack = struct.Struct(f"{bound.work.signature.format}Q").pack  # The stream comes last.
+        self._steps: list[_Step] | None = None
+        self._recent: dict[bytes, list[Start]] = {}
         self._passed_workspace: Hashable = None
 
     @cached_property
@@ -55,7 +61,7 @@ class Call:
         workspace = adopt(workspace, "workspace")
         library = library_of(workspace, "workspace")
         address, key = library.inspect(workspace)
-        if (key, address & 15) != self._passed_workspace:
+        if key is None or key != self._passed_workspace:
             _, size, device = library.buffer(workspace, "workspace")
             if device is not self.device:
                 raise ArgumentError(f"workspace: expected an array on {self.device}, as the operands are; got {device}")
@@ -64,53 +70,65 @@ class Call:
                     f"workspace: expected at least {self.workspace_bytes} bytes at a multiple of 16; "
                     f"got {size} at {address:#x}"
                 )
-            self._passed_workspace = key, address & 15
+            self._passed_workspace = key
         self._workspace_overlaps.check([*addresses, address])
         return address
 
-    def launch(self, addresses: list[int], numbers: list[float], out: Any, workspace: int | None, stream: int) -> Any:
-        """Returns the result. All that can fail for want of a compiler or of memory comes before the first launch."""
-        steps, result = self._steps or self._load(), out
-        if out is None:
-            if self._is_list:
-                result = [allocate() for allocate in self._allocators]
-                addresses += map(self.library.address, result)
-            else:
-                result = self._allocators[0]()
-                addresses.append(self.library.address(result))
-        if not steps:
-            return result
-        if workspace is None and self.workspace_bytes:
-            buffer = self._new_workspace(stream)
-            workspace = self.library.address(buffer)
-        if self._is_list:
-            self.device.upload(workspace or 0, self._table(addresses), stream)
-            addresses = []
-        addresses.append(workspace or 0)
-        head = self._pack(*addresses, *numbers)
-        for start, blocks, parameters in self._recent.get(head) or self._complete(steps, head, addresses):
-            start(blocks, parameters, stream)
+    def run(self, addresses: list[int], numbers: list[float], out: Any, workspace: int | None, stream: int) -> Any:
+        """Launches into `out`, or into a new result, and returns that."""
+        if self._steps is None:  # A missing compiler should not cost an allocation first.
+            self._load()
         if out is not None:
+            self.launch(addresses, numbers, workspace, stream)
             for array in out if self._is_list else (out,):
                 if library := LIBRARIES.get(type(array)):
                     library.mark_written(array)
-        return result
+            return out
+        if self._is_list:
+            out = [allocate() for allocate in self._allocators]
+            addresses += map(self.library.address, out)
+        else:
+            out = self._allocators[0]()
+            addresses.append(self.library.address(out))
+        self.launch(addresses, numbers, workspace, stream)
+        return out
 
-    def _complete(self, steps: list[Step], head: bytes, addresses: list[int]) -> list[Ready]:
+    def launch(self, addresses: list[int], numbers: Sequence[float], workspace: int | None, stream: int) -> None:
+        """`addresses` end with the results'. All that can fail for want of a compiler or of memory comes first."""
+        steps = self._steps or self._load()
+        if not steps:
+            return
+        if workspace is None:
+            workspace = 0
+            if self.workspace_bytes:
+                buffer = self._new_workspace(stream)
+                workspace = self.library.address(buffer)
+        if self._is_list:
+            self.device.upload(workspace, self._table(addresses), stream)
+            addresses = []
+        key = self._pack(*addresses, workspace, *numbers, stream)
+        self.device.submit(self._recent.get(key) or self._bind(steps, key, [*addresses, workspace], stream))
+
+    def _bind(self, steps: list[_Step], key: bytes, addresses: list[int], stream: int) -> list[Start]:
         """Tensor maps hold addresses and are slow to make, but allocators hand out the same few addresses again."""
-        ready = []
-        for start, launch in steps:
-            maps = [self.device.encode(each, addresses[slot] + offset) for each, slot, offset in launch.maps]
-            ready.append((start, launch.blocks, b"".join([head, launch.constants, *maps])))
+        starts = []
+        for function, launch, maps in steps:
+            encoded = [encode(addresses[slot] + offset) for encode, slot, offset in maps]
+            starts.append(function.bind(launch.blocks, b"".join([key[:-8], launch.constants, *encoded]), stream))
         if len(self._recent) * len(steps) >= _MOST_RECENT:
             self._recent.clear()
-        self._recent[head] = ready
-        return ready
+        self._recent[key] = starts
+        return starts
 
-    def _load(self) -> list[Step]:
+    def _load(self) -> list[_Step]:
         """Compiles the kernels if need be."""
-        functions = {kernel: self.device.load(kernel, self.choice.target) for kernel in self.choice.kernels}
-        self._steps = [(functions[launch.kernel].launch, launch) for launch in self.choice.plan.launches]
+        device = self.device
+        functions = {kernel: device.load(kernel, self.choice.target) for kernel in self.choice.kernels}
+        self._steps = [
+            _Step(functions[each.kernel], each, [(device.encoder(x), slot, at) for x, slot, at in each.maps])
+            for each in self.choice.plan.launches
+            if each.blocks
+        ]
         return self._steps
 
     def _new_workspace(self, stream: int) -> Any:

@@ -50,10 +50,10 @@ class Instance:
         call, addresses, numbers = self._prepare(operands, out, named, True, stream)
         scratch = None if workspace is None else call.check_workspace(workspace, addresses)
         if stream is None:
-            return call.launch(addresses, numbers, out, scratch, call.current_stream())
+            return call.run(addresses, numbers, out, scratch, call.current_stream())
         handle = stream_handle(stream, "stream")
         with call.library.on_stream(handle, call.device):
-            return call.launch(addresses, numbers, out, scratch, handle)
+            return call.run(addresses, numbers, out, scratch, handle)
 
     def check(
         self, /, *operands: Any, out: Any = None, stream: Any = None, workspace: Any = None, **named: Any

@@ -4,7 +4,7 @@ from ckbuilder.backends.arrays import LIBRARIES, adopt, library_of, stream_handl
 from ckbuilder.backends.cache import CacheInfo, cache_folder, cache_info, clear_cache
 from ckbuilder.backends.code import CodeObject, Resources
 from ckbuilder.backends.compilation import compile_kernel, compile_kernels
-from ckbuilder.backends.device import Device, Function
+from ckbuilder.backends.device import Device, Function, Start
 from ckbuilder.backends.discovery import current_device
 from ckbuilder.backends.host import CPU
 from ckbuilder.backends.library import Array, Library
@@ -19,6 +19,7 @@ __all__ = [
     "Function",
     "Library",
     "Resources",
+    "Start",
     "adopt",
     "cache_folder",
     "cache_info",

@@ -1,13 +1,14 @@
 """NVIDIA GPUs, through the driver. Constants and structs are those of `cuda.h`."""
 
 import ctypes
+from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 from ckbuilder.backends.code import CodeObject
-from ckbuilder.backends.device import Function
+from ckbuilder.backends.device import Function, Start
 from ckbuilder.backends.gpu import Calls, Gpu, grid
 from ckbuilder.elements import Element
 from ckbuilder.errors import DeviceError
@@ -20,6 +21,7 @@ _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 _MAP_TYPES = {Element.INT32: 3, Element.FP16: 6, Element.FP32: 7, Element.BF16: 9}  # The rest are bytes, 0.
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+_MapSpace = c_uint64 * 24  # Has room for a descriptor at a multiple of 64 bytes.
 
 
 class _LaunchAttribute(ctypes.Structure):
@@ -42,9 +44,11 @@ def _array(kind: Any, values: Any) -> Any:
 
 
 class _CudaFunction(Function):
+    device: Gpu
+
     def __init__(self, kernel: Kernel, code: CodeObject, device: Gpu, handle: c_void_p) -> None:
-        super().__init__(kernel, code)
-        self._device, self._handle = device, handle
+        super().__init__(kernel, code, device)
+        self._handle = handle
         device.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
         self._attributes = []
         if kernel.cluster > 1:
@@ -60,20 +64,20 @@ class _CudaFunction(Function):
         pointer = _array(_LaunchAttribute, attributes) if attributes else None
         return byref(_LaunchConfig(*shape, stream, pointer, len(attributes)))
 
-    def launch(self, blocks: int, parameters: bytes, stream: int) -> None:
-        if blocks:
-            config = self._config(blocks, stream)
-            self._device.call("cuLaunchKernelEx", config, self._handle, byref(c_char_p(parameters)), None)
+    def bind(self, blocks: int, parameters: bytes, stream: int) -> Start:
+        return partial(
+            self.device.launch, self._config(blocks, stream), self._handle, byref(c_char_p(parameters)), None
+        )
 
     def resident_blocks(self) -> int:
         count, kernel = c_int(), self.kernel
         if kernel.cluster > 1:
-            config = self._configure(kernel.cluster * self._device.target.units, 0, attribute_count=1)
-            self._device.call("cuOccupancyMaxActiveClusters", byref(count), self._handle, config)
+            config = self._configure(kernel.cluster * self.device.target.units, 0, attribute_count=1)
+            self.device.call("cuOccupancyMaxActiveClusters", byref(count), self._handle, config)
             return count.value * kernel.cluster
         shape = kernel.threads, c_size_t(kernel.shared_bytes)
-        self._device.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(count), self._handle, *shape)
-        return count.value * self._device.target.units
+        self.device.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(count), self._handle, *shape)
+        return count.value * self.device.target.units
 
 
 class _CudaDevice(Gpu):
@@ -84,6 +88,7 @@ class _CudaDevice(Gpu):
         is_capturing="cuStreamIsCapturing",
         load_module="cuModuleLoadData",
         get_function="cuModuleGetFunction",
+        launch="cuLaunchKernelEx",
         allocate_pinned="cuMemHostAlloc",
         upload="cuMemcpyHtoDAsync_v2",
     )
@@ -115,20 +120,13 @@ class _CudaDevice(Gpu):
     def _function(self, kernel: Kernel, code: CodeObject, handle: c_void_p) -> Function:
         return _CudaFunction(kernel, code, self, handle)
 
-    @lru_cache(maxsize=4096)  # noqa: B019 (devices live for ever anyway)
-    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
-        space = (c_uint64 * 24)()
-        descriptor = (c_uint64 * 16).from_buffer(space, -ctypes.addressof(space) % 64)
+    def encoder(self, tensor_map: TensorMap) -> Callable[[int], bytes]:
         if tensor_map.corners is None:
             name, box = "cuTensorMapEncodeTiled", [_array(c_uint, tensor_map.box)]
         else:
             name, box = "cuTensorMapEncodeIm2col", [*(_array(c_int, c) for c in tensor_map.corners), *tensor_map.box]
-        self.call(
-            name,
-            descriptor,
-            _MAP_TYPES.get(tensor_map.element, 0),
-            len(tensor_map.extents),
-            c_void_p(address),
+        element, rank = _MAP_TYPES.get(tensor_map.element, 0), len(tensor_map.extents)
+        layout = (
             _array(c_uint64, tensor_map.extents),
             _array(c_uint64, tensor_map.byte_strides or (0,)),
             *box,
@@ -141,9 +139,16 @@ class _CudaDevice(Gpu):
         # Drivers up to 13.1 set a bit that is wrong for tensors under 128 KiB; CUTLASS clears it too.
         strides = (tensor_map.element.bytes, *tensor_map.byte_strides)
         span = strides[0] + sum((n - 1) * stride for n, stride in zip(tensor_map.extents, strides, strict=True))
-        if span < 128 * 1024 and self._ask("cuDriverGetVersion") <= 13010:
-            descriptor[1] &= ~(1 << 21)
-        return bytes(descriptor)
+        wrong_bit = 1 << 21 if span < 128 * 1024 and self._ask("cuDriverGetVersion") <= 13010 else 0
+
+        def encode(address: int) -> bytes:
+            space = _MapSpace()
+            start = -ctypes.addressof(space) % 64
+            self.call(name, byref(space, start), element, rank, c_void_p(address), *layout)
+            space[start // 8 + 1] &= ~wrong_bit
+            return bytes(space)[start : start + 128]
+
+        return encode
 
 
 @cache

@@ -1,6 +1,8 @@
 """What the rest of the library sees of a processor, and of a kernel loaded on it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
 
 from ckbuilder.backends.code import CodeObject
 from ckbuilder.backends.compilation import compile_kernel
@@ -8,17 +10,23 @@ from ckbuilder.errors import ArgumentError, DeviceError
 from ckbuilder.kernel import Kernel, TensorMap
 from ckbuilder.targets import Target
 
+Start: TypeAlias = Callable[[], int | None]
+"""A launch with all its arguments, for `Device.submit`. It gives the runtime's status."""
+
 
 class Function(ABC):
     """A loaded kernel. It stays usable for as long as it is referred to."""
 
-    def __init__(self, kernel: Kernel, code: CodeObject) -> None:
-        self.kernel = kernel
-        self.code = code
+    def __init__(self, kernel: Kernel, code: CodeObject, device: "Device") -> None:
+        self.kernel, self.code, self.device = kernel, code, device
 
     @abstractmethod
+    def bind(self, blocks: int, parameters: bytes, stream: int) -> Start:
+        """A launch of one or more blocks on the kernel's one struct. It may be submitted any number of times."""
+
     def launch(self, blocks: int, parameters: bytes, stream: int) -> None:
-        """Run this many blocks on the kernel's one struct. Safe from any thread, whichever device is current."""
+        if blocks:
+            self.device.submit([self.bind(blocks, parameters, stream)])
 
     def resident_blocks(self) -> int:
         """How many blocks the device holds at once, in whole clusters."""
@@ -52,6 +60,10 @@ class Device(ABC):
     def _load(self, kernel: Kernel, code: CodeObject) -> Function: ...
 
     @abstractmethod
+    def submit(self, starts: Iterable[Start]) -> None:
+        """Launch these in turn. Safe from any thread, whichever device is current."""
+
+    @abstractmethod
     def upload(self, address: int, data: bytes, stream: int) -> None:
         """Copy bytes to the device, in the stream's order. A captured copy stays valid for every replay."""
 
@@ -59,6 +71,6 @@ class Device(ABC):
         """Whether work on this stream is being recorded into a graph."""
         return False
 
-    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
-        """The 128 bytes of a TMA descriptor."""
+    def encoder(self, tensor_map: TensorMap) -> Callable[[int], bytes]:
+        """A function from an address to the 128 bytes of a TMA descriptor."""
         raise DeviceError(f"only NVIDIA GPUs have tensor maps; got {self}")

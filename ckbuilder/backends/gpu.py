@@ -6,14 +6,15 @@ a Python int goes as a C int, so every handle, address and size must be wrapped 
 
 import ctypes
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ckbuilder.backends.code import CodeObject
-from ckbuilder.backends.device import Device, Function
+from ckbuilder.backends.device import Device, Function, Start
 from ckbuilder.errors import DeviceError
 from ckbuilder.kernel import GRID_ROW, Kernel
 
@@ -31,6 +32,7 @@ class Calls:
     is_capturing: str
     load_module: str
     get_function: str
+    launch: str
     allocate_pinned: str
     upload: str
 
@@ -45,6 +47,7 @@ class Gpu(Device):
     def __init__(self, kind: str, index: int, library: ctypes.CDLL) -> None:
         super().__init__(kind, index)
         self.library = library
+        self.launch = getattr(library, self.calls.launch)
         self._get_current = getattr(library, self.calls.get_current)
         # Modules and captured uploads are never freed. A graph may refer to them for ever, and waiting for running
         # launches means synchronising the device, which would ruin a capture in another thread.
@@ -63,19 +66,22 @@ class Gpu(Device):
     def _function(self, kernel: Kernel, code: CodeObject, handle: c_void_p) -> Function: ...
 
     def call(self, name: str, *arguments: Any) -> None:
-        """Call the runtime with this device current, and put back the thread's own."""
+        self.submit([partial(getattr(self.library, name), *arguments)], name)
+
+    def submit(self, starts: Iterable[Start], name: str = "") -> None:
+        """Calls the runtime with this device current, and puts back the thread's own."""
         previous = c_size_t()
         self._get_current(byref(previous))
         switch = previous.value != self.context
         if switch:
             self.check(self.calls.set_current, getattr(self.library, self.calls.set_current)(c_size_t(self.context)))
         try:
-            status = getattr(self.library, name)(*arguments)
+            for start in starts:
+                if status := start():
+                    self.check(name or self.calls.launch, status)
         finally:
             if switch:
                 getattr(self.library, self.calls.set_current)(previous)
-        if status:
-            self.check(name, status)
 
     def check(self, name: str, status: int) -> None:
         if status:

@@ -4,11 +4,11 @@ import ctypes
 import struct
 from ctypes import byref, c_char_p, c_int, c_void_p
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from ckbuilder.backends.code import CodeObject
-from ckbuilder.backends.device import Function
+from ckbuilder.backends.device import Function, Start
 from ckbuilder.backends.gpu import Calls, Gpu, grid
 from ckbuilder.errors import DeviceError
 from ckbuilder.kernel import Kernel
@@ -19,18 +19,15 @@ _PROPERTIES = struct.Struct("<388xi768x256s56x")
 
 
 class _HipFunction(Function):
-    def __init__(self, kernel: Kernel, code: CodeObject, device: Gpu, handle: c_void_p) -> None:
-        super().__init__(kernel, code)
-        self._device, self._handle = device, handle
+    device: Gpu
 
-    def launch(self, blocks: int, parameters: bytes, stream: int) -> None:
-        if blocks:
-            x, y = grid(blocks)
-            threads, arguments = self.kernel.threads, byref(c_char_p(parameters))
-            # LDS is static in the code object, so none is asked for.
-            self._device.call(
-                "hipModuleLaunchKernel", self._handle, x, y, 1, threads, 1, 1, 0, c_void_p(stream), arguments, None
-            )
+    def __init__(self, kernel: Kernel, code: CodeObject, device: Gpu, handle: c_void_p) -> None:
+        super().__init__(kernel, code, device)
+        self._handle = handle
+
+    def bind(self, blocks: int, parameters: bytes, stream: int) -> Start:
+        shape = *grid(blocks), 1, self.kernel.threads, 1, 1, 0  # LDS is static in the code object: none is asked for.
+        return partial(self.device.launch, self._handle, *shape, c_void_p(stream), byref(c_char_p(parameters)), None)
 
 
 class _HipDevice(Gpu):
@@ -42,6 +39,7 @@ class _HipDevice(Gpu):
         is_capturing="hipStreamIsCapturing",
         load_module="hipModuleLoadData",
         get_function="hipModuleGetFunction",
+        launch="hipModuleLaunchKernel",
         allocate_pinned="hipHostMalloc",
         upload="hipMemcpyHtoDAsync",
     )

@@ -5,12 +5,12 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 from time import perf_counter
 
 from ckbuilder.backends.code import CodeObject, cores
-from ckbuilder.backends.device import Device, Function
+from ckbuilder.backends.device import Device, Function, Start
 from ckbuilder.errors import ArgumentError, DeviceError
 from ckbuilder.kernel import Kernel
 from ckbuilder.targets import HOST, Target
@@ -78,7 +78,7 @@ class _Launch:
 
 class _HostFunction(Function):
     def __init__(self, kernel: Kernel, code: CodeObject) -> None:
-        super().__init__(kernel, code)
+        super().__init__(kernel, code, CPU)
         try:
             # The loader takes libraries of one name for the same library, so names must differ when contents do.
             with tempfile.NamedTemporaryFile(prefix=f"ckbuilder-{hash(code):x}-", suffix=".so") as file:
@@ -92,7 +92,10 @@ class _HostFunction(Function):
         self._block_seconds = _INLINE_SECONDS
         weakref.finalize(self, _dlclose, library._handle).atexit = False
 
-    def launch(self, blocks: int, parameters: bytes, stream: int) -> None:
+    def bind(self, blocks: int, parameters: bytes, stream: int) -> Start:
+        return partial(self._run, blocks, parameters)
+
+    def _run(self, blocks: int, parameters: bytes) -> None:
         setting = os.environ.get("CKBUILDER_HOST_ORDER", "")
         order = _ORDERS.get(setting.strip().lower())
         if order is None:
@@ -114,6 +117,10 @@ class _Cpu(Device):
 
     def _load(self, kernel: Kernel, code: CodeObject) -> Function:
         return _load(kernel, code)
+
+    def submit(self, starts: Iterable[Start]) -> None:
+        for start in starts:
+            start()
 
     def upload(self, address: int, data: bytes, stream: int) -> None:
         ctypes.memmove(address, data, len(data))

@@ -55,15 +55,16 @@ class Library(ABC):
 
     @abstractmethod
     def inspect(self, array: Any) -> tuple[int, Hashable]:
-        """The address, and a key: arrays with equal keys get the same answer from `describe`. Never raises."""
+        """The address, and a key: arrays with equal keys are aligned alike and described alike. Never raises."""
 
     @abstractmethod
     def _memory(self, array: Any, name: str) -> Memory: ...
 
     @abstractmethod
-    def _allocator(
+    def strided_allocator(
         self, shape: tuple[int, ...], strides: tuple[int, ...], element: Element, device: Device
-    ) -> Callable[[], Any]: ...
+    ) -> Callable[[], Any]:
+        """A function that makes uninitialised arrays, or raises the library's own error."""
 
     def current_stream(self, device: Device) -> Callable[[], int]:
         """A function that gives the calling thread's current stream on this device."""
@@ -107,7 +108,7 @@ class Library(ABC):
         """A function that makes uninitialised arrays. `order` lists the axes from the slowest to the fastest."""
         shape = tuple(map(int, shape))
         strides = dense_strides(shape, range(len(shape)) if order is None else order)
-        empty = self._allocator(shape, strides, element, device)
+        empty = self.strided_allocator(shape, strides, element, device)
 
         def allocate() -> Any:
             try:

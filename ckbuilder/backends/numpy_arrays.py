@@ -40,14 +40,14 @@ class NumPy(Library):
 
     def inspect(self, array: Any) -> tuple[int, Hashable]:
         address = array.ctypes.data
-        return address, (array.shape, array.strides, array.dtype, array.flags.writeable, address & 3, array.__class__)
+        return address, (array.shape, array.strides, array.dtype, array.flags.writeable, address & 15, array.__class__)
 
     def _memory(self, array: Any, name: str) -> Memory:
         if hasattr(array, "mask"):
             raise ArgumentError(f"{name}: expected a plain array; got a masked one. Pass its .filled(0)")
         return _memory(array, name, CPU, array.flags.writeable)
 
-    def _allocator(
+    def strided_allocator(
         self, shape: tuple[int, ...], strides: tuple[int, ...], element: Element, device: Device
     ) -> Callable[[], Any]:
         dtype, byte_strides = _dtype(element), tuple(stride * element.bytes for stride in strides)
@@ -70,12 +70,12 @@ class CuPy(Library):
     def inspect(self, array: Any) -> tuple[int, Hashable]:
         data = array.data
         address = data.ptr
-        return address, (array.shape, array.strides, array.dtype, data.device_id, address & 3)
+        return address, (array.shape, array.strides, array.dtype, data.device_id, address & 15)
 
     def _memory(self, array: Any, name: str) -> Memory:
         return _memory(array, name, self._device(array.data.device_id), True)
 
-    def _allocator(
+    def strided_allocator(
         self, shape: tuple[int, ...], strides: tuple[int, ...], element: Element, device: Device
     ) -> Callable[[], Any]:
         cupy, index, dtype = self._cupy, device.index, _dtype(element)

@@ -15,7 +15,7 @@ from ckbuilder.errors import ArgumentError
 
 
 class PyTorch(Library):
-    """The two private calls are those of the code that `torch.compile` writes; public ones cost microseconds more."""
+    """The private calls are those of the code that `torch.compile` writes; public ones cost microseconds more."""
 
     name = "PyTorch"
 
@@ -31,7 +31,7 @@ class PyTorch(Library):
         try:
             address = array.data_ptr()
             # Tensors that only pose as having memory have the address 0.
-            place = address & 3 if address else None
+            place = address & 15 if address else None
             return address, (array.shape, array.stride(), array.dtype, array.device, array.is_neg(), place)
         except RuntimeError:
             return 0, None  # `describe` says why.
@@ -51,7 +51,7 @@ class PyTorch(Library):
         byte_strides = tuple(stride * size for stride in array.stride())
         return Memory(tuple(array.shape), byte_strides, str(array.dtype).removeprefix("torch."), size, device, True)
 
-    def _allocator(
+    def strided_allocator(
         self, shape: tuple[int, ...], strides: tuple[int, ...], element: Element, device: Device
     ) -> Callable[[], Any]:
         torch = self._torch
@@ -77,4 +77,4 @@ class PyTorch(Library):
 
     def mark_written(self, array: Any) -> None:
         """So that autograd notices if it had saved the old values."""
-        self._torch.autograd.graph.increment_version(array)
+        self._torch._C._increment_version((array,))

@@ -20,7 +20,7 @@ from ckbuilder.errors import ArgumentError
 from ckbuilder.problem.spelling import printable
 from ckbuilder.torch import convert, precompile
 
-_WARM_UP = 3
+_WARM_UP = 2
 _ROUNDS = 3
 
 
@@ -54,6 +54,7 @@ MODELS = {
 class Timing:
     stock_ms: float
     ours_ms: float
+    stock_host_ms: float
     ours_host_ms: float
     """The part of a step spent issuing work. Close to `ours_ms`, it means that the GPU waits for Python."""
     difference: float
@@ -94,33 +95,39 @@ def _time(run: Callable[[], Tensor], steps: int, device: torch.device) -> tuple[
     return (time.perf_counter() - start) * 1e3 / steps, (issued - start) * 1e3
 
 
-def measure(model: nn.Module, images: Tensor, layout: Format, step: Step, mode: Mode, steps: int) -> Timing:
-    """Training is SGD on fp32 weights under bf16 autocast. Inference is in bf16 throughout, and ours is fused."""
-    dtype = torch.float32 if step is Step.TRAINING else torch.bfloat16
-    memory_format = torch.channels_last if layout is Format.CHANNELS_LAST else torch.contiguous_format
-    images = images.to(dtype=dtype, memory_format=memory_format)
-    stock = copy.deepcopy(model).train(step is Step.TRAINING)
-    stock.to(images.device, dtype, memory_format=memory_format)  # type: ignore[call-overload]
-    ours = convert(copy.deepcopy(stock), fuse=step is Step.INFERENCE)
-    with _precision(step, images.device):
-        if mode is Mode.COMPILED and images.is_cuda:  # Compiled code calls the channels-last kernels.
-            precompile(ours, images.contiguous(memory_format=torch.channels_last))
-        else:
+class Comparison:
+    """A model on PyTorch's kernels and on ours, compiled and warmed up.
+
+    Training is SGD on fp32 weights under bf16 autocast. Inference is in bf16 throughout, and ours is fused.
+    """
+
+    def __init__(self, model: nn.Module, images: Tensor, layout: Format, step: Step, mode: Mode) -> None:
+        dtype = torch.float32 if step is Step.TRAINING else torch.bfloat16
+        memory_format = torch.channels_last if layout is Format.CHANNELS_LAST else torch.contiguous_format
+        images, self._device = images.to(dtype=dtype, memory_format=memory_format), images.device
+        stock = copy.deepcopy(model).train(step is Step.TRAINING)
+        stock.to(images.device, dtype, memory_format=memory_format)  # type: ignore[call-overload]
+        ours = convert(copy.deepcopy(stock), fuse=step is Step.INFERENCE)
+        with _precision(step, images.device):
             precompile(ours, images)
-    torch.compiler.reset()
-    runs, logits = [_stepper(each, images, step, mode) for each in (stock, ours)], []
-    for run in runs:
-        torch.manual_seed(0)
-        logits.append(run().double())
-        _time(run, _WARM_UP - 1, images.device)
-    # In turns, so that a drifting clock rate touches both alike.
-    rounds = [[_time(run, steps, images.device) for run in runs] for _ in range(_ROUNDS)]
-    return Timing(
-        median(theirs[0] for theirs, _ in rounds),
-        median(mine[0] for _, mine in rounds),
-        median(mine[1] for _, mine in rounds),
-        float((logits[1] - logits[0]).norm() / logits[0].norm()),
-    )
+        self.runs, logits = [_stepper(each, images, step, mode) for each in (stock, ours)], []
+        for run in self.runs:
+            torch.manual_seed(0)
+            logits.append(run().double())
+        self._difference = float((logits[1] - logits[0]).norm() / logits[0].norm())
+
+    def time(self, steps: int) -> Timing:
+        for run in self.runs:
+            _time(run, _WARM_UP, self._device)
+        # In turns, so that a drifting clock rate touches both alike.
+        rounds = [[_time(run, steps, self._device) for run in self.runs] for _ in range(_ROUNDS)]
+        return Timing(
+            median(theirs[0] for theirs, _ in rounds),
+            median(mine[0] for _, mine in rounds),
+            median(theirs[1] for theirs, _ in rounds),
+            median(mine[1] for _, mine in rounds),
+            self._difference,
+        )
 
 
 def _create(library: Library, name: str) -> nn.Module:
@@ -160,7 +167,8 @@ def main(
         print(f"{hardware}, PyTorch {torch.__version__}, {library}, batch {batch}, {size} x {size}")
         print(line("model", "format", "step", "mode", "stock ms", "ours ms", "speed-up", "host ms", "difference"))
     for mode, layout, name, step in itertools.product(modes or [Mode.EAGER], formats or Format, made, kinds or Step):
-        timing = measure(made[name], images, layout, step, mode, steps)
+        torch.compiler.reset()
+        timing = Comparison(made[name], images, layout, step, mode).time(steps)
         if as_json:
             case = {"model": name, "format": layout, "step": step, "mode": mode, "batch": batch, "size": size}
             row = json.dumps({"version": 1, "hardware": hardware, "library": library, **case, **asdict(timing)})

@@ -44,7 +44,7 @@ class Reader:
             if library is not None:
                 address, key = library.inspect(value)
                 addresses.append(address)
-                kind += key, address & 15
+                kind.append(key)
             elif type(value) is float and -_FP32_OVERFLOW < value < _FP32_OVERFLOW:
                 numbers.append(value)
                 kind.append(float)
@@ -104,7 +104,7 @@ class Reader:
                     return [None]
             address, key = library.inspect(array)
             addresses.append(address)
-            kind += key, address & 15
+            kind.append(key)
         return kind
 
     def _is_integer(self, number: Any) -> bool:

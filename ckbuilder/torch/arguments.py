@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ckbuilder.errors import ArgumentError
 from ckbuilder.torch.calls import Sizes
+
+PerAxis: TypeAlias = int | Sequence[int]
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -66,14 +68,16 @@ def check_dtype(dtype: torch.dtype, name: str) -> None:
         raise ArgumentError(f"{name}: expected float32, float16 or bfloat16; got {dtype}")
 
 
-def factors(a: Tensor, b: Tensor, a_name: str, b_name: str) -> tuple[Tensor, Tensor]:
-    """A product's operands, in autocast's type if that is on."""
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    device = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def product_dtype(a: Tensor, b: Tensor, a_name: str, b_name: str) -> torch.dtype:
+    """The type in which two operands are multiplied: autocast's if that is on."""
     check_dtype(a.dtype, a_name)
     check_dtype(b.dtype, b_name)
-    device = "cuda" if a.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-        return a if a.dtype == dtype else a.to(dtype), b if b.dtype == dtype else b.to(dtype)
-    if a.dtype != b.dtype:
+    dtype = autocast_dtype(a)
+    if dtype is None and a.dtype != b.dtype:
         raise ArgumentError(f"{b_name}: expected {a.dtype}, as {a_name} is; got {b.dtype}")
-    return a, b
+    return dtype or a.dtype

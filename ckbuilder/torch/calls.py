@@ -1,8 +1,8 @@
-"""From an operator's arguments to an instance and the arguments of its `run`."""
+"""From an operator's tensors and constants to an instance and the arguments of its `run`."""
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from ckbuilder.problem import parse_problem
 from ckbuilder.problem.expression import parse_expression
 
 Sizes: TypeAlias = Sequence[int]
-Call: TypeAlias = tuple[Instance, tuple[Tensor, ...], dict[str, Tensor]]
+Tensors: TypeAlias = Sequence[Any]
+"""An operator's, in the order in which its instance counts them. An absent bias is None."""
+Request: TypeAlias = tuple[Instance, tuple[Tensor, ...], dict[str, Tensor]]
 """An instance, its operands, and its keywords apart from `out`."""
 
 _LAYOUTS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
@@ -22,6 +24,22 @@ _NARROWEST_TF32 = 8  # Asking for TF32 rules out the direct kernels, which are b
 _MOST_INSTANCES = 4096
 
 
+class Form(NamedTuple):
+    """A convolution's constants, in the order of its operator's arguments."""
+
+    direction: str
+    shape: Sizes
+    """The result's."""
+    stride: Sizes
+    padding: Sizes
+    """Before and after, axis by axis."""
+    dilation: Sizes
+    groups: int
+    channels_last: bool
+    out_dtype: torch.dtype | None = None
+
+
+@lru_cache(maxsize=_MOST_INSTANCES)
 def _build(device: torch.device, tf32: bool, **fields: Any) -> Instance:
     if device.type != "cuda":
         return ConvolutionBuilder(parse_problem(fields), "host").build()
@@ -35,93 +53,61 @@ def _build(device: torch.device, tf32: bool, **fields: Any) -> Instance:
 
 
 def _window(filter_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> dict[str, Any]:
-    """`padding` is before and after, axis by axis. Batch and image stay open, so a new size needs no new kernel."""
+    """Batch and image stay open, so a new size needs no new kernel."""
     return {
         "layout": _LAYOUTS[len(stride)],
         "filter_size": tuple(filter_size),
-        "stride": stride,
-        "padding": list(zip(padding[::2], padding[1::2], strict=True)),
-        "dilation": dilation,
+        "stride": tuple(stride),
+        "padding": tuple(zip(padding[::2], padding[1::2], strict=True)),
+        "dilation": tuple(dilation),
     }
 
 
-@lru_cache(maxsize=_MOST_INSTANCES)
-def _convolution(
-    direction: str,
-    weight: Sizes,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    groups: int,
-    epilogue: str | None,
-    dtype: torch.dtype,
-    device: torch.device,
-    tf32: bool,
-) -> Instance:
+def _convolution(a: Tensor, b: Tensor, form: Form, epilogue: str | None) -> Instance:
+    weight = form.shape if form.direction == "backward_weight" else b.shape
     return _build(
-        device,
-        tf32 and weight[1] >= _NARROWEST_TF32,
-        **_window(weight[2:], stride, padding, dilation),
-        direction=direction,
-        dtype=dtype,
-        groups=groups,
-        in_channels=weight[1] * groups,
+        a.device,
+        weight[1] >= _NARROWEST_TF32 and permits_tf32(a)[0],
+        **_window(weight[2:], form.stride, form.padding, form.dilation),
+        direction=form.direction,
+        dtype=a.dtype,
+        out_dtype=None if form.out_dtype is a.dtype else form.out_dtype,
+        groups=form.groups,
+        in_channels=weight[1] * form.groups,
         out_channels=weight[0],
         epilogue=epilogue,
     )
 
 
-@lru_cache(maxsize=_MOST_INSTANCES)
-def _rearrangement(op: str, window: tuple[Sizes, ...], dtype: torch.dtype, device: torch.device) -> Instance:
-    return _build(device, False, **_window(*window), op=op, dtype=dtype)
-
-
-@lru_cache(maxsize=_MOST_INSTANCES)
-def _grouped(
-    epilogue: str | None, dtype: torch.dtype, out_dtype: torch.dtype, device: torch.device, tf32: bool
-) -> Instance:
-    return _build(device, tf32, op="grouped_gemm", layout="RRR", dtype=dtype, out_dtype=out_dtype, epilogue=epilogue)
-
-
-def _convolve(
-    a: Tensor, b: Tensor, direction: str, shape: Sizes, window: Sequence[Any], epilogue: str | None
-) -> Instance:
-    stride, padding, dilation, groups, _ = window
-    weight = tuple(shape) if direction == "backward_weight" else b.shape
-    dtype = a.dtype
-    tf32 = dtype is torch.float32 and a.is_cuda and _permits_tf32(torch.backends.cudnn.conv)  # type: ignore[attr-defined]
-    return _convolution(
-        direction, weight, tuple(stride), tuple(padding), tuple(dilation), groups, epilogue, dtype, a.device, tf32
-    )
-
-
-def convolve(a: Tensor, b: Tensor, bias: Tensor | None, direction: str, shape: Sizes, *window: Any) -> Call:
+def convolve(tensors: Tensors, *form: Any) -> Request:
+    a, b, bias = tensors
     if bias is None:
-        return _convolve(a, b, direction, shape, window, None), (a, b), {}
-    return _convolve(a, b, direction, shape, window, "acc + bias"), (a, b), {"bias": bias}
+        return _convolution(a, b, Form(*form), None), (a, b), {}
+    return _convolution(a, b, Form(*form), "acc + bias"), (a, b), {"bias": bias}
 
 
-def convolve_fused(
-    x: Tensor, weight: Tensor, arrays: Sequence[Tensor], epilogue: str, shape: Sizes, *window: Any
-) -> Call:
-    """`arrays` are the values of the epilogue's names, in the order in which these first appear."""
+def convolve_fused(tensors: Tensors, epilogue: str, *form: Any) -> Request:
+    """After the operands come the values of the epilogue's names, in the order in which these first appear."""
+    x, weight, *arrays = tensors
     named = dict(zip(parse_expression(epilogue, "acc").names, arrays, strict=True))
-    return _convolve(x, weight, "forward", shape, window, epilogue), (x, weight), named
+    return _convolution(x, weight, Form("forward", *form), epilogue), (x, weight), named
 
 
-def rearrange(
-    source: Tensor, op: str, shape: Sizes, filter_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
-) -> Call:
-    window = tuple(filter_size), tuple(stride), tuple(padding), tuple(dilation)
-    return _rearrangement(op, window, source.dtype, source.device), (source,), {}
+def rearrange(tensors: Tensors, op: str, shape: Sizes, *window: Sizes) -> Request:
+    (source,) = tensors
+    return _build(source.device, False, **_window(*window), op=op, dtype=source.dtype), (source,), {}
 
 
-def multiply_groups(a: Tensor, b: Tensor, bias: Tensor | None, ends: Tensor, out_dtype: torch.dtype) -> Call:
-    tf32 = a.dtype is torch.float32 and a.is_cuda and _permits_tf32(torch.backends.cuda.matmul)
-    instance = _grouped(None if bias is None else "acc + bias", a.dtype, out_dtype, a.device, tf32)
+def multiply_groups(tensors: Tensors, out_dtype: torch.dtype) -> Request:
+    a, b, bias, ends = tensors
+    fields = {"dtype": a.dtype, "out_dtype": out_dtype, "epilogue": None if bias is None else "acc + bias"}
+    instance = _build(a.device, permits_tf32(a)[1], op="grouped_gemm", layout="RRR", **fields)
     return instance, (a, b), {"offsets": ends} if bias is None else {"offsets": ends, "bias": bias}
 
 
-def _permits_tf32(settings: Any) -> bool:
-    """`allow_tf32` sets this too, while reading that flag raises once the two ways have been mixed."""
-    return bool(settings.fp32_precision == "tf32")
+def permits_tf32(tensor: Tensor) -> tuple[bool, bool]:
+    """In convolutions, and in matrix products. `allow_tf32` sets these too, but may raise when it is read."""
+    if tensor.dtype is not torch.float32 or not tensor.is_cuda:
+        return False, False
+    precision = torch._C._get_fp32_precision_getter
+    return precision("cuda", "conv") == "tf32", precision("cuda", "matmul") == "tf32"

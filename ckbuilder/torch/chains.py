@@ -3,7 +3,7 @@
 import inspect
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
+from ckbuilder.torch.fused import Activation, Fused
 from ckbuilder.torch.modules import Conv
-from ckbuilder.torch.operators import convolve_fused
 from ckbuilder.torch.tracing import BATCH_NORMS, Trace, own_forward
 
 # For each traced function or method: from its arguments after the first, to an expression around `{}`.
@@ -35,54 +35,6 @@ _ADDITIONS = (operator.add, operator.iadd, torch.add)
 _CONV_FORWARDS = (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
 _NORM_ARRAYS = ("running_mean", "running_var", "weight", "bias")
 _READ_ONLY = (nn.Sequential, nn.Identity, nn.AvgPool2d, nn.MaxPool2d, *BATCH_NORMS)
-
-
-@dataclass(frozen=True)
-class Activation:
-    text: str = "{}"
-    """An expression around `{}`."""
-    function: Callable[[Tensor], Tensor] = field(default=lambda y: y)
-    """The step as it was traced."""
-
-
-@dataclass(frozen=True)
-class Fused:
-    """A chain as one call. It reads every array afresh, so there is nothing to go stale."""
-
-    conv: Any
-    eps: str
-    """As text, which torch.compile cannot take for a variable."""
-    before: Activation
-    add: Callable[..., Any] | None
-    after: Activation
-
-    def run(self, x: Tensor, norm: Sequence[Any], residual: Any) -> Tensor:
-        conv, is_whole = self.conv, False
-
-        def fused(x: Tensor, weight: Tensor, bias: Tensor | None, _: str, shape: Sequence[int], *window: Any) -> Tensor:
-            nonlocal is_whole
-            text, arrays = ("acc", []) if bias is None else ("acc + bias", [bias])
-            if norm:
-                _, _, gamma, beta = norm
-                scale = f"rsqrt(variance + {self.eps}){'' if gamma is None else ' * gamma'}"
-                text = f"({text} - mean) * ({scale}){'' if beta is None else ' + beta'}"
-                arrays += [array for array in norm if array is not None]
-            text = self.before.text.format(text)
-            # Another residual may broadcast the result, or promote its type.
-            if isinstance(residual, Tensor) and residual.shape == shape and residual.dtype == x.dtype:
-                text, is_whole = self.after.text.format(f"{text} + residual"), True
-                arrays.append(residual)
-            return convolve_fused(x, weight, arrays, text, shape, *window)
-
-        y: Tensor
-        if x.dim() == len(conv.kernel_size) + 2:
-            y = conv._conv_forward(x, conv.weight, conv.bias, fused)
-        else:  # Without a batch, batch norm takes another axis for the channels.
-            y = conv(x)
-            if norm:
-                y = F.batch_norm(y, norm[0], norm[1], norm[2], norm[3], eps=float(self.eps))
-            y = self.before.function(y)
-        return y if is_whole or self.add is None else self.after.function(self.add(y, residual))
 
 
 @dataclass

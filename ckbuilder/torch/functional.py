@@ -2,145 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ckbuilder.errors import ArgumentError
-from ckbuilder.torch.arguments import both_ends, check_axes, check_dtype, factors, is_whole, per_axis, places
-from ckbuilder.torch.calls import Sizes
-from ckbuilder.torch.operators import arranged, convolve, multiply_groups, rearrange
-
-PerAxis: TypeAlias = int | Sequence[int]
-
-
-def _is_channels_last(tensor: Tensor) -> bool:
-    strides = tensor.stride()
-    if len(strides) > 3 and 0 < strides[1] < strides[-2]:  # noqa: SIM103 (under torch.compile this is no bool)
-        return True
-    return False
-
-
-def _operands(rank: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    check_axes(input, "input", (rank + 1, rank + 2))
-    check_axes(weight, "weight", (rank + 2,))
-    if bias is not None:
-        check_axes(bias, "bias", (1,))
-        check_dtype(bias.dtype, "bias")
-    return factors(input, weight, "input", "weight")
-
-
-def _channels(input: Sizes, weight: Sizes, bias: Sizes | None, groups: int, transposed: bool) -> int:
-    """The output's, from the tensors' shapes."""
-    if math.prod(weight) == 0:
-        raise ArgumentError(f"weight: expected no empty axis; got shape {tuple(weight)}")
-    if not is_whole(groups) or groups < 1 or weight[0] % groups:
-        raise ArgumentError(f"groups: expected a divisor of the weight's first extent, {weight[0]}; got {groups!r:.80}")
-    ins, outs = (weight[0], weight[1] * groups) if transposed else (weight[1] * groups, weight[0])
-    if input[1] != ins:
-        raise ArgumentError(
-            f"input: expected {ins} channels for a weight of shape {tuple(weight)} and groups={groups}; got {input[1]}"
-        )
-    if bias is not None and bias[0] != outs:
-        raise ArgumentError(f"bias: expected one value for each of {outs} channels; got {bias[0]}")
-    return outs
-
-
-def _geometry(
-    input: Sizes,
-    weight: Sizes,
-    bias: Sizes | None,
-    stride: PerAxis,
-    padding: PerAxis | str,
-    dilation: PerAxis,
-    groups: int,
-) -> tuple[Sizes, Sizes, Sizes, Sizes]:
-    """A forward convolution's result shape, stride, padding and dilation."""
-    rank, channels = len(input) - 2, _channels(input, weight, bias, groups, transposed=False)
-    stride, dilation = per_axis(stride, rank, "stride", 1), per_axis(dilation, rank, "dilation", 1)
-    if not isinstance(padding, str):
-        ends = both_ends(padding, rank)
-    elif padding == "valid":
-        ends = (0, 0) * rank
-    elif padding == "same" and max(stride) == 1:
-        totals = [(taps - 1) * step for taps, step in zip(weight[2:], dilation, strict=True)]
-        ends = tuple(end for total in totals for end in (total // 2, total - total // 2))
-    else:
-        raise ArgumentError(
-            f"padding: expected numbers, 'valid' or, with a stride of 1, 'same'; got {padding!r:.80}, stride {stride}"
-        )
-    return (input[0], channels, *places(input[2:], weight[2:], stride, ends, dilation)), stride, ends, dilation
-
-
-_known_geometry: Callable[..., tuple[Sizes, Sizes, Sizes, Sizes]] = lru_cache(4096, typed=True)(_geometry)
-
-
-def _in_format(operator: Callable[..., Tensor], input: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
-    """Calls a convolution's operator. As in PyTorch, the result is channels-last if either operand is."""
-    channels_last = _is_channels_last(input) or _is_channels_last(weight)
-    if not channels_last and torch.compiler.is_compiling() and input.is_cuda and input.dim() > 3:
-        # The compiler merges these copies into their neighbours, as it does around PyTorch's own convolutions.
-        return operator(arranged(input, True), arranged(weight, True), *arguments, True).contiguous()
-    return operator(arranged(input, channels_last), arranged(weight, channels_last), *arguments, channels_last)
-
-
-def conv(
-    rank: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: PerAxis,
-    padding: PerAxis | str,
-    dilation: PerAxis,
-    groups: int,
-    operator: Callable[..., Tensor] = convolve,
-) -> Tensor:
-    """`operator` lets fusion put its own in the place of the plain one."""
-    input, weight = _operands(rank, input, weight, bias)
-    if input.dim() == rank + 1:
-        return conv(rank, input[None], weight, bias, stride, padding, dilation, groups, operator).squeeze(0)
-    given = input.shape, weight.shape, None if bias is None else bias.shape, stride, padding, dilation, groups
-    try:
-        geometry = _geometry(*given) if torch.compiler.is_compiling() else _known_geometry(*given)
-    except TypeError:  # Lists and symbolic sizes have no hash.
-        geometry = _geometry(*given)
-    return _in_format(operator, input, weight, bias, "forward", *geometry, groups)
-
-
-def conv_transpose(
-    rank: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: PerAxis,
-    padding: PerAxis,
-    output_padding: PerAxis,
-    groups: int,
-    dilation: PerAxis,
-) -> Tensor:
-    input, weight = _operands(rank, input, weight, bias)
-    if input.dim() == rank + 1:
-        batched = conv_transpose(rank, input[None], weight, bias, stride, padding, output_padding, groups, dilation)
-        return batched.squeeze(0)
-    channels = _channels(input.shape, weight.shape, None if bias is None else bias.shape, groups, transposed=True)
-    stride, dilation = per_axis(stride, rank, "stride", 1), per_axis(dilation, rank, "dilation", 1)
-    ends, extra = both_ends(padding, rank), per_axis(output_padding, rank, "output_padding", 0)
-    shape, zeros = [input.shape[0], channels], [0] * (2 * rank)
-    for axis in range(rank):
-        if extra[axis] >= max(stride[axis], dilation[axis]):
-            raise ArgumentError(
-                f"output_padding: expected less than the stride {stride} or the dilation {dilation}; got {extra}"
-            )
-        span = (weight.shape[2 + axis] - 1) * dilation[axis] + 1
-        shape.append((input.shape[2 + axis] - 1) * stride[axis] + span + extra[axis] - 2 * ends[2 * axis])
-        if shape[-1] < 1:
-            raise ArgumentError(f"padding: expected some output to be left; got {shape[-1]} pixels along axis {axis}")
-        zeros[-1 - 2 * axis] = extra[axis] // stride[axis]
-    if max(zeros) > 0:  # The convolution that leads back from so large an output has more places than `input`.
-        input = torch.nn.functional.pad(input, zeros)
-    return _in_format(convolve, input, weight, bias, "backward_data", tuple(shape), stride, ends, dilation, groups)
+from ckbuilder.torch import geometry
+from ckbuilder.torch.arguments import PerAxis, both_ends, check_axes, check_dtype, per_axis, places, product_dtype
+from ckbuilder.torch.convolution import convolution
+from ckbuilder.torch.operators import multiply_groups, rearrange
 
 
 def _conv_of_rank(rank: int) -> Callable[..., Tensor]:
@@ -153,7 +23,7 @@ def _conv_of_rank(rank: int) -> Callable[..., Tensor]:
         dilation: PerAxis = 1,
         groups: int = 1,
     ) -> Tensor:
-        return conv(rank, input, weight, bias, stride, padding, dilation, groups)
+        return convolution((input, weight, bias), geometry.forward, rank, groups, stride, padding, dilation)
 
     return _named(function, f"conv{rank}d")
 
@@ -169,7 +39,8 @@ def _conv_transpose_of_rank(rank: int) -> Callable[..., Tensor]:
         groups: int = 1,
         dilation: PerAxis = 1,
     ) -> Tensor:
-        return conv_transpose(rank, input, weight, bias, stride, padding, output_padding, groups, dilation)
+        settings = groups, stride, padding, dilation, output_padding
+        return convolution((input, weight, bias), geometry.transposed, rank, *settings)
 
     return _named(function, f"conv_transpose{rank}d")
 
@@ -247,8 +118,8 @@ def grouped_mm(
     """As `torch.nn.functional.grouped_mm`, with any sizes and strides. `bias` is (N,), (G, N) or (G, 1, N)."""
     check_axes(mat_a, "mat_a", (2, 3))
     check_axes(mat_b, "mat_b", (2, 3))
-    a, b = factors(mat_a, mat_b, "mat_a", "mat_b")
-    out_dtype = out_dtype or a.dtype
+    dtype = product_dtype(mat_a, mat_b, "mat_a", "mat_b")
+    a, b, out_dtype = mat_a.to(dtype), mat_b.to(dtype), out_dtype or dtype
     check_dtype(out_dtype, "out_dtype")
     if a.shape[-1] != b.shape[-2]:
         raise ArgumentError(f"mat_b: expected {a.shape[-1]} rows, the columns of mat_a; got shape {tuple(b.shape)}")

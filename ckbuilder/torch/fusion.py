@@ -9,9 +9,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx, nn
 
-from ckbuilder.torch.chains import Fused, find_chains
+from ckbuilder.torch.chains import find_chains
+from ckbuilder.torch.fused import Fused
+from ckbuilder.torch.kinds import is_transformed
 from ckbuilder.torch.modules import Conv, Layer, Mixin, extend
-from ckbuilder.torch.registration import is_transformed
 from ckbuilder.torch.tracing import Assumption, Trace, Untraceable
 
 _TRACED_LAYERS = (

@@ -1,14 +1,13 @@
 """Converted modules. A module changes only its class, so its parameters, hooks and `state_dict` stay what they were."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ckbuilder.torch import functional
-from ckbuilder.torch.operators import convolve
+from ckbuilder.torch import functional, geometry
+from ckbuilder.torch.convolution import convolution
 
 
 class Mixin:
@@ -44,23 +43,24 @@ class Layer(Mixin):
 
 
 class Conv(Layer):
-    def _conv_forward(
-        self: Any, input: Tensor, weight: Tensor, bias: Tensor | None, operator: Callable[..., Tensor] = convolve
-    ) -> Tensor:
+    def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        input, settings = self._padded(input)
+        return convolution((input, weight, bias), *settings)
+
+    def _padded(self: Any, input: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+        """The input with any padding other than zeros, and the settings for `Staging` that are left."""
         padding = self.padding
         if self.padding_mode != "zeros":
             input, padding = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
-        rank = len(self.kernel_size)
-        return functional.conv(rank, input, weight, bias, self.stride, padding, self.dilation, self.groups, operator)
+        return input, (geometry.forward, len(self.kernel_size), self.groups, self.stride, padding, self.dilation)
 
 
 class ConvTranspose(Layer):
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         rank, stride, padding, dilation = len(self.kernel_size), self.stride, self.padding, self.dilation
         extra = self._output_padding(input, output_size, stride, padding, self.kernel_size, rank, dilation)
-        return functional.conv_transpose(
-            rank, input, self.weight, self.bias, stride, padding, extra, self.groups, dilation
-        )
+        settings = self.groups, stride, padding, dilation, tuple(extra)
+        return convolution((input, self.weight, self.bias), geometry.transposed, rank, *settings)
 
 
 class Fold(Layer):

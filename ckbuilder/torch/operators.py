@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 
 from ckbuilder.torch import calls
-from ckbuilder.torch.calls import Sizes
-from ckbuilder.torch.registration import Operator, register
+from ckbuilder.torch.calls import Form, Sizes, Tensors
+from ckbuilder.torch.registration import Operator
 
 Gradients = tuple[Tensor | None, ...]
 
 _WINDOW = "SymInt[] stride, SymInt[] padding, SymInt[] dilation"
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def memory_format(form: Form) -> torch.memory_format:
+    return _CHANNELS_LAST[len(form.shape)] if form.channels_last else torch.contiguous_format
 
 
 def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
@@ -26,37 +30,36 @@ def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)  # `vmap` knows no memory formats.
 
 
-def _empty_convolved(a: Tensor, b: Tensor, extra: Any, kind: str, shape: Sizes, *window: Any) -> Tensor:
-    memory_format = _CHANNELS_LAST[len(shape)] if window[-1] else torch.contiguous_format
-    return torch.empty(shape, dtype=a.dtype, device=a.device, memory_format=memory_format)
+def _empty_convolved(tensors: Tensors, *constants: Any) -> Tensor:
+    a, form = tensors[0], Form(*constants)
+    return torch.empty(form.shape, dtype=form.out_dtype or a.dtype, device=a.device, memory_format=memory_format(form))
+
+
+# Any two of image, weight and output give the third. So the gradients of `a` and of `b` are convolutions too, in these
+# directions and of these two of (a, b, the result's gradient).
+ADJOINTS = {
+    "forward": (("backward_data", 2, 1), ("backward_weight", 0, 2)),
+    "backward_data": (("forward", 2, 1), ("backward_weight", 2, 0)),
+    "backward_weight": (("backward_data", 1, 2), ("forward", 0, 2)),
+}
+
+
+def summed_axes(form: Form) -> list[int]:
+    """Of the result's gradient, for that of the bias."""
+    channels = 0 if form.direction == "backward_weight" else 1
+    return [axis for axis in range(len(form.shape)) if axis != channels]
 
 
 def _convolve_backward(
-    needed: Sequence[bool],
-    gradient: Tensor,
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    direction: str,
-    shape: Sizes,
-    *window: Any,
+    needed: Sequence[bool], gradient: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, *constants: Any
 ) -> Gradients:
-    """Any two of image, weight and output give the third, so the gradient takes the place of the result."""
-    gradient = arranged(gradient, window[-1])
-    if direction == "forward":
-        for_a, for_b = (gradient, b, None, "backward_data"), (a, gradient, None, "backward_weight")
-    elif direction == "backward_data":
-        for_a, for_b = (gradient, b, None, "forward"), (gradient, a, None, "backward_weight")
-    else:
-        for_a, for_b = (b, gradient, None, "backward_data"), (a, gradient, None, "forward")
-    channels = 0 if direction == "backward_weight" else 1
-    return (
-        convolve(*for_a, a.shape, *window) if needed[0] else None,
-        convolve(*for_b, b.shape, *window) if needed[1] else None,
-        gradient.sum([axis for axis in range(len(shape)) if axis != channels], dtype=bias.dtype)
-        if bias is not None and needed[2]
-        else None,
-    )
+    form = Form(*constants)
+    tensors = a, b, arranged(gradient.to(a.dtype), form.channels_last)
+    gradients = [
+        convolve(tensors[first], tensors[second], None, direction, own.shape, *form[2:-1]) if is_needed else None
+        for own, is_needed, (direction, first, second) in zip((a, b), needed, ADJOINTS[form.direction], strict=False)
+    ]
+    return *gradients, gradient.sum(summed_axes(form), dtype=bias.dtype) if bias is not None and needed[2] else None
 
 
 def _product_tangent(
@@ -65,26 +68,22 @@ def _product_tangent(
     return product(tangents[0], b, tangents[2], *rest) + product(a, tangents[1], None, *rest)
 
 
-convolve: Callable[..., Tensor] = register(
-    Operator(
-        f"convolve(Tensor a, Tensor b, Tensor? bias, str direction, SymInt[] shape, {_WINDOW}, SymInt groups, "
-        "bool channels_last) -> Tensor",
-        _empty_convolved,
-        calls.convolve,
-        tensors=3,
-        backward=_convolve_backward,
-        tangent=_product_tangent,
-    )
+_FORM = f"SymInt[] shape, {_WINDOW}, SymInt groups, bool channels_last"
+
+convolve: Operator = Operator(
+    f"convolve(Tensor a, Tensor b, Tensor? bias, str direction, {_FORM}, ScalarType? out_dtype=None) -> Tensor",
+    3,
+    _empty_convolved,
+    calls.convolve,
+    _convolve_backward,
+    _product_tangent,
 )
 
-convolve_fused = register(
-    Operator(
-        f"convolve_fused(Tensor x, Tensor weight, Tensor[] arrays, str epilogue, SymInt[] shape, {_WINDOW}, "
-        "SymInt groups, bool channels_last) -> Tensor",
-        _empty_convolved,
-        calls.convolve_fused,
-        tensors=2,
-    )
+convolve_fused = Operator(
+    f"convolve_fused(Tensor x, Tensor weight, Tensor[] arrays, str epilogue, {_FORM}) -> Tensor",
+    3,
+    _empty_convolved,
+    calls.convolve_fused,
 )
 
 
@@ -95,21 +94,20 @@ def _rearrange_backward(
     return (rearrange(gradient.contiguous(), adjoint, source.shape, *window),)
 
 
-rearrange: Callable[..., Tensor] = register(
-    Operator(
-        f"rearrange(Tensor source, str op, SymInt[] shape, SymInt[] filter_size, {_WINDOW}) -> Tensor",
-        lambda source, op, shape, *window: source.new_empty(shape),
-        calls.rearrange,
-        tensors=1,
-        backward=_rearrange_backward,
-        tangent=lambda linear, tangents, source, *rest: linear(tangents[0], *rest),
-    )
+rearrange: Operator = Operator(
+    f"rearrange(Tensor source, str op, SymInt[] shape, SymInt[] filter_size, {_WINDOW}) -> Tensor",
+    1,
+    lambda tensors, op, shape, *window: tensors[0].new_empty(shape),
+    calls.rearrange,
+    _rearrange_backward,
+    lambda linear, tangents, source, *rest: linear(tangents[0], *rest),
 )
 
 
-def _empty_product(a: Tensor, b: Tensor, bias: Tensor | None, ends: Tensor, out_dtype: torch.dtype) -> Tensor:
+def _empty_product(tensors: Tensors, out_dtype: torch.dtype) -> Tensor:
+    a, b, _, ends = tensors
     groups = (ends.shape[0],) if b.dim() == 2 else ()
-    return a.new_empty((*groups, a.shape[0], b.shape[-1]), dtype=out_dtype)
+    return torch.empty((*groups, a.shape[0], b.shape[-1]), dtype=out_dtype, device=a.device)
 
 
 def _multiply_groups_backward(
@@ -134,13 +132,11 @@ def _multiply_groups_backward(
     return for_a, for_b, for_bias
 
 
-multiply_groups: Callable[..., Tensor] = register(
-    Operator(
-        "multiply_groups(Tensor a, Tensor b, Tensor? bias, Tensor ends, ScalarType out_dtype) -> Tensor",
-        _empty_product,
-        calls.multiply_groups,
-        tensors=4,
-        backward=_multiply_groups_backward,
-        tangent=_product_tangent,
-    )
+multiply_groups: Operator = Operator(
+    "multiply_groups(Tensor a, Tensor b, Tensor? bias, Tensor ends, ScalarType out_dtype) -> Tensor",
+    4,
+    _empty_product,
+    calls.multiply_groups,
+    _multiply_groups_backward,
+    _product_tangent,
 )

@@ -1,128 +1,130 @@
 """Registers an operator with PyTorch, and gives each call the shortest path that is correct for it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _get_tracing_state,
-    _has_storage,
-    _is_torch_function_mode_enabled,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
+from torch._C import _any_requires_grad, _AutoDispatchBelowAutograd
 
-from ckbuilder.torch.calls import Call
+from ckbuilder.torch.calls import Request, Tensors
+from ckbuilder.torch.kinds import Kinds, Launcher, Run, is_transformed
 
 _LIBRARY = torch.library.Library("ckbuilder", "DEF")  # type: ignore[no-untyped-call]
-_PLAIN = (Tensor, torch.nn.Parameter)
 
-
-@dataclass(frozen=True)
-class Operator:
-    schema: str
-    allocate: Callable[..., Tensor]
-    """The empty result, from the operator's arguments."""
-    prepare: Callable[..., Call]
-    tensors: int
-    """How many of the arguments, from the first, are tensors or None."""
-    backward: Callable[..., tuple[Tensor | None, ...]] | None = None
-    """From (which gradients are needed, the result's gradient, *arguments) to those of the leading arguments."""
-    tangent: Callable[..., Tensor] | None = None
-    """From (the operator, the leading arguments' tangents, *arguments) to the result's tangent."""
-
-
-OPERATORS: dict[Any, Operator] = {}
+OPERATORS: dict[Any, "Operator"] = {}
 """By their overloads in `torch.ops.ckbuilder`."""
 
 
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+class Operator:
+    """Its first `tensors` arguments are tensors or None, but for the last, which may be a list of tensors.
 
+    `empty` and `request` take (the tensors, *the constants). `backward` goes from (which gradients are needed, the
+    result's gradient, *arguments) to the tensors' gradients, and `tangent` from (the operator, the tensors' tangents,
+    *arguments) to the result's.
+    """
 
-def register(operator: Operator) -> Callable[..., Tensor]:
-    """The dispatcher costs more than a launch, so the returned function enters it only if something is watching."""
-    allocate, prepare, count = operator.allocate, operator.prepare, operator.tensors
+    def __init__(
+        self,
+        schema: str,
+        tensors: int,
+        empty: Callable[..., Tensor],
+        request: Callable[..., Request],
+        backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
+        tangent: Callable[..., Tensor] | None = None,
+    ) -> None:
+        self._count, self.empty, self.request = tensors, empty, request
+        self._launchers = Kinds(lambda _, *constants: self.launcher(*constants))
+        library: Any = _LIBRARY
+        name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.op: Any = getattr(torch.ops.ckbuilder, name).default
+        OPERATORS[self.op] = self
+        library.impl(name, self._run, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.op, lambda *given: empty(given[:tensors], *given[tensors:]), lib=library)
+        self._recorded = self._transformed = self.op
+        if backward and tangent:
+            self._differentiate(name, backward, tangent)
+            library.impl(name, self._autograd, "Autograd")
 
-    def run(*arguments: Any) -> Tensor:
-        out = allocate(*arguments)
-        instance, operands, named = prepare(*arguments)
-        instance.run(*operands, out=out, **named)
-        return out
-
-    name = _LIBRARY.define(operator.schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-    op = getattr(torch.ops.ckbuilder, name).default
-    torch.library.register_fake(op, allocate, lib=_LIBRARY)
-    OPERATORS[op] = operator
-
-    def call(*arguments: Any) -> Tensor:
-        path = op
+    def __call__(self, *arguments: Any) -> Tensor:
+        path = self.op
         if not torch.compiler.is_compiling():
-            if is_transformed():
-                path = transformed
-            elif not (_len_torch_dispatch_stack() or _is_torch_function_mode_enabled() or _get_tracing_state()):
-                path = run
-                for tensor in arguments[:count]:
-                    if tensor is not None:
-                        if type(tensor) not in _PLAIN or tensor.is_meta or not _has_storage(tensor):
-                            path = op
-                            break
-                        if tensor.requires_grad and torch.is_grad_enabled():
-                            path = recorded
+            tensors, constants = self.split(arguments)
+            if launcher := self._launchers.find(tensors, constants):
+                if not (torch.is_grad_enabled() and _any_requires_grad(*tensors)):
+                    return launcher(tensors)
+                path = self._recorded
+            elif is_transformed():
+                path = self._transformed
         result: Tensor = path(*arguments)
         return result
 
-    recorded, transformed = (op, op) if operator.backward is None else _differentiate(operator, op, run, call)
-    return call
+    def launcher(self, *constants: Any) -> Run:
+        """For tensors of one kind, which `Kinds.find` has passed. Autograd does not see it."""
+        return Launcher(self.empty, self.request, constants).run
 
+    def caller(self, *constants: Any) -> Run:
+        """For any tensors."""
+        return lambda tensors: self(*tensors, *constants)
 
-def _differentiate(
-    operator: Operator, op: Any, run: Callable[..., Tensor], call: Callable[..., Tensor]
-) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
-    """Gives `op` its derivative, and returns the forms of it for eager autograd and for `torch.func`."""
-    count, gradients_of, tangent_of = operator.tensors, operator.backward, operator.tangent
-    assert gradients_of is not None and tangent_of is not None
+    def split(self, arguments: tuple[Any, ...]) -> tuple[Tensors, tuple[Any, ...]]:
+        """The tensors and the constants. The dispatcher gives sizes as lists, which have no hash."""
+        tensors = arguments[: self._count]
+        if type(tensors[-1]) is list:
+            tensors = (*tensors[:-1], *tensors[-1])
+        return tensors, tuple([tuple(each) if type(each) is list else each for each in arguments[self._count :]])
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
-        ctx.save_for_backward(*inputs[:count])
-        ctx.constants = inputs[count:]
+    def _run(self, *arguments: Any) -> Tensor:
+        tensors, constants = self.split(arguments)
+        return (self._launchers.find(tensors, constants) or self.launcher(*constants))(tensors)
 
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad
-        gradients = gradients_of(needed, gradient, *ctx.saved_tensors, *ctx.constants)
-        return gradients + (None,) * (len(needed) - len(gradients))
+    def _autograd(self, *arguments: Any) -> Tensor:
+        if torch.is_grad_enabled() and _any_requires_grad(*arguments[: self._count]):
+            result: Tensor = self._recorded(*arguments)
+            return result
+        return self._below_autograd(arguments)
 
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        save(ctx, arguments, None)
-        return run(*arguments)
+    def _below_autograd(self, arguments: tuple[Any, ...]) -> Tensor:
+        """Compiled code comes this way, and a second pass through the dispatcher would cost more than the launch."""
+        tensors, constants = self.split(arguments)
+        if launcher := self._launchers.find(tensors, constants):
+            return launcher(tensors)
+        with _AutoDispatchBelowAutograd():
+            result: Tensor = self.op(*arguments)
+            return result
 
-    def save_for_both(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        save(ctx, (*inputs[:count], *inputs[count]()), output)
-        ctx.save_for_forward(*inputs[:count])
+    def _differentiate(
+        self, name: str, gradients_of: Callable[..., tuple[Tensor | None, ...]], tangent_of: Callable[..., Tensor]
+    ) -> None:
+        """Makes the operator's forms for autograd and for `torch.func`."""
+        count = self._count
 
-    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
-        return tangent_of(call, tangents, *ctx.saved_tensors, *ctx.constants)
+        def forward(ctx: Any, *arguments: Any) -> Tensor:
+            ctx.save_for_backward(*arguments[:count])
+            ctx.constants = arguments[count:]
+            return self._below_autograd(arguments)
 
-    def function(**methods: Callable[..., Any]) -> Any:
-        members = {name: staticmethod(method) for name, method in methods.items()}
-        name = f"Ck{op.__name__.partition('.')[0].title().replace('_', '')}"
-        return type(name, (torch.autograd.Function,), members | {"generate_vmap_rule": True})
+        def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+            needed = ctx.needs_input_grad
+            gradients = gradients_of(needed, gradient, *ctx.saved_tensors, *ctx.constants)
+            return gradients + (None,) * (len(needed) - len(gradients))
 
-    torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
-    # `torch.func` needs `setup_context`, which makes `apply` several times slower. It would also take tuples apart,
-    # so the constants travel in a closure.
-    general = function(
-        forward=lambda *given: op(*given[:count], *given[count]()),
-        setup_context=save_for_both,
-        backward=backward,
-        jvp=jvp,
-    )
-    return (
-        function(forward=forward, backward=backward).apply,
-        lambda *arguments: general.apply(*arguments[:count], lambda: arguments[count:]),
-    )
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+            ctx.save_for_backward(*inputs[:count])
+            ctx.save_for_forward(*inputs[:count])
+            ctx.constants = inputs[count]()
+
+        def function(**methods: Callable[..., Any]) -> Any:
+            members = {key: staticmethod(method) for key, method in methods.items()} | {"generate_vmap_rule": True}
+            return type(f"Ck{name.title().replace('_', '')}", (torch.autograd.Function,), members)
+
+        self._recorded = function(forward=forward, backward=backward).apply
+        # `torch.func` needs `setup_context`, which makes `apply` several times slower. It would also take tuples
+        # apart, so the constants travel in a closure.
+        general = function(
+            forward=lambda *given: self.op(*given[:count], *given[count]()),
+            setup_context=setup_context,
+            backward=backward,
+            jvp=lambda ctx, *tangents: tangent_of(self, tangents, *ctx.saved_tensors, *ctx.constants),
+        )
+        self._transformed = lambda *arguments: general.apply(*arguments[:count], lambda: arguments[count:])

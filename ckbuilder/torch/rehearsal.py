@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves
 from ckbuilder.backends.code import cores
 from ckbuilder.builder import ConvolutionBuilder
 from ckbuilder.problem import Direction, GroupedGemmDescriptor, Problem, ProblemDescriptor
-from ckbuilder.torch.calls import Call
+from ckbuilder.torch.calls import Request
 from ckbuilder.torch.conversion import check_model, convert
 from ckbuilder.torch.registration import OPERATORS
 from ckbuilder.tuning.declared import even_shares
 
-Visitor = Callable[[Call, Tensor], None]
+Visitor = Callable[[Request, Tensor], None]
 
 
 class _Rehearsal(TorchDispatchMode):
@@ -31,8 +31,9 @@ class _Rehearsal(TorchDispatchMode):
         operator = OPERATORS.get(func)
         if operator is None:
             return func(*args, **kwargs or {})
-        out = operator.allocate(*args).zero_()
-        self._visit(operator.prepare(*args), out)
+        tensors, constants = operator.split(args)
+        out = operator.empty(tensors, *constants).zero_()
+        self._visit(operator.request(tensors, *constants), out)
         return out
 
 
@@ -59,8 +60,8 @@ def precompile(model: nn.Module, example_input: Any) -> None:
     seen: set[Any] = set()
     jobs: dict[str, Future[Any]] = {}
 
-    def visit(call: Call, out: Tensor) -> None:
-        shared, operands, named = call
+    def visit(request: Request, out: Tensor) -> None:
+        shared, operands, named = request
         kind = shared, *[(each.shape, each.stride(), each.dtype) for each in (*operands, *named.values(), out)]
         if kind not in seen and out.numel():
             seen.add(kind)
@@ -76,9 +77,9 @@ def precompile(model: nn.Module, example_input: Any) -> None:
             job.result()
 
 
-def _declared(call: Call, out: Tensor) -> Problem:
+def _declared(request: Request, out: Tensor) -> Problem:
     """The call's problem with every size, in the layout that its memory has."""
-    instance, operands, named = call
+    instance, operands, named = request
     problem = instance.problem
     if isinstance(problem, GroupedGemmDescriptor):
         (a, b), ends = operands, named["offsets"]

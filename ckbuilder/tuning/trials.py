@@ -142,7 +142,7 @@ class _Trials:
 
         def run(inputs: Any) -> object:
             _, addresses, numbers = reader.read(inputs[0], out, inputs[1])
-            return call.launch(addresses, numbers, out, None, call.current_stream())
+            return call.run(addresses, numbers, out, None, call.current_stream())
 
         return run
 

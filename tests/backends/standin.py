@@ -61,13 +61,18 @@ class Runtime:
         self._graphs = {}
         self._launch_callback = self._hook("launch", c_void_p, c_char_p, POINTER(c_uint), c_void_p, c_int, c_void_p)
         self._upload_callback = self._hook("upload", c_void_p, c_void_p, c_size_t, c_void_p)
-        launch = hip._HipFunction.launch
+        bind = hip._HipFunction.bind
 
         def note_source(function, blocks, parameters, stream):  # A code object does not hold its source.
-            self._sent = function.kernel, parameters
-            launch(function, blocks, parameters, stream)
+            start = bind(function, blocks, parameters, stream)
 
-        hip._HipFunction.launch = note_source
+            def noted():
+                self._sent = function.kernel, parameters
+                return start()
+
+            return noted
+
+        hip._HipFunction.bind = note_source
 
     def _hook(self, name, *types):
         def report(*arguments):

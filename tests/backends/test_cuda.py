@@ -94,7 +94,7 @@ def test_a_captured_upload_is_pinned_once(calls):
 def test_tensor_maps(calls):
     lines = calls("""
         def show(tensor_map):
-            descriptor = gpu.encode(tensor_map, 0xD000000000)
+            descriptor = gpu.encoder(tensor_map)(0xD000000000)
             print(len(descriptor), hex(int.from_bytes(descriptor, "little") ^ (1 << 1024) - 1))
 
         show(TensorMap(Element.FP16, (64, 1024), (128,), (64, 8), (1, 1), 128))
@@ -102,7 +102,7 @@ def test_tensor_maps(calls):
         corners = (-1, -2), (-3, 0)
         show(TensorMap(Element.FP32, (8, 5, 6, 2), (32, 160, 1 << 33), (8, 128), (1, 2, 3, 1), 32, corners))
         for element in (Element.INT32, Element.INT8, Element.FP8_OCP):
-            gpu.encode(TensorMap(element, (16,), (), (16,), (1,), 0), 16)
+            gpu.encoder(TensorMap(element, (16,), (), (16,), (1,), 0))(16)
     """)
     assert lines == [
         "FP16 swizzle=128 at=d000000000 extents=64,1024 strides=128 steps=1,1 box=64,8",

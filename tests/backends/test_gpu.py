@@ -68,4 +68,4 @@ def test_clusters_large_shared_memory_and_tensor_maps(torch):
     tiled = TensorMap(Element.FP16, (64, 32), (128,), (64, 8), (1, 1), 128)
     im2col = TensorMap(Element.FP16, (64, 4, 4, 2), (128, 512, 2048), (64, 16), (1,) * 4, 128, ((-1, -1), (-1, -1)))
     for tensor_map in (tiled, im2col):
-        assert out.data_ptr().to_bytes(8, "little") in gpu.encode(tensor_map, out.data_ptr())
+        assert out.data_ptr().to_bytes(8, "little") in gpu.encoder(tensor_map)(out.data_ptr())

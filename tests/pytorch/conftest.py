@@ -12,16 +12,16 @@ def repeatable():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The problem of each `Instance.run`: proof that our kernels did the work, and in how many calls."""
-    from ckbuilder import Instance
+    """The problem of each launched call: proof that our kernels did the work, and in how many calls."""
+    from ckbuilder.call import Call
 
-    seen, run = [], Instance.run
+    seen, launch = [], Call.launch
 
-    def spy(self, *operands, **keywords):
-        seen.append(self.problem)
-        return run(self, *operands, **keywords)
+    def spy(self, *arguments):
+        seen.append(self.choice.bound.work.problem)
+        launch(self, *arguments)
 
-    monkeypatch.setattr(Instance, "run", spy)
+    monkeypatch.setattr(Call, "launch", spy)
     return seen
 
 

@@ -1,0 +1,152 @@
+"""A convolution as PyTorch calls it: autocast, memory formats and autograd.
+
+A call in eager mode is one look-up, an allocation and a launch, and so is its backward pass.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ckbuilder.torch.arguments import check_axes, check_dtype, product_dtype
+from ckbuilder.torch.calls import Form, Tensors
+from ckbuilder.torch.geometry import Geometry
+from ckbuilder.torch.kinds import Kinds, Run, is_transformed
+from ckbuilder.torch.operators import ADJOINTS, arranged, convolve, memory_format, summed_axes
+
+Adjoint: TypeAlias = tuple[Run, int, int]
+"""Makes a gradient from these two of (input, weight, the result's gradient)."""
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    strides = tensor.stride()
+    if len(strides) > 3 and 0 < strides[1] < strides[-2]:  # noqa: SIM103 (under torch.compile this is no bool)
+        return True
+    return False
+
+
+class Staging:
+    """A checked convolution, and how its input and weight get the type and memory format that the kernel takes."""
+
+    def __init__(
+        self, tensors: Tensors, measure: Callable[..., Geometry], rank: int, groups: int, *window: Any
+    ) -> None:
+        input, weight, bias = tensors
+        check_axes(input, "input", (rank + 1, rank + 2))
+        check_axes(weight, "weight", (rank + 2,))
+        if bias is not None:
+            check_axes(bias, "bias", (1,))
+            check_dtype(bias.dtype, "bias")
+        self.dtype = product_dtype(input, weight, "input", "weight")
+        self.is_batched = input.dim() == rank + 2
+        input = input if self.is_batched else input[None]
+        shapes = input.shape, weight.shape, None if bias is None else bias.shape
+        direction, shape, stride, padding, dilation, self._zeros = measure(*shapes, groups, *window)
+        channels_last = _is_channels_last(input) or _is_channels_last(weight)  # As in PyTorch.
+        self.form = Form(direction, shape, stride, padding, dilation, groups, channels_last)
+        self._format = memory_format(self.form)
+        self.input_is_ready = self.is_batched and not self._zeros and self._is_ready(input)
+        self.weight_is_ready = self._is_ready(weight)
+
+    def _is_ready(self, tensor: Tensor) -> bool:
+        if not torch.compiler.is_compiling() and is_transformed():  # `vmap` knows no memory formats.
+            return False
+        return tensor.dtype is self.dtype and tensor.is_contiguous(memory_format=self._format)
+
+    def input(self, input: Tensor) -> Tensor:
+        input = input.to(self.dtype) if self.is_batched else input.to(self.dtype)[None]
+        if self._zeros:
+            input = torch.nn.functional.pad(input, self._zeros)
+        return arranged(input, self.form.channels_last)
+
+    def weight(self, weight: Tensor) -> Tensor:
+        return weight.to(self.dtype, copy=True, memory_format=self._format)
+
+
+class _Layer(Staging):
+    def __init__(self, tensors: Tensors, bind: Callable[..., Run], *settings: Any) -> None:
+        super().__init__(tensors, *settings)
+        self.forward = bind(*self.form)
+        _, weight, bias = tensors
+        self.weight_dtype, self.bias_dtype = weight.dtype, None if bias is None else bias.dtype
+        self.summed_axes = summed_axes(self.form)
+
+
+def _adjoints(tensors: Tensors, bind: Callable[..., Run], form: Form, weight_dtype: torch.dtype) -> list[Adjoint]:
+    """Under autocast the weight's gradient is written in the weight's own type, which spares it a cast."""
+    dtypes = None, weight_dtype
+    return [
+        (bind(*form._replace(direction=direction, shape=own.shape, out_dtype=dtype)), first, second)
+        for own, dtype, (direction, first, second) in zip(tensors, dtypes, ADJOINTS[form.direction], strict=False)
+    ]
+
+
+_LAYERS = Kinds(lambda tensors, settings, *types: _Layer(tensors, convolve.launcher, *settings))
+_BACKWARD = Kinds(lambda tensors, *constants: _adjoints(tensors, convolve.launcher, *constants))
+
+
+class CkConvolution(torch.autograd.Function):
+    """The weight's cast and the convolution, as one node."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, layer: _Layer) -> Tensor:
+        ctx.layer = layer
+        if not layer.weight_is_ready:
+            ctx.original, weight = weight, layer.weight(weight)
+        ctx.save_for_backward(input, weight)
+        return layer.forward((input, weight, bias))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        layer, (input, weight), needed = ctx.layer, ctx.saved_tensors, ctx.needs_input_grad
+        is_recorded = torch.is_grad_enabled()
+        if is_recorded and not layer.weight_is_ready:  # A second derivative has to reach the weight through its copy.
+            saved, weight = weight, layer.weight(ctx.original)
+            weight.detach().copy_(saved)
+        tensors = input, weight, arranged(gradient, layer.form.channels_last)
+        constants = layer.form, layer.weight_dtype
+        adjoints = None if is_recorded else _BACKWARD.find(tensors, constants)
+        (for_input, a, b), (for_weight, c, d) = adjoints or _adjoints(tensors, convolve.caller, *constants)
+        return (
+            for_input((tensors[a], tensors[b], None)) if needed[0] else None,
+            for_weight((tensors[c], tensors[d], None)) if needed[1] else None,
+            gradient.sum(layer.summed_axes, dtype=layer.bias_dtype) if needed[2] else None,
+            None,
+        )
+
+
+# Plain tensors need none of what `Function.apply` adds to its base class's, for `torch.func`.
+_apply_plainly: Callable[..., Tensor] = super(torch.autograd.Function, CkConvolution).apply
+
+
+def convolution(tensors: Tensors, *settings: Any) -> Tensor:
+    """Takes the arguments of `Staging`."""
+    if torch.compiler.is_compiling():
+        return _traced(tensors, Staging(tensors, *settings))
+    layer, apply = _LAYERS.find(tensors, (settings, *map(type, settings))), _apply_plainly
+    if layer is None:
+        if is_transformed() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            return _traced(tensors, Staging(tensors, *settings))
+        layer, apply = _Layer(tensors, convolve.caller, *settings), CkConvolution.apply
+    input, weight, bias = tensors
+    if not layer.input_is_ready:
+        input = layer.input(input)
+    result: Tensor
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(input, weight, bias):
+        result = apply(input, weight, bias, layer)
+    else:
+        result = layer.forward((input, weight if layer.weight_is_ready else layer.weight(weight), bias))
+    return result if layer.is_batched else result.squeeze(0)
+
+
+def _traced(tensors: Tensors, staging: Staging) -> Tensor:
+    """In PyTorch's operators and ours, each with its own derivative."""
+    (input, weight, bias), form = tensors, staging.form
+    input, weight = staging.input(input), weight.to(staging.dtype)
+    if not form.channels_last and torch.compiler.is_compiling() and input.is_cuda and input.dim() > 3:
+        # The compiler merges these copies into their neighbours, as it does around PyTorch's own convolutions.
+        result = convolve(arranged(input, True), arranged(weight, True), bias, *form[:-2], True).contiguous()
+    else:
+        result = convolve(input, arranged(weight, form.channels_last), bias, *form)
+    return result if staging.is_batched else result.squeeze(0)

@@ -1,0 +1,74 @@
+"""A repeated call takes what was prepared for its kind, so all that matters has to be part of the kind."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import ckbuilder.torch as ck
+from ckbuilder import ArgumentError, Instance
+from ckbuilder.torch import convolution, kinds
+
+from .nets import assert_close, assert_same_function, conv_arguments, image
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+ours, theirs = partial(ck.conv2d, padding=1), partial(F.conv2d, padding=1)
+
+
+def test_a_repeated_step_prepares_nothing(monkeypatch, launches):
+    step = lambda: ours(*conv_arguments(requires_grad=True)).square().sum().backward()  # noqa: E731
+    step()
+    monkeypatch.delattr(Instance, "_prepare")
+    monkeypatch.delattr(convolution.Staging, "__init__")
+    step()
+    assert len(launches) == 6
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tensors_of_one_shape_may_differ_in_kind(device):
+    x, weight, bias = conv_arguments(device=device)
+    shifted = torch.randn(x.numel() + 1, device=device)[1:].view(x.shape)
+    for input in (x, shifted, x.mT.contiguous().mT, x[:1].expand_as(x), torch._neg_view(x)):
+        assert_close(ours(input, weight, bias), theirs(*(each.cpu().double() for each in (input, weight, bias))))
+    assert ours(*(each.to("meta")[1:] for each in (x, image().new_ones(5, 4, 3, 3)))).shape == (1, 4, 7, 5)
+
+
+def test_equal_settings_of_another_type_are_still_refused():
+    tensors = conv_arguments()
+    ours(*tensors, stride=1)
+    with pytest.raises(ArgumentError, match="stride: expected a whole number"):
+        ours(*tensors, stride=1.0)
+
+
+def test_saved_tensors_may_come_back_with_other_strides():
+    def moved(*tensors):
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: each.mT.contiguous().mT, lambda each: each):
+            return ours(*tensors)
+
+    tensors = conv_arguments(requires_grad=True)
+    exact = [each.detach().double().requires_grad_() for each in tensors]
+    expected = torch.autograd.grad(theirs(*exact).sum(), exact)
+    for function in (ours, moved):
+        for got, wanted in zip(torch.autograd.grad(function(*tensors).sum(), tensors), expected, strict=True):
+            assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_under_autocast_a_weights_gradient_is_never_rounded_to_16_bits(device):
+    x, weight, bias = (each.bfloat16().float() for each in conv_arguments(device=device))
+    x, exact = x.to(memory_format=torch.channels_last), weight.cpu().double().requires_grad_()
+    with torch.autocast(device, torch.bfloat16):
+        y = ours(x, weight.requires_grad_(), bias)
+    seed = torch.randn_like(y)
+    y.backward(seed)
+    theirs(x.cpu().double(), exact).backward(seed.cpu().double())
+    assert_close(weight.grad, exact.grad, torch.float32)
+    assert_same_function(torch.autocast(device, torch.bfloat16)(ours), theirs, x, weight, bias, order=2)
+
+
+def test_kinds_are_forgotten(monkeypatch):
+    monkeypatch.setattr(kinds, "MOST_KINDS", 3)
+    sizes = kinds.Kinds(lambda tensors: len(tensors[0]))
+    assert [sizes.find([torch.ones(size)], ()) for size in range(1, 9)] == list(range(1, 9))
+    assert len(sizes._known) <= 3
