@@ -2,7 +2,7 @@
 
 import pytest
 
-from ckbuilder import DataType
+from ckbuilder import DataType, Direction
 from ckbuilder.targets import FNUZ, OCP, parse_target
 
 # Odd sizes leave partial tiles, and the reduction has enough steps to go round the deepest pipeline.
@@ -26,6 +26,19 @@ FAMILIES = {
     **{f"{name}_{gemm}": fields | {"gemm": gemm} for name, fields in PRODUCTS.items() for gemm in ("xdl", "dl")},
     **{op: REARRANGE | {"op": op} for op in ("column_to_image", "image_to_column")},
 }
+_DIRECT_SHAPES = {
+    "DeviceDepthwiseConv_Direct": {"groups": 24, "in_channels": 24, "out_channels": 24, "stride": 2},
+    "DeviceDepthwiseConv_Banded": {"groups": 8, "in_channels": 8, "out_channels": 8, "filter_size": 9, "padding": 4},
+    "GroupedConvDirect_SmallGroups": {"groups": 12, "out_channels": 48},
+    "ConvDirect_FewChannels": {"in_channels": 3, "out_channels": 32, "stride": 2},
+    "ConvBwdDataPatches_Xdl_CShuffle": {"in_channels": 3, "stride": 3},
+}
+# The families for particular shapes, which all take the 16-bit types.
+DIRECT = {
+    f"{name}/{direction}": CONV | shape | {"direction": direction, "implementation": {"family": name}}
+    for name, shape in _DIRECT_SHAPES.items()
+    for direction in (["backward_data"] if "BwdData" in name else map(str, Direction))
+}
 DTYPES = ("fp32", "fp16", "bf16", "fp8", "int8")
 
 
@@ -35,6 +48,17 @@ def dtype_of(element):
 
 def has_family(arch, family, dtype):
     return not family.endswith("xdl") or any(dtype_of(each.element) == dtype for each in parse_target(arch).matrix)
+
+
+def direct_cases(archs):
+    """Of these families, only the plain depthwise one does without matrix cores."""
+    return [
+        (arch, family, dtype)
+        for dtype in ("fp16", "bf16")
+        for family in DIRECT
+        for arch in archs
+        if parse_target(arch).matrix or family.startswith("DeviceDepthwiseConv_Direct")
+    ]
 
 
 def implemented(fields, **how):

@@ -5,9 +5,20 @@ from itertools import product
 import pytest
 
 from amd.disassembly import kind, loads_left
-from amd.problems import DTYPES, FAMILIES, distinct_instructions, dtype_of, has_family, implemented, sampled, using
+from amd.problems import (
+    DIRECT,
+    DTYPES,
+    FAMILIES,
+    direct_cases,
+    distinct_instructions,
+    dtype_of,
+    has_family,
+    implemented,
+    sampled,
+    using,
+)
 from amd.workloads import ARCHS, DL_ONLY, choose, choose_for, workloads
-from ckbuilder import UnsupportedProblem
+from ckbuilder import UnsupportedProblem, families
 from ckbuilder.targets import parse_target
 
 LAYER = {
@@ -34,6 +45,19 @@ def test_every_family_compiles(compile_for, arch):
     for family, fields in FAMILIES.items():
         if has_family(arch, family, "fp16"):
             assert_fits(choose(fields | {"dtype": "fp16"}, arch), arch, compile_for)
+
+
+@pytest.mark.parametrize(
+    ("arch", "family", "dtype"), sampled(direct_cases((*ARCHS, *DL_ONLY, "gfx908", "gfx950", "sm_80", "sm_90")), 23)
+)
+def test_every_direct_family_compiles(compile_for, arch, family, dtype):
+    assert_fits(choose(DIRECT[family] | {"dtype": dtype}, arch), arch, compile_for)
+
+
+def test_the_problems_reach_every_family_that_amd_has():
+    chosen = {choose(fields | {"dtype": "fp16"}, "gfx942").name for fields in (FAMILIES | DIRECT).values()}
+    portable = {family.name for family in families.FAMILIES if not family.name.endswith("_Wgmma")}
+    assert {name.partition("<")[0] for name in chosen} == portable
 
 
 @pytest.mark.parametrize(("arch", "instruction"), distinct_instructions(), ids=lambda x: getattr(x, "name", x))

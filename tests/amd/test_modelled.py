@@ -9,7 +9,17 @@ from itertools import product
 
 import pytest
 
-from amd.problems import DTYPES, FAMILIES, distinct_instructions, has_family, implemented, sampled, using
+from amd.problems import (
+    DIRECT,
+    DTYPES,
+    FAMILIES,
+    direct_cases,
+    distinct_instructions,
+    has_family,
+    implemented,
+    sampled,
+    using,
+)
 from ckbuilder import ConvolutionBuilder, folders, parse_problem
 from ckbuilder.reference import check
 
@@ -42,6 +52,13 @@ EVERY_FAMILY = [
 @pytest.mark.parametrize(("arch", "family", "dtype"), sampled(EVERY_FAMILY, 7))
 def test_every_family_and_type(arch, family, dtype):
     passes(arch, FAMILIES[family] | {"dtype": dtype})
+
+
+@pytest.mark.parametrize(("arch", "family", "dtype"), sampled(direct_cases(INSTRUCTION_SETS + WAVE_SIZES), 41))
+def test_every_direct_family_in_any_order_of_threads(monkeypatch, arch, family, dtype):
+    for order in ("", "reverse", "shuffle"):
+        monkeypatch.setenv("CKBUILDER_HOST_ORDER", order)
+        passes(arch, DIRECT[family] | {"dtype": dtype})
 
 
 @pytest.mark.parametrize(
@@ -177,6 +194,14 @@ def sanitized(needs):
 )
 def test_sanitizers_find_nothing(sanitized, target, family, dtype):
     done = sanitized(target, FAMILIES[family] | {"dtype": dtype})
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("target", "layout"), [("host", "NHWC"), ("host:gfx942", "NCHW")])
+@pytest.mark.parametrize("family", DIRECT)
+def test_sanitizers_find_nothing_in_the_direct_families(sanitized, family, target, layout):
+    done = sanitized(target, DIRECT[family] | {"dtype": "fp16", "layout": layout})
     assert done.returncode == 0, done.stderr
 
 
