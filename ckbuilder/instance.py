@@ -111,20 +111,23 @@ class Instance:
     def _shown(self) -> Choice:
         return self._latest or self._expected
 
+    @property
+    def _listed_for(self) -> Target:
+        return self._target or current_device().target
+
     @cached_property
     def _expected(self) -> Choice:
         """For dense arrays of the declared sizes."""
-        target = self._target or current_device().target
+        target = self._listed_for
         bound = bind(self.problem, target.fp8)
         if self._bundle and bound.is_declared:
             return self._bundle.choose(bound, dense_arguments(self.problem, target, "list"), target, compiles=True)
         return choose(bound, target, self._wanted, ranked)
 
     def _compile_ahead(self) -> None:
+        if self._tune and bind(self.problem, self._listed_for.fp8).is_declared:
+            tune_declared(self.problem, self._target)
         if self._expected.bound.is_declared:
-            if self._tune:
-                tune_declared(self.problem, self._target)
-                del self._expected
             compile_kernels(self._expected.kernels, self._expected.target)
 
     def _prepare(
@@ -154,12 +157,11 @@ class Instance:
         bound = bind(self.problem, target.fp8, arguments)
         if self._bundle:
             return Call(self._bundle.choose(bound, arguments, target, runs), arguments, library, device), runs
-        is_final = not self._tune
         if self._tune and runs:
             streams = {library.current_stream(device)(), *([] if stream is None else [stream_handle(stream, "stream")])}
-            if is_final := not any(map(device.is_capturing, streams)):
-                tune_call(bound, arguments, target, device)
-        return Call(choose(bound, target, self._wanted, ranked), arguments, library, device), is_final
+            if not any(map(device.is_capturing, streams)):
+                return Call(tune_call(bound, arguments, target, device), arguments, library, device), True
+        return Call(choose(bound, target, self._wanted, ranked), arguments, library, device), not self._tune
 
     def _target_on(self, device: Device) -> Target:
         named, own = self._target, device.target

@@ -12,10 +12,10 @@ _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in p
 FAMILIES: tuple[Family, ...] = tuple(module.FAMILY for module in _MODULES if hasattr(module, "FAMILY"))
 
 
-def rank(work: Work, target: Target) -> list[Candidate]:
-    """Every configuration for this work: the usable ones from the cheapest, and then the refused ones."""
+def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]:
+    """Every configuration for this work, or `only` a family's: the usable ones from the cheapest, then the refused."""
     wanted = getattr(getattr(work.problem, "implementation", None), "family", None)
-    serving = [family for family in FAMILIES if family.serves(work)]
+    serving = [family for family in FAMILIES if only in (None, family.name) and family.serves(work)]
     candidates: list[Candidate] = []
     for family in serving:
         try:

@@ -22,6 +22,7 @@ from ckbuilder.targets import Target, parse_target
 from ckbuilder.tuning import trials, winners
 from ckbuilder.tuning.bundle import Bundle
 from ckbuilder.tuning.declared import dense_arguments, usual_form
+from ckbuilder.tuning.keys import key_of
 from ckbuilder.tuning.winners import Winner
 
 Problems: TypeAlias = Iterable[Problem | Entry | Mapping[str, Any]]
@@ -113,7 +114,7 @@ def tune_each(
         for problem in dict.fromkeys(problems):
             try:
                 bound, _ = _tuned_call(problem, resolved, open_sizes)
-                key = replace(winners.key_of(bound.work), is_open=False)
+                key = replace(key_of(bound.work), is_open=False)
                 stored = winners.find(key, resolved, rank(bound.work, resolved))
             except CkBuilderError as error:
                 yield Outcome(problem, failure=str(error))

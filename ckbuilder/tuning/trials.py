@@ -24,7 +24,8 @@ from ckbuilder.reference.timing import rotate, time_calls
 from ckbuilder.selection import Choice, choose
 from ckbuilder.targets import Target
 from ckbuilder.tuning.declared import declare, dense_arguments, usual_form
-from ckbuilder.tuning.winners import Winner, bare_name, find, key_of, store
+from ckbuilder.tuning.keys import key_of
+from ckbuilder.tuning.winners import Winner, bare_name, find, ranked, store
 
 MOST_TRIALS = 8
 _HOPELESS = 4  # Times the default's estimate.
@@ -34,9 +35,9 @@ _turn = threading.RLock()  # Two timings at once would spoil each other.
 os.register_at_fork(after_in_child=_turn._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-def leading(bound: Bound, target: Target) -> list[Candidate]:
+def leading(bound: Bound, target: Target, candidates: Sequence[Candidate] = ()) -> list[Candidate]:
     """The default first. The rest are cheap by the cost model, and get a discount for being unlike those before."""
-    candidates = rank(bound.work, target)
+    candidates = candidates or rank(bound.work, target)
     chosen = [choose(bound, target, ranking=lambda *_: candidates).candidate]
     limit = _HOPELESS * (chosen[0].cost or math.inf)
     left = [each for each in candidates[1:] if each.refusal is None and (each.cost or 0) <= limit]
@@ -147,8 +148,10 @@ class _Trials:
         return run
 
 
-def measure(bound: Bound, arguments: Arguments, target: Target, device: Device) -> Winner:
-    candidates, arrays = leading(bound, target), _arrays(target)
+def measure(
+    bound: Bound, arguments: Arguments, target: Target, device: Device, listed: Sequence[Candidate] = ()
+) -> Winner:
+    candidates, arrays = leading(bound, target, listed), _arrays(target)
     compile_all(bound, target, candidates)
     times: dict[int, float] = {}
     errors: dict[str, CkBuilderError] = {}
@@ -183,25 +186,23 @@ def measure(bound: Bound, arguments: Arguments, target: Target, device: Device) 
     )
 
 
-def is_tuned(bound: Bound, target: Target) -> bool:
-    return bound.is_empty or find(key_of(bound.work), target, rank(bound.work, target)) is not None
-
-
-def _tune(bound: Bound, arguments: Arguments, target: Target, device: Device) -> None:
-    with _turn:
-        if not is_tuned(bound, target):  # Another thread may have had its turn meanwhile.
-            winner = measure(bound, arguments, target, device)
+def _tune(bound: Bound, arguments: Arguments, target: Target, device: Device, listed: Sequence[Candidate]) -> None:
+    with _turn:  # Another thread may store this very winner meanwhile.
+        if not bound.is_empty and find(key_of(bound.work), target, listed) is None:
+            winner = measure(bound, arguments, target, device, listed)
             store(winner)
             for reason in winner.rejected:
                 warnings.warn(f"tuning rejected {reason}", stacklevel=2)
 
 
-def tune_call(bound: Bound, arguments: Arguments, target: Target, device: Device) -> None:
+def tune_call(bound: Bound, arguments: Arguments, target: Target, device: Device) -> Choice:
     """A call that can run is not refused because its trials cannot, as when they find no memory."""
+    listed = rank(bound.work, target)
     try:
-        _tune(bound, arguments, target, device)
+        _tune(bound, arguments, target, device, listed)
     except (MemoryError, RuntimeError, ArgumentError, DeviceError, UnsupportedProblem) as error:
         warnings.warn(f"could not tune, so the default kernel runs: {error}", stacklevel=2)
+    return choose(bound, target, ranking=partial(ranked, candidates=listed))
 
 
 def tune_declared(problem: Problem, named: Target | None) -> None:
@@ -210,4 +211,5 @@ def tune_declared(problem: Problem, named: Target | None) -> None:
     stream = library_of(_arrays(target).zeros((0,)), "").current_stream(device)()
     if not device.is_capturing(stream):
         arguments = dense_arguments(problem, target, usual_form(problem))
-        _tune(bind(problem, target.fp8, arguments), arguments, target, device)
+        bound = bind(problem, target.fp8, arguments)
+        _tune(bound, arguments, target, device, rank(bound.work, target))

@@ -16,7 +16,8 @@ from ckbuilder.families.base import Candidate
 from ckbuilder.targets import HOST
 from ckbuilder.tuning import winners
 from ckbuilder.tuning.declared import bind_usual
-from ckbuilder.tuning.winners import Winner, find, key_of, store, unreadable_lines
+from ckbuilder.tuning.keys import key_of
+from ckbuilder.tuning.winners import Winner, find, store, unreadable_lines
 from tuning.problems import CONV, EXPERTS, UNFOLD
 
 VERSION_1 = Path(__file__).with_name("tuning-1.jsonl")

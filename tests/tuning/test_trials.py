@@ -97,13 +97,13 @@ def test_a_models_problems_tune_the_converted_model(memory, last_wins, monkeypat
 
 
 def test_a_wrong_candidate_never_wins(tuning_file, last_wins, monkeypatch):
-    launch, broken = Call.launch, {trials.leading(bind_usual(CONV, HOST), HOST)[1].name}
+    run, broken = Call.run, {trials.leading(bind_usual(CONV, HOST), HOST)[1].name}
 
     def faulty(call, addresses, numbers, out, *rest):
-        launch(call, addresses, numbers, out, *rest)
+        run(call, addresses, numbers, out, *rest)
         out[0, 0, 0, 0] += call.choice.candidate.name in broken
 
-    monkeypatch.setattr(Call, "launch", faulty)
+    monkeypatch.setattr(Call, "run", faulty)
     builder = ConvolutionBuilder(CONV, "host")
     default = builder.kernel_names()
     with pytest.warns(UserWarning, match="rejected .* 1 of 2304 elements are wrong"):
