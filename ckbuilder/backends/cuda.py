@@ -58,8 +58,8 @@ class _CudaFunction(Function):
         # A configuration is never changed once made, so threads can share it.
         self._config = lru_cache(maxsize=64)(self._configure)
 
-    def _configure(self, blocks: int, stream: int, attribute_count: int | None = None) -> Any:
-        attributes = self._attributes[:attribute_count]
+    def _configure(self, blocks: int, stream: int) -> Any:
+        attributes = self._attributes
         shape = (*grid(blocks), 1), (self.kernel.threads, 1, 1), self.kernel.shared_bytes
         pointer = _array(_LaunchAttribute, attributes) if attributes else None
         return byref(_LaunchConfig(*shape, stream, pointer, len(attributes)))
@@ -68,16 +68,6 @@ class _CudaFunction(Function):
         return partial(
             self.device.launch, self._config(blocks, stream), self._handle, byref(c_char_p(parameters)), None
         )
-
-    def resident_blocks(self) -> int:
-        count, kernel = c_int(), self.kernel
-        if kernel.cluster > 1:
-            config = self._configure(kernel.cluster * self.device.target.units, 0, attribute_count=1)
-            self.device.call("cuOccupancyMaxActiveClusters", byref(count), self._handle, config)
-            return count.value * kernel.cluster
-        shape = kernel.threads, c_size_t(kernel.shared_bytes)
-        self.device.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(count), self._handle, *shape)
-        return count.value * self.device.target.units
 
 
 class _CudaDevice(Gpu):

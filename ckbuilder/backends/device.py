@@ -28,10 +28,6 @@ class Function(ABC):
         if blocks:
             self.device.submit([self.bind(blocks, parameters, stream)])
 
-    def resident_blocks(self) -> int:
-        """How many blocks the device holds at once, in whole clusters."""
-        raise DeviceError("only NVIDIA GPUs have clusters")
-
 
 class Device(ABC):
     """The CPU or one GPU. There is one object for each, so they compare and hash by identity."""

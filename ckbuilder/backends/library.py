@@ -36,15 +36,6 @@ class Memory(NamedTuple):
     writable: bool
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """Strides in elements, for axes that lie in this order from the slowest to the fastest."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step *= max(shape[axis], 1)
-    return tuple(strides)
-
-
 class Library(ABC):
     """NumPy, PyTorch or CuPy."""
 
@@ -61,10 +52,7 @@ class Library(ABC):
     def _memory(self, array: Any, name: str) -> Memory: ...
 
     @abstractmethod
-    def strided_allocator(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], element: Element, device: Device
-    ) -> Callable[[], Any]:
-        """A function that makes uninitialised arrays, or raises the library's own error."""
+    def _allocator(self, shape: tuple[int, ...], element: Element, device: Device) -> Callable[[], Any]: ...
 
     def current_stream(self, device: Device) -> Callable[[], int]:
         """A function that gives the calling thread's current stream on this device."""
@@ -102,13 +90,10 @@ class Library(ABC):
             size *= extent
         return self.address(array), size if all(shape) else 0, device
 
-    def allocator(
-        self, shape: Sequence[int], element: Element, device: Device, order: Sequence[int] | None = None
-    ) -> Callable[[], Any]:
-        """A function that makes uninitialised arrays. `order` lists the axes from the slowest to the fastest."""
+    def allocator(self, shape: Sequence[int], element: Element, device: Device) -> Callable[[], Any]:
+        """A function that makes uninitialised contiguous arrays."""
         shape = tuple(map(int, shape))
-        strides = dense_strides(shape, range(len(shape)) if order is None else order)
-        empty = self.strided_allocator(shape, strides, element, device)
+        empty = self._allocator(shape, element, device)
 
         def allocate() -> Any:
             try:

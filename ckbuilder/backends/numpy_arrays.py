@@ -47,11 +47,8 @@ class NumPy(Library):
             raise ArgumentError(f"{name}: expected a plain array; got a masked one. Pass its .filled(0)")
         return _memory(array, name, CPU, array.flags.writeable)
 
-    def strided_allocator(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], element: Element, device: Device
-    ) -> Callable[[], Any]:
-        dtype, byte_strides = _dtype(element), tuple(stride * element.bytes for stride in strides)
-        return lambda: np.ndarray(shape, dtype, strides=byte_strides)
+    def _allocator(self, shape: tuple[int, ...], element: Element, device: Device) -> Callable[[], Any]:
+        return partial(np.empty, shape, _dtype(element))
 
 
 class CuPy(Library):
@@ -75,14 +72,10 @@ class CuPy(Library):
     def _memory(self, array: Any, name: str) -> Memory:
         return _memory(array, name, self._device(array.data.device_id), True)
 
-    def strided_allocator(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], element: Element, device: Device
-    ) -> Callable[[], Any]:
+    def _allocator(self, shape: tuple[int, ...], element: Element, device: Device) -> Callable[[], Any]:
         cupy, index, dtype = self._cupy, device.index, _dtype(element)
-        order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-        axes = None if order == sorted(order) else tuple(order.index(axis) for axis in range(len(shape)))
         is_fp8 = element in (Element.FP8_OCP, Element.FP8_FNUZ)  # CuPy can view these, but not allocate them.
-        stored = partial(cupy.ndarray, tuple(shape[axis] for axis in order), np.uint8 if is_fp8 else dtype)
+        stored = partial(cupy.ndarray, shape, np.uint8 if is_fp8 else dtype)
         current_index = cupy.cuda.runtime.getDevice
 
         def empty() -> Any:
@@ -91,8 +84,6 @@ class CuPy(Library):
             else:
                 with cupy.cuda.Device(index):
                     array = stored()
-            if axes:
-                array = array.transpose(axes)
             return array.view(dtype) if is_fp8 else array
 
         return empty

@@ -1,5 +1,6 @@
 """PyTorch's tensors, on the CPU, CUDA or ROCm."""
 
+import math
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -51,11 +52,15 @@ class PyTorch(Library):
         byte_strides = tuple(stride * size for stride in array.stride())
         return Memory(tuple(array.shape), byte_strides, str(array.dtype).removeprefix("torch."), size, device, True)
 
+    def _allocator(self, shape: tuple[int, ...], element: Element, device: Device) -> Callable[[], Any]:
+        strides = tuple(math.prod(extent or 1 for extent in shape[axis + 1 :]) for axis in range(len(shape)))
+        return self.strided_allocator(shape, strides, getattr(self._torch, element.value), device)
+
     def strided_allocator(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], element: Element, device: Device
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, device: Device
     ) -> Callable[[], Any]:
+        """Its function raises PyTorch's own error for want of memory."""
         torch = self._torch
-        dtype = getattr(torch, element.value)
         if not device.is_host and torch.cuda.device_count() == 1:  # It allocates on the current device.
             return partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)
         where = torch.device("cpu") if device.is_host else torch.device("cuda", device.index)

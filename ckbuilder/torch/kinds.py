@@ -14,6 +14,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from ckbuilder.backends.torch_arrays import PyTorch
 from ckbuilder.call import Call
 from ckbuilder.torch.arguments import autocast_dtype
 from ckbuilder.torch.calls import Request, Tensors, permits_tf32
@@ -90,7 +91,6 @@ class Launcher:
         out = self._empty(tensors, *self._constants)
         instance, operands, named = self._request(tensors, *self._constants)
         call = instance._prepare(operands, out, named)[0]
-        element = call.choice.bound.element
-        self._allocate = call.library.strided_allocator(tuple(out.shape), out.stride(), element, call.device)
+        self._allocate = PyTorch().strided_allocator(tuple(out.shape), out.stride(), out.dtype, call.device)
         self._call = call
         return call

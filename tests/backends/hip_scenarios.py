@@ -56,8 +56,8 @@ def arrays():
     assert (str(gpu), gpu.target.name, gpu.target.units) == ("hip:0", "gfx942:sramecc+:xnack-", 228)
     for element in Element:
         for device in (gpu, hip.device(1)):
-            array = library.allocator((2, 3, 5), element, device, order=(1, 2, 0))()
-            assert library.describe(array, "x") == Array((2, 3, 5), (1, 10, 2), element, device, True)
+            array = library.allocator((2, 3, 5), element, device)()
+            assert library.describe(array, "x") == Array((2, 3, 5), (15, 5, 1), element, device, True)
             assert library.buffer(array, "x") == (array.data.ptr, 30 * element.bytes, device)
     base = halves(4, 6)
     assert library.describe(base[::-1, 1::2], "x").strides == (-6, 2)

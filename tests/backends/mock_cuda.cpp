@@ -90,16 +90,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** p
   return puts(""), CUDA_SUCCESS;
 }
 
-CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction function, const CUlaunchConfig* c) {
-  REQUIRE(function->context == current && c->numAttrs == 1 && c->attrs->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
-  REQUIRE(c->gridDimX % c->attrs->value.clusterDim.x == 0);
-  return *count = 55, CUDA_SUCCESS;
-}
-
-CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* count, CUfunction, int threads, size_t) {
-  return *count = 2048 / threads, CUDA_SUCCESS;
-}
-
 CUresult cuMemHostAlloc(void** memory, size_t size, unsigned flags) {
   REQUIRE(current && capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED && flags == CU_MEMHOSTALLOC_PORTABLE);
   puts("pin");

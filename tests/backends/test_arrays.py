@@ -45,14 +45,13 @@ def test_address_and_strides_lead_to_every_element_of_a_view(index, axes):
 
 
 @pytest.mark.parametrize("element", Element)
-def test_allocation_in_any_order_of_axes(library, element):
-    allocate = library.allocator((2, 3, 5), element, CPU, order=(1, 2, 0))
+def test_allocation(library, element):
+    allocate = library.allocator((2, 3, 5), element, CPU)
     first, second = allocate(), allocate()
-    assert describe(first) == Array((2, 3, 5), (1, 10, 2), element, CPU, True)
+    assert describe(first) == Array((2, 3, 5), (15, 5, 1), element, CPU, True)
     assert library.address(first) != library.address(second)
     assert library.buffer(first, "x") == (library.address(first), 30 * element.bytes, CPU)
-    assert describe(library.allocator((2, 3), element, CPU)()).strides == (3, 1)
-    assert describe(library.allocator((2, 0, 3), element, CPU, order=(2, 1, 0))()).shape == (2, 0, 3)
+    assert describe(library.allocator((2, 0, 3), element, CPU)()).shape == (2, 0, 3)
 
 
 @pytest.mark.parametrize("shape", [(1 << 50,), (1 << 40, 1 << 40), (1 << 70,)])

@@ -51,7 +51,6 @@ def test_launches(calls):
             plain.launch(blocks, tiny.pack(1 << 40, 7), 0)
         hopper = gpu.load(tiny.kernel(shared_bytes=200_000, cluster=2, overlaps=True), gpu.target)
         hopper.launch(6, tiny.pack(8, 9), 0xAB00000000)
-        print(hopper.resident_blocks(), plain.resident_blocks())
         try:
             gpu.load(tiny.kernel(shared_bytes=300_000), gpu.target)
         except DeviceError as error:
@@ -65,7 +64,6 @@ def test_launches(calls):
         f"launch grid=1048576,3,1 block=64,1,1 shared=0 stream=0 parameters={1 << 40},7",
         "load",
         "launch grid=6,1,1 block=64,1,1 shared=200000 stream=ab00000000 parameters=8,9 cluster=2,1,1 overlaps=1",
-        f"110 {32 * 114}",
         "load",
         "cuFuncSetAttribute failed on cuda:0: invalid argument (1)",
         "launch grid=1,1,1 block=64,1,1 shared=0 stream=0 parameters=0,1",

@@ -39,8 +39,8 @@ def test_allocation_and_streams(module):
     with library.on_stream(stream_handle(stream, "stream"), gpu):
         assert library.current_stream(gpu)() == stream_handle(stream, "stream") != 0
         for element in Element:
-            array = library.allocator((2, 3, 5), element, gpu, order=(1, 2, 0))()
-            assert library.describe(array, "x") == Array((2, 3, 5), (1, 10, 2), element, gpu, True)
+            array = library.allocator((2, 3, 5), element, gpu)()
+            assert library.describe(array, "x") == Array((2, 3, 5), (15, 5, 1), element, gpu, True)
     assert library.current_stream(gpu)() == 0
 
 
@@ -64,7 +64,6 @@ def test_clusters_large_shared_memory_and_tensor_maps(torch):
     function = gpu.load(tiny.kernel(body, shared_bytes=200_000, cluster=2, overlaps=True), gpu.target)
     function.launch(4, tiny.pack(out.data_ptr()), 0)
     assert out[:4].tolist() == [0, 1, 0, 1]
-    assert 0 < function.resident_blocks() <= gpu.target.units
     tiled = TensorMap(Element.FP16, (64, 32), (128,), (64, 8), (1, 1), 128)
     im2col = TensorMap(Element.FP16, (64, 4, 4, 2), (128, 512, 2048), (64, 16), (1,) * 4, 128, ((-1, -1), (-1, -1)))
     for tensor_map in (tiled, im2col):
