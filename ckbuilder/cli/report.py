@@ -43,7 +43,7 @@ def present(machine: dict[str, str], rows: Sequence[Row], as_json: bool, picture
     else:
         say(title)
         rates = {f"copy {row.copy_rate / 1e6:.3g} TB/s" for row in rows if row.copy_rate}
-        rates |= {f"{row.dtype} matmul {row.matmul_rate / 1e6:.3g} TFLOP/s" for row in rows if row.matmul_rate}
+        rates |= {f"{row.dtype} matmul {row.matmul_rate / 1e6:.4g} TFLOP/s" for row in rows if row.matmul_rate}
         if rates:
             say(", ".join(sorted(rates)))
         for part in dict.fromkeys(row.part for row in rows if layers):
