@@ -8,6 +8,7 @@ from ckbuilder.elements import Element
 from ckbuilder.families.base import Candidate, Decline, Family, Settings, printed
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US, Sizes, split_counts
 from ckbuilder.families.parts.gather import IMAGE_TO_COLUMN, SUM_SLICES
+from ckbuilder.families.parts.tiled_cost import launch_clocks, step_clocks
 from ckbuilder.families.parts.tiled_plan import plan_tiled
 from ckbuilder.families.parts.tiling import Tiling
 from ckbuilder.index.products import Product, convolve, multiply
@@ -105,6 +106,7 @@ class TiledFamily(Family):
             counts = [how.split_k or 1]
             if how.split_k is None and isinstance(work, Convolution) and not tiling.refusal:
                 counts = split_counts(tiles, steps, target.units * tiling.resident)
+            step = 0.0 if tiling.refusal else step_clocks(tiling)
             for count in counts:
                 scheduler = "interwave" if tiling.interwave else "intrawave"
                 extras = (
@@ -132,7 +134,7 @@ class TiledFamily(Family):
                 # With open sizes the count is a launch argument, so that the classes can share a kernel.
                 slices = 1 if count == 1 else derived(count, "slices", product.e.rows.extent, product.a.cols.extent)
                 last = (SUM_SLICES,) if count > 1 or (columns and columns.pixels_are_depth) else ()
-                cost = tiling.clocks(sizes, tiles, count) / CLOCKS_PER_US * handicap
+                cost = launch_clocks(tiling, step, sizes, tiles, count) / CLOCKS_PER_US * handicap
                 plan = partial(plan_tiled, self.name, tiling, work.signature, slices, columns)
                 yield Candidate(self.name, name, None, cost, settings, (*first, name, *last), plan)
 

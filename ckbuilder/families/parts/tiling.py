@@ -1,12 +1,11 @@
-"""One configuration of `kernel_src/tiled_gemm.hpp` for one product: what follows from it, its limits and its cost."""
+"""One configuration of `kernel_src/tiled_gemm.hpp` for one product: what follows from it, and its limits."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from ckbuilder.codegen.views import column_run
-from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS, SIMDS, Sizes, resident_blocks
+from ckbuilder.families.parts.estimates import SIMDS, resident_blocks
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import ceil_div
 from ckbuilder.index.views import View
@@ -122,11 +121,6 @@ class Tiling:
     def op_shape(self) -> tuple[int, int]:
         return (self.instruction.size, self.instruction.size) if self.instruction else (self.target.wave // 8, 8)
 
-    @cached_property
-    def _packed(self) -> int:
-        """Products in one instruction, without matrix cores."""
-        return 4 // self.size if self.product.a.tensor.element in dict(self.target.dots) else 1
-
     def _loader(self, view: View, rows: int) -> Loader:
         piece_bytes, has_ldmatrix = view.width * self.size, self.instruction and self.instruction.lanes == "MmaSync"
         turned = view.along_rows and not (has_ldmatrix and self.size == 2 and piece_bytes >= 4)
@@ -238,52 +232,3 @@ class Tiling:
         if self.tile_k * self.size > 16 * self.threads:
             return "the tile's K is too long"
         return None
-
-    @cached_property
-    def _step_clocks(self) -> float:
-        """How long a step keeps the unit's busiest part busy."""
-        target, (rows, cols), waves = self.target, self.wave_tile, self.threads // self.target.wave
-        flops, depth = 2 * self.tile_m * self.tile_n * self.tile_k, self.tile_k * self.size
-        issue = sum(loader.instructions for loader in self.loaders) * self.threads / target.lanes
-        if self.instruction is None:
-            arithmetic = 1.15 * flops / (2 * target.lanes * self._packed) + issue
-            reading = (rows / self.op_shape[0] + cols / 8) * depth / 16 * waves * target.wave / 16
-        else:
-            slower = 8 if self.size == 4 and not self.instruction.tf32 else self.size / 2
-            # On an H100 the instructions around wide loads half hide behind the products; those of narrow ones do not.
-            is_narrow = not target.is_amd and min(self.product.a.width, self.product.b.width) * self.size < 8
-            arithmetic = flops * slower / target.matrix_flops + (1 if is_narrow else 0.5) * issue
-            reading = waves * (rows + cols) * depth / 128 * (2 if self.instruction.lanes == "Rdna3" else 1)
-        tile_bytes = (self.tile_m + self.tile_n) * depth
-        fetching = sum(loader.loads for loader in self.loaders) * waves * 2 + tile_bytes / 40
-        sharing = (reading + tile_bytes / 128) / target.shared_ports
-        if target.is_amd and self.instruction:
-            # Nothing but the kernel's own order of instructions keeps AMD's matrix cores busy during the accesses.
-            arithmetic += sharing * (0.1 if self.loop.overlapped else 0.4)
-            if self.instruction.lanes == "Cdna":  # Each hides up to three vector instructions; the rest add time.
-                products = flops / (2 * self.instruction.size**2 * self.instruction.k) / SIMDS
-                arithmetic += max(issue - 4 * 2.5 * products, 0) * 2
-        fetching /= target.shared_ports
-        return float((arithmetic**3 + sharing**3 + fetching**3) ** (1 / 3))
-
-    def clocks(self, sizes: Sizes, tiles: float, slices: int) -> float:
-        """Blocks on one unit share its throughput and hide one another's latencies."""
-        target, pipeline = self.target, self.loop
-        steps = ceil_div(ceil_div(sizes.k, self.tile_k), slices)
-        storing = self.tile_m * self.tile_n * (0.06 + 0.25 / self.product.e.width)
-        busy = steps * (self._step_clocks + (60 if target.is_amd else 30)) + storing + 200
-        in_flight = pipeline.prefetch + (pipeline.buffers - 2) * all(loader.is_async for loader in self.loaders)
-        barriers = 60 if pipeline.buffers > 1 or pipeline.overlapped else 200
-        alone = steps * max(self._step_clocks + barriers + 60, 900 / max(in_flight, 1)) + 1.5 * storing + 2000
-        blocks = math.ceil(tiles * slices / target.units)
-        # Past four waves a SIMD, further ones hide nothing on AMD.
-        hiding = min(self.resident, 4 * SIMDS * target.wave / self.threads) if target.is_amd else self.resident
-        computing = (blocks * busy) ** 3 + (max(blocks / hiding, 1) * alone) ** 3
-        if target.is_amd and self.resident * self.threads < 2 * SIMDS * target.wave:
-            computing *= 4**3  # A last resort: nothing hides the stalls of a wave that is alone on its SIMD.
-        moving = (sizes.least_bytes + 4 * (slices > 1) * slices * sizes.m * sizes.n * sizes.batches) / target.units
-        return float(
-            LAUNCH_CLOCKS
-            + (computing + (moving / target.memory_bytes) ** 3) ** (1 / 3)
-            + sizes.summing_clocks(slices, target)
-        )
