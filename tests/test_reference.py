@@ -14,8 +14,9 @@ from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem import GroupedGemmDescriptor, Layout, ProblemDescriptor, parse_problem
 from ckbuilder.problem.enums import weight_layouts
-from ckbuilder.problem.expression import FUNCTIONS
+from ckbuilder.problem.expression import FUNCTIONS, parse_expression
 from ckbuilder.reference import NumpyArrays, TorchArrays, make_case
+from ckbuilder.reference.bounds import Bounded, evaluate
 
 SEEDED = settings(max_examples=120, derandomize=True, deadline=None)
 LIBRARIES = st.sampled_from([NumpyArrays, TorchArrays])
@@ -218,6 +219,23 @@ def test_tf32_passes_only_on_request():
     result = fp32_convolution(*((each.view(torch.int32) & ~0x1FFF).view(torch.float32) for each in case.operands))
     assert not case.compare(result)
     assert replace(case, problem=layer(implementation={"tf32": True})).compare(result)
+
+
+def test_fast_sums_pass_only_on_request():
+    problem = layer(dtype="fp8", out_dtype="fp32")
+    case = make_case(problem, arrays=TorchArrays())
+    result = (fp32_convolution(*case.operands).view(torch.int32) & ~0x3FF).view(torch.float32) * (1 - 2**-11)
+    assert not case.compare(result)
+    fast = replace(case, problem=problem.model_copy(update={"implementation": {"fast_sums": True}}))
+    assert fast.compare(result) and not fast.compare(result * 1.02)
+
+
+@pytest.mark.parametrize("text", ["leaky_relu(x, -3)", "elu(x, -1)", "abs(x)", "hardswish(x)", "silu(x)", "gelu(x)"])
+def test_a_range_holds_the_extreme_between_its_ends(text):
+    arrays, tree = NumpyArrays(), parse_expression(text, "x").tree
+    whole = evaluate(arrays, tree, {"x": Bounded(np.array(0.5), np.array(-2.0), np.array(1.0))})
+    each = evaluate(arrays, tree, {"x": Bounded.exactly(np.linspace(-2, 1, 3001))}).value
+    assert whole.low == pytest.approx(each.min(), abs=1e-5) and whole.high == pytest.approx(each.max(), abs=1e-5)
 
 
 def test_truncating_the_result_or_a_wrong_type_fails():

@@ -24,6 +24,7 @@ class Implementation(Model):
     family: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     tile: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(plain)] | None = None
     tf32: bool = False
+    fast_sums: bool = False
     pipeline: Annotated[Literal["v1", "v2", "v3", "v4", "v5"], AnyCase] | None = None
     scheduler: Annotated[Literal["intrawave", "interwave"], AnyCase] | None = None
     split_k: Positive | None = None

@@ -7,11 +7,22 @@ from functools import reduce
 from itertools import product
 
 from ckbuilder.elements import Element
+from ckbuilder.problem import Implementation
 from ckbuilder.problem.expression import INTEGER_FUNCTIONS, Name, Node, Number
 from ckbuilder.reference.arrays import Array, Arrays
 
 FP32_ROUNDING = 2.0**-24
 _CORRECTLY_ROUNDED = INTEGER_FUNCTIONS | {"div", "sqrt", "leaky_relu", "round"}
+_TURNING_POINTS = {
+    "abs": 0.0,
+    "leaky_relu": 0.0,
+    "elu": 0.0,
+    "gelu": -0.7517915,
+    "gelu_tanh": -0.7524614,
+    "silu": -1.2784645,
+    "hardswish": -1.5,
+}
+"""Where a function may have an extreme that lies between its first argument's ends."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +66,8 @@ def _wrap(whole: Array) -> Array:
 class Sum:
     """A running sum of products, as a kernel keeps it in fp32 or int32, in any order."""
 
-    def __init__(self, arrays: Arrays, shape: tuple[int, ...], integer: bool, tf32: bool = False) -> None:
-        self.arrays, self.integer, self.tf32 = arrays, integer, tf32
+    def __init__(self, arrays: Arrays, shape: tuple[int, ...], integer: bool, how: Implementation) -> None:
+        self.arrays, self.integer, self.how = arrays, integer, how
         self.terms = 0
         self.total = arrays.zeros(shape)
         self.squares = arrays.zeros(shape)
@@ -94,8 +105,10 @@ class Sum:
                 return Bounded.exactly(total, integer=True)
             return Bounded(total, total - self.doubt, total + self.doubt, integer=True)
         relative = FP32_ROUNDING * (4 + 2 * math.sqrt(self.terms) + self.terms / 4)
-        if self.tf32:
+        if self.how.tf32:
             relative += 2 * 2.0**-10  # Each operand keeps ten bits of its fraction.
+        if self.how.fast_sums:  # Runs of up to 256 terms are summed with 13 bits of fraction.
+            relative += 2.0**-13 * (4 + 1.5 * math.sqrt(min(self.terms, 256)))
         error = relative * (abs(total) + 3 * xp.sqrt(self.squares))
         error = xp.where(xp.isfinite(total), error if self.doubt is None else error + self.doubt, 0.0)
         return Bounded(total, total - error, total + error)
@@ -172,19 +185,18 @@ def evaluate(arrays: Arrays, node: Node, lookup: Mapping[str, Bounded]) -> Bound
     if integer and not inexact:
         return Bounded.exactly(value, integer=True)
 
-    ends = [(each.value,) if each.is_exact else (each.low, each.high) for each in arguments]
+    ends: list[tuple[Array, ...]] = [(each.value,) if each.is_exact else (each.low, each.high) for each in arguments]
+    if node.function in _TURNING_POINTS and not arguments[0].is_exact:
+        turning = arrays.scalar(_TURNING_POINTS[node.function])
+        ends[0] += (xp.minimum(xp.maximum(arguments[0].low, turning), arguments[0].high),)
     samples = [value, *(function(*corner) for corner in product(*ends))] if inexact else [value]
     low, high = reduce(xp.minimum, samples), reduce(xp.maximum, samples)
     undecided = xp.isnan(low) & ~reduce(xp.logical_and, map(xp.isnan, samples))
     for each in inexact:
         undecided = undecided | each.undecided
-    if node.function in ("abs", "pow", "div"):  # Their extreme, or pole, lies between the ends.
-        turning = arguments[node.function == "div"]
-        crosses = (turning.low < 0) & (turning.high > 0)
-        if node.function == "abs":
-            low = xp.where(crosses, 0.0, low)
-        else:
-            undecided = undecided | crosses
+    if node.function in ("pow", "div"):  # Their pole may lie between the ends.
+        critical = arguments[node.function == "div"]
+        undecided = undecided | ((critical.low < 0) & (critical.high > 0))
     if node.function not in _CORRECTLY_ROUNDED:
         error = _approximation(node.function, arguments[0].value, value)
         error = xp.where(xp.isfinite(error), error, 0.0)

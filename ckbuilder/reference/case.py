@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ckbuilder.elements import Element
-from ckbuilder.problem import GroupedGemmDescriptor, Problem
+from ckbuilder.problem import GroupedGemmDescriptor, Implementation, Problem
 from ckbuilder.reference.arrays import Array, Arrays
 from ckbuilder.reference.bounds import Bounded
 from ckbuilder.reference.operations import Block, Formula, Operand, Sliding, multiply_groups
@@ -134,7 +134,7 @@ class Case:
             )
             for subject, storage, array in zip("ab", inputs, self.operands, strict=False)
         ]
-        tf32 = bool(getattr(getattr(problem, "implementation", None), "tf32", False))
+        how = getattr(problem, "implementation", None) or Implementation()
 
         def epilogue(arguments: dict[str, Any]) -> Formula:
             return Formula(arrays, getattr(problem, "epilogue", None), "acc", result, arguments)
@@ -142,12 +142,12 @@ class Case:
         if not isinstance(problem, GroupedGemmDescriptor):
             initial = None if self.initial is None else result.view(arrays, self.initial)
             formula = epilogue(arguments)
-            for index, total in Sliding(Window(problem), operands, tf32, initial).blocks():
+            for index, total in Sliding(Window(problem), operands, how, initial).blocks():
                 yield index, formula.apply(total, index)
             return
         packed = self.form == "packed"
         ends = [] if self._is_list else arguments["offsets"].tolist()
-        for group, (index, total) in multiply_groups(operands[0], operands[1], self.form, ends, tf32):
+        for group, (index, total) in multiply_groups(operands[0], operands[1], self.form, ends, how):
             own = {name: x[group] if packed and getattr(x, "ndim", 0) == 3 else x for name, x in arguments.items()}
             yield index, epilogue(own).apply(total, index)
         rows, columns = result.extents("MN")

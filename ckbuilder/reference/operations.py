@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ckbuilder.problem import Implementation
 from ckbuilder.problem.expression import parse_expression
 from ckbuilder.reference.arrays import Array, Arrays
 from ckbuilder.reference.bounds import Bounded, Sum, evaluate, number
@@ -90,8 +91,8 @@ def _phases(axis: Axis) -> list[tuple[range, range]]:
 class Sliding:
     """Convolutions and rearrangements. All of them gather patches of (image, point, tap, group, channel)."""
 
-    def __init__(self, window: Window, operands: Sequence[Operand], tf32: bool, initial: Array | None) -> None:
-        self.window, self.operands, self.tf32, self.initial = window, operands, tf32, initial
+    def __init__(self, window: Window, operands: Sequence[Operand], how: Implementation, initial: Array | None) -> None:
+        self.window, self.operands, self.how, self.initial = window, operands, how, initial
         self.arrays, self.rank = operands[0].arrays, len(window.axes)
         self.images = range(window.batch)
         self.places = (self.images, *(range(axis.places) for axis in window.axes))
@@ -140,7 +141,7 @@ class Sliding:
         )
 
     def _sum(self, *shape: int) -> Sum:
-        return Sum(self.arrays, shape, self.operands[0].element.is_integer, self.tf32)
+        return Sum(self.arrays, shape, self.operands[0].element.is_integer, self.how)
 
     def _limits(self, taps: Box) -> tuple[int, int]:
         """How many points, and how many taps, keep patches, weights and results each within a chunk."""
@@ -205,7 +206,9 @@ class Sliding:
             yield index, total.result()
 
 
-def multiply_groups(a: Operand, b: Operand, form: Form, ends: Sequence[int], tf32: bool) -> Iterator[tuple[int, Block]]:
+def multiply_groups(
+    a: Operand, b: Operand, form: Form, ends: Sequence[int], how: Implementation
+) -> Iterator[tuple[int, Block]]:
     """A grouped GEMM's blocks, each with its group. The list form has one group a call."""
     (m, k), n = a.view.shape, b.view.shape[-1]
     arrays = a.arrays
@@ -213,7 +216,7 @@ def multiply_groups(a: Operand, b: Operand, form: Form, ends: Sequence[int], tf3
         all_rows = range(start, end) if form == "packed" else range(m)
         all_terms = range(start, end) if form == "ragged" else range(k)
         for (rows,) in _boxes([all_rows if n else range(0)], arrays.chunk // max(n, 1)):
-            total = Sum(arrays, (len(rows), n), a.element.is_integer, tf32)
+            total = Sum(arrays, (len(rows), n), a.element.is_integer, how)
             for (terms,) in _boxes([all_terms], arrays.chunk // max(n, len(rows))):
                 b_index = (group, *_slices((terms,))) if form == "packed" else _slices((terms,))
                 total.add_product(a[_slices((rows, terms))], b[b_index])

@@ -84,6 +84,8 @@ class TiledFamily(Family):
     def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
         assert isinstance(work, Convolution | Groups)
         how = work.problem.implementation or Implementation()
+        if how.fast_sums:
+            raise Decline("implementation.fast_sums asks for the fp8 wgmma of sm_90: leave it out")
         product = self.product(work, how)
         instructions = self._instructions(product.a.tensor.element, work.problem.gemm, how, target)
         # Matrix cores never lose to dot products, though on a tiny problem the estimates are too close to say so.
