@@ -11,7 +11,7 @@ INSTALL := install --quiet --disable-pip-version-check
 # The tests' packages are installed uncompiled, so Python must be free to keep the bytecode of what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-gpu lint tools clean
+.PHONY: demo test test-full test-gpu test-sanitizer lint tools clean
 
 demo: .venv/.minimal
 	$(BIN)/python examples/forward.py
@@ -28,6 +28,11 @@ test-full: test
 test-gpu:
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(PYTHON) -m pytest -m 'gpu and not large' -n auto --maxprocesses 16 $(PYTEST_FLAGS)
 	$(PYTHON) -m pytest -m 'gpu and large' $(PYTEST_FLAGS)
+
+# Every family once, under NVIDIA's compute-sanitizer. PyTorch's pool would hide accesses past an array's end.
+test-sanitizer:
+	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+		--kernel-name kns=Conv --kernel-name kns=Device $(PYTHON) -m ckbuilder doctor || exit; done
 
 lint: tools
 	$(BIN)/ruff check .

@@ -64,6 +64,7 @@ DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" 
 template <int pending> DEVICE void wait_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory"); }
 // Keeps the compiler from moving uses of a sum across the wait that completes it.
 DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
 // Hides a value, so that what is derived from it is computed here and not held in registers through the main loop.
 DEVICE u32 opaque(u32 value) {

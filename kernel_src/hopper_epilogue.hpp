@@ -1,9 +1,10 @@
 // Stores a warpgroup's sums, a box of 64 x `box_cols` at a time, in one of three ways:
 //
 //   rounded   The formula runs where wgmma left the sums. The 16-bit results pass through shared memory, and leave by
-//             TMA or as wide vectors.
-//   shuffled  The sums themselves pass through shared memory, so that a formula's large arrays are read as wide vectors.
-//   direct    Results of other sizes go straight from the registers.
+//             TMA or as wide vectors. One large array of the formula, such as a residual, may come in by the same way.
+//   shuffled  The sums themselves pass through shared memory, so that a formula's large arrays are read, and 8-bit results
+//             written, as wide vectors.
+//   direct    32-bit results go straight from the registers.
 #pragma once
 
 #include "hopper.hpp"
@@ -20,9 +21,13 @@ template <class Config> struct HopperEpilogue {
   static constexpr int line_length = turned ? 64 : box_cols, line_bytes = line_length * staged_size;
   static constexpr int per_line = line_length / Drain::vector, items = 64 * box_cols / Drain::vector / warpgroup;
   static constexpr int boxes_across = Config::part_cols / box_cols, boxes = Config::blocks_m * boxes_across;
-  using Sums = float[Config::blocks_m][Config::part_cols / 2];
+  using Sum = typename Config::Sum;
+  using Sums = Sum[Config::blocks_m][Config::part_cols / 2];
 
   int consumer, slot = 0;
+  u32 parity = 0;
+
+  static DEVICE Signal input_signal(int consumer) { return {shared_address(Config::input_signals + 8 * consumer)}; }
 
   static DEVICE u32 thread() { return u32(thread_index()) % warpgroup; }
 
@@ -30,9 +35,11 @@ template <class Config> struct HopperEpilogue {
   static DEVICE int sum_row(u32 thread, int i) { return thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8; }
   static DEVICE int sum_col(u32 thread, int i) { return i / 4 * 8 + thread % 4 * 2 + i % 2; }
 
+  DEVICE int slot_start(int number) const { return Config::staging_start + (consumer * slots + number) * 64 * box_cols * staged_size; }
+
   // Consecutive boxes take different slots, so one barrier for each says both that it is written and that the last is free.
   DEVICE int next_slot() {
-    const int base = Config::staging_start + (consumer * slots + slot) * 64 * box_cols * staged_size;
+    const int base = slot_start(slot);
     slot = slot + 1 == slots ? 0 : slot + 1;
     return base;
   }
@@ -64,6 +71,16 @@ template <class Config> struct HopperEpilogue {
     }
   }
 
+  // Before the products, requests the large array into the slots from which the results will leave.
+  DEVICE void request_input(const Parameters& p, const Tile& t, index_t row, index_t col) {
+    if (!Config::stages_input || thread() != 0) return;
+    wait_stores_read<0>();
+    const Signal signal = input_signal(consumer);
+    signal.arrive_expecting(boxes * 64 * box_cols * staged_size);
+    NO_UNROLL for (int box = 0; box < boxes; ++box)
+      Config::load_box(p, t, row + box / boxes_across * 64, col + box % boxes_across * box_cols, shared_address(slot_start(box)), signal.address);
+  }
+
   // What TMA cannot store: boxes that end inside the array, phases of a stride, and unaligned lines.
   static DEVICE void drain(const Parameters& p, const Tile& t, index_t row, index_t col, int base) {
     constexpr int together = Config::stores_by_tma ? 1 : smaller(items, 4);
@@ -76,7 +93,7 @@ template <class Config> struct HopperEpilogue {
       }
   }
 
-  DEVICE void store_in_place(const Parameters& p, const Tile& t, index_t row, index_t col, const float* sums) {
+  DEVICE void store_in_place(const Parameters& p, const Tile& t, index_t row, index_t col, const Sum* sums) {
     const u32 own = opaque(thread()), lane = lane_index(), warp = thread() / 32;
     Spot<E> spots[box_cols / 2 / E::vector];
     typename E::Inputs inputs[box_cols / 2 / E::vector] = {};
@@ -95,18 +112,24 @@ template <class Config> struct HopperEpilogue {
       const int base = next_slot();
       const auto value = [&](int i) { return E::apply(p, inputs[i / E::vector], i % E::vector, sums[i]); };
       UNROLL for (int j = 0; j < box_cols / 16; ++j) {
+        const int line = turned ? 16 * j + lane / 16 * 8 + lane % 8 : 16 * warp + lane % 16;
+        const int element = turned ? 16 * warp + lane / 8 % 2 * 8 : 16 * j + lane / 16 * 8;
+        const int at = base + swizzle<line_bytes>(line, 2 * element);
+        if constexpr (Config::stages_input) {
+          const Words<16> staged = load_matrices<turned>(at);
+          UNROLL for (int i = 0; i < 8; i += E::vector)
+            Config::put_staged(inputs[(8 * j + i) / E::vector], E::vector == 2 ? staged.word[i / 2] : staged.word[i / 2] >> i % 2 * 16 & 0xffff);
+        }
         u32 pairs[4];
         UNROLL for (int m = 0; m < 4; ++m) {
           pairs[m] = narrow_pair<typename E::Element>(value(8 * j + 2 * m), value(8 * j + 2 * m + 1));
           if (E::has_formula && t.blank) pairs[m] = 0;
         }
-        const int line = turned ? 16 * j + lane / 16 * 8 + lane % 8 : 16 * warp + lane % 16;
-        const int element = turned ? 16 * warp + lane / 8 % 2 * 8 : 16 * j + lane / 16 * 8;
-        store_matrices<turned>(base + swizzle<line_bytes>(line, 2 * element), pairs);
+        store_matrices<turned>(at, pairs);
       }
       if constexpr (Config::stores_by_tma) {
         publish_shared();
-        if (thread() == 0) wait_stores_read<slots - 2>();
+        if (!Config::stages_input && thread() == 0) wait_stores_read<larger(slots - 2, 0)>();
       }
       warpgroup_barrier(consumer);
       const bool by_tma = Config::stores_by_tma && (!Config::ragged || (turned ? col + box_cols : row + 64) <= t.count);
@@ -135,17 +158,17 @@ template <class Config> struct HopperEpilogue {
       if (box < 0) continue;
       constexpr int run = turned ? 1 : 2;
       const int base = next_slot();
-      const float* own_sums = sums[box / boxes_across] + box % boxes_across * box_cols / 2;
+      const Sum* own_sums = sums[box / boxes_across] + box % boxes_across * box_cols / 2;
       UNROLL for (int i = 0; i < box_cols / 2; i += run) {
         const int r = sum_row(own, i), c = sum_col(own, i);
-        const auto pack = Pack<float, run>::of([&](int e) { return own_sums[i + e]; });
+        const auto pack = Pack<Sum, run>::of([&](int e) { return own_sums[i + e]; });
         store_shared<4 * run>(base + swizzle<line_bytes>(turned ? c : r, 4 * (turned ? r : c)), pack);
       }
       warpgroup_barrier(consumer);
       UNROLL for (int i = 0; i < items; ++i) {
-        Pack<float, Drain::vector> values;
+        Pack<Sum, Drain::vector> values;
         UNROLL for (int e = 0; e < Drain::vector; e += 4)
-          values.put(e, Pack<float, 4>{load_shared<16>(base + swizzle<line_bytes>(item_line(own, i), 4 * (item_element(own) + e)))});
+          values.put(e, Pack<Sum, 4>{load_shared<16>(base + swizzle<line_bytes>(item_line(own, i), 4 * (item_element(own) + e)))});
         const auto& [place, valid] = spots[box][i];
         if (valid) store_result<Drain>(p, t, place, Config::early_and_late(inputs[box][i], Drain::read(p, t, place)), values);
       }
@@ -156,6 +179,7 @@ template <class Config> struct HopperEpilogue {
     if constexpr (Config::shuffles) {
       store_shuffled(p, t, row, col, sums);
     } else {
+      if constexpr (Config::stages_input) input_signal(consumer).wait(parity), parity ^= 1;
       UNROLL for (int box = 0; box < boxes; ++box) {
         const int block = box / boxes_across, first = box % boxes_across * box_cols;
         store_in_place(p, t, row + 64 * block, col + first, sums[block] + first / 2);

@@ -46,7 +46,7 @@ template <class Feed> struct Ring {
     }
   }
 
-  // Of the first 16 k of the current slot, as this tap and this part of the tile see it.
+  // Of the first 32 bytes of k of the current slot, as this tap and this part of the tile see it.
   DEVICE u64 descriptor(u32 tap, int part) const {
     const u32 shift = Feed::period > 1 ? tap / Feed::taps_across * Feed::tap_down + tap % Feed::taps_across * Feed::tap_across : 0;
     return matrix_descriptor(address() + shift + part * Feed::part_bytes, Feed::leading, Feed::stride, Feed::swizzle);
@@ -69,7 +69,9 @@ template <class Config> struct HopperGemm {
   using B = typename Config::B;
   static constexpr int sharing = Config::parts_m * Config::parts_n;  // consumers of one tile
   static constexpr int period = larger(A::period, B::period);
-  using Sums = float[Config::blocks_m][Config::part_cols / 2];
+  using Sum = typename Config::Sum;
+  using Block = Sum[Config::part_cols / 2];
+  using Sums = Block[Config::blocks_m];
 
   struct Tile : Config::Tile {
     index_t first_step, steps;
@@ -117,7 +119,23 @@ template <class Config> struct HopperGemm {
     });
   }
 
-  // One step's products stay in flight while the next is issued, so slots are released a step late.
+  // Issues the products of one block of 64 rows for 32 bytes of k.
+  static DEVICE void multiply(Block& sums, u64 from_a, u64 from_b, int block, int k, bool add) {
+    Config::multiply(sums, advanced(from_a, Ring<A>::k_offset(k) + block * A::block_bytes), advanced(from_b, Ring<B>::k_offset(k)), add);
+  }
+
+  // The other consumer's products run while this one waits and adds.
+  static DEVICE void promote_step(Sums& sums, u64 from_a, u64 from_b) {
+    UNROLL for (int block = 0; block < Config::blocks_m; ++block) {
+      Block step;
+      begin_products();
+      UNROLL for (int k = 0; k < Config::depth_bytes / 32; ++k) multiply(step, from_a, from_b, block, k, k > 0);
+      commit_products();
+      wait_products<0>();
+      UNROLL for (int i = 0; i < Config::part_cols / 2; ++i) pin(step[i]), sums[block][i] += step[i];
+    }
+  }
+
   template <class Issued>
   static DEVICE void accumulate(index_t steps, int part_m, int part_n, Ring<A>& a, Ring<B>& b, Sums& sums, Issued issued) {
     int served_a = -1, served_b = -1, tap = 0;
@@ -125,17 +143,22 @@ template <class Config> struct HopperGemm {
       if (A::period == 1 || tap == 0) a.full(a.slot).wait(a.parity);
       if (B::period == 1 || tap == 0) b.full(b.slot).wait(b.parity);
       const u64 from_a = a.descriptor(tap, part_m), from_b = b.descriptor(tap, part_n);
-      begin_products();
-      UNROLL for (int k = 0; k < Config::tile_k / 16; ++k)
-        UNROLL for (int block = 0; block < Config::blocks_m; ++block)
-          Config::multiply(sums[block], advanced(from_a, a.k_offset(k) + block * A::block_bytes),
-                           advanced(from_b, b.k_offset(k)), k > 0 || step > 0);
-      commit_products();
-      wait_products<1>();
-      a.release(served_a);
-      b.release(served_b);
-      served_a = a.end_step(tap);
-      served_b = b.end_step(tap);
+      if constexpr (Config::promotes) {
+        promote_step(sums, from_a, from_b);
+        a.release(a.end_step(tap));
+        b.release(b.end_step(tap));
+      } else {
+        // One step's products stay in flight while the next is issued, so slots are released a step late.
+        begin_products();
+        UNROLL for (int k = 0; k < Config::depth_bytes / 32; ++k)
+          UNROLL for (int block = 0; block < Config::blocks_m; ++block) multiply(sums[block], from_a, from_b, block, k, k > 0 || step > 0);
+        commit_products();
+        wait_products<1>();
+        a.release(served_a);
+        b.release(served_b);
+        served_a = a.end_step(tap);
+        served_b = b.end_step(tap);
+      }
       tap = tap + 1 == period ? 0 : tap + 1;
     }
     issued();
@@ -153,18 +176,19 @@ template <class Config> struct HopperGemm {
       if (Config::in_turn && number % 2 != consumer) return a.skip(t.steps), b.skip(t.steps);
       const index_t row = t.row + part_m * Config::blocks_m * 64, col = t.col + part_n * Config::part_cols;
       epilogue.prefetch(p, t, row, col);
+      epilogue.request_input(p, t, row, col);
       if constexpr (Config::in_turn) turn(consumer).wait((number / 2 + consumer + 1) % 2);
       const auto pass_turn = [&] {
         if (Config::in_turn && lane_index() == 0) turn(1 - consumer).arrive();
       };
       Sums sums;  // The first step overwrites them.
-      if constexpr (Config::may_have_no_steps) {
+      if constexpr (Config::may_have_no_steps || Config::promotes) {
         UNROLL for (auto& block : sums)
-          UNROLL for (float& sum : block) sum = 0;
+          UNROLL for (Sum& sum : block) sum = 0;
       }
       accumulate(t.steps, part_m, part_n, a, b, sums, pass_turn);
       UNROLL for (auto& block : sums)
-        UNROLL for (float& sum : block) pin(sum);
+        UNROLL for (Sum& sum : block) pin(sum);
       epilogue.store(p, t, row, col, sums);
     });
     epilogue.finish();
@@ -175,6 +199,7 @@ template <class Config> struct HopperGemm {
     if (warp == 0) Ring<A>::initialise(4 * sharing);
     if (warp == 1) Ring<B>::initialise(4 * sharing);
     if (warp == 2 && lane_index() < 2) turn(lane_index()).initialise(4);
+    if (Config::stages_input && warp == 2 && lane_index() < 3) HopperEpilogue<Config>::input_signal(lane_index()).initialise(1);
     if (warp == 3 && lane_index() == 0) {
       UNROLL for (const TensorMap& map : p.map) prefetch_map(map);
     }

@@ -37,10 +37,12 @@ def vary(
     channels_first: bool = False,
     fused: bool = False,
     portable: bool = False,
+    precision: str | None = None,
 ) -> list[Entry]:
     """The entries with these fields replaced, where they have them. Direction `all` makes three of a convolution.
 
     `fused` means forward, with a bias, a residual and a ReLU. `portable` keeps to the tiled XDL and DL families.
+    `precision` is a flag of `implementation` to set: `tf32` or `fast_sums`.
     """
     direction = "forward" if fused else direction
     directions = list(Direction) if direction and direction.lower() == "all" else [direction]
@@ -56,8 +58,10 @@ def vary(
             }
             if fused and problem.op == "conv":
                 changes["epilogue"] = FUSED
-            if portable and hasattr(problem, "implementation"):  # No other family takes a scheduler.
-                changes["implementation"] = {"scheduler": "intrawave"}
+            how: dict[str, Any] = {precision: True} if precision else {}
+            how |= {"scheduler": "intrawave"} if portable else {}  # No other family takes a scheduler.
+            if how and hasattr(problem, "implementation"):
+                changes["implementation"] = how
             if channels_first and isinstance(problem.layout, Layout):
                 changes["layout"] = ("NGC" if problem.layout.has_groups else "NC") + "DHW"[-problem.layout.rank :]
                 changes |= {"weight_layout": None} if problem.op == "conv" else {}

@@ -30,6 +30,8 @@ _SUFFIXES: dict[str, dict[str, Any]] = {
     "channels-first": {"channels_first": True},
     "fused": {"fused": True},
     "portable": {"portable": True},
+    "tf32": {"dtype": "fp32", "precision": "tf32"},
+    "fast-sums": {"dtype": "fp8", "precision": "fast_sums"},
     "dl": {"gemm": "dl"},
     **{name: {"dtype": name} for name in ("fp32", "fp16", "bf16", "fp8", "int8")},
     **{name: {"direction": name} for name in ("forward", "backward_data", "backward_weight", "all")},
@@ -93,7 +95,7 @@ def _read_set(source: str, changes: dict[str, Any]) -> list[tuple[str, Entry]]:
         changes = changes | _SUFFIXES[suffix]
     words = [changes["dtype"], changes["gemm"], changes["batch"] and f"batch{changes['batch']}"]
     words += [changes["channels_first"] and "channels-first", changes["fused"] and "fused"]
-    words += [changes.get("portable") and "portable"]
+    words += [changes.get("precision"), changes.get("portable") and "portable"]
     label = "+".join([Path(name).stem, *filter(None, words)])
     return [(label, entry) for entry in vary(load_problems(name), **changes)]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ckbuilder.elements import Element
 
-_TYPES = {Element.FP16: "f16", Element.BF16: "bf16"}
+_TYPES = {Element.FP16: "f16", Element.BF16: "bf16", Element.FP8_OCP: "e4m3", Element.INT8: "s8", Element.FP32: "tf32"}
 _EVICT_FIRST = 0x12F0000000000000
 """What `createpolicy.fractional.L2::evict_first` gives."""
 
@@ -14,14 +14,16 @@ def _slots(first: int, count: int) -> str:
 
 
 def wgmma(element: Element, cols: int, a_is_k_major: bool, b_is_k_major: bool) -> str:
-    """The function that multiplies 64 x 16 by 16 x `cols` into `sums`, adding to them if `add`."""
+    """The function that multiplies 64 rows by `cols` columns, 32 bytes deep, into `sums`, adding to them if `add`."""
     count, kind = cols // 2, _TYPES[element]
-    sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    constraint, total, signs = ("r", "s32", "") if element.is_integer else ("f", "f32", ", 1, 1")
+    transposes = f", {int(not a_is_k_major)}, {int(not b_is_k_major)}" if element.bytes == 2 else ""
+    sums = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
     return (
-        f"static DEVICE void multiply(float (&sums)[{count}], u64 a, u64 b, bool add) {{\n"
+        f"static DEVICE void multiply(Sum (&sums)[{count}], u64 a, u64 b, bool add) {{\n"
         f'  asm volatile("{{ .reg .pred add; setp.ne.u32 add, %{count + 2}, 0; '
-        f"wgmma.mma_async.sync.aligned.m64n{cols}k16.f32.{kind}.{kind} {_slots(0, count)}, %{count}, %{count + 1}, "
-        f'add, 1, 1, {int(not a_is_k_major)}, {int(not b_is_k_major)}; }}"\n'
+        f"wgmma.mma_async.sync.aligned.m64n{cols}k{32 // element.bytes}.{total}.{kind}.{kind} {_slots(0, count)}, "
+        f'%{count}, %{count + 1}, add{signs}{transposes}; }}"\n'
         f'    : {sums}\n    : "l"(a), "l"(b), "r"(u32(add)));\n}}'
     )
 

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
+from ckbuilder.elements import Element
+from ckbuilder.families.base import Decline
 from ckbuilder.families.hopper.config import MOST_SUMS, Config, Option, line_bytes, tile_shapes
-from ckbuilder.families.hopper.convolution import Access, blocked
+from ckbuilder.families.hopper.convolution import blocked
 from ckbuilder.families.hopper.cost import Traffic
 from ckbuilder.families.hopper.family import HopperFamily, Search
 from ckbuilder.families.hopper.maps import LARGEST_BOX
+from ckbuilder.families.hopper.placement import PLANE_STEP, place
 from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Halo, Scheme
 from ckbuilder.families.parts.estimates import Sizes, size_class
 from ckbuilder.index.values import Value, ceil_div
@@ -17,65 +21,74 @@ from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem import Direction
 from ckbuilder.targets import Target
 
-_DEPTH = 64
-
 
 class WeightSearch(Search):
     sums_pixels = True
 
-    def __init__(self, work: Convolution, target: Target) -> None:
-        self.access = Access.of(work)
+    def __init__(self, work: Convolution, element: Element, target: Target) -> None:
+        if element.bytes != 2:
+            raise Decline(f"wgmma has to transpose the operands, and does so only for 16 bits; got {element.value}")
+        self.access = place(work, element)
         super().__init__(self.access.product, self.access.packings, target)
         self.block = min((64, 32, 16), key=lambda block: ceil_div(work.window.c, block) * (block + 8))
+        self._by_planes = tuple(map(self.access.is_channels_first, (self.access.fixed, self.access.sliding)))
 
     def options(self, sizes: Sizes) -> Iterator[Option]:
         window, halo, block = self.access.work.window, self.access.halo, self.block
-        blocks, taps, steps = ceil_div(window.c, block), sizes.n // window.c, ceil_div(sizes.k, _DEPTH)
+        blocks, taps, steps = ceil_div(window.c, block), sizes.n // window.c, ceil_div(sizes.k, PLANE_STEP)
         if self.access.is_planar:
             plane = size_class(math.prod(axis.size for axis in window.axes), self.target)
-            steps = ceil_div(plane, _DEPTH) * ceil_div(sizes.k, plane)
+            steps = ceil_div(plane, PLANE_STEP) * ceil_div(sizes.k, plane)
         padded = replace(sizes, n=taps * blocks * block)
-        for shape in tile_shapes(sizes.m, padded.n, _DEPTH, 32, max(block, 32)):
+        for shape in tile_shapes(sizes.m, padded.n, self.base(PLANE_STEP), 32, max(block, 32)):
             config, (m, n) = shape._replace(block=block), shape.tile
             yield Option(config, padded.tiles(m, n), steps)
             if m * n >= 128 * 128 and ceil_div(padded.n, n) % 2 == 0:
                 yield Option(config._replace(multicast="a"), padded.tiles(m, n) / 2, steps)
             if m * n >= 128 * 128 and ceil_div(sizes.m, m) % 2 == 0:
                 yield Option(config._replace(multicast="b"), padded.tiles(m, n) / 2, steps)
-        for config, part in self._patch_shapes(halo) if halo else ():
-            assert halo
-            sets = (
-                taps // (halo.across * halo.down) * ceil_div(halo.across, part.across) * ceil_div(halo.down, part.down)
-            )
-            tiles = ceil_div(sizes.m, config.tile[0]) * blocks * sets * sizes.batches
-            yield Option(config, tiles, ceil_div(sizes.k, config.tile_k))
+        if halo is None or any(self._by_planes):
+            return
+        for config, part in self._patch_shapes(halo):
+            sets = ceil_div(halo.across, part.across) * ceil_div(halo.down, part.down)
+            tiles = ceil_div(sizes.m, config.tile[0]) * blocks * taps // (halo.across * halo.down) * sets
+            yield Option(config, tiles * sizes.batches, ceil_div(sizes.k, config.tile_k))
 
-    def _patch_shapes(self, halo: Halo) -> Iterator[tuple[Config, Halo]]:
-        """A consumer's columns are adjacent taps of a filter row. Consumers differ in the row, taps or filters."""
-        # Patches must tile the output exactly: past its edge a zero gradient would meet pixels that may be infinite.
+    def _patch_steps(self, halo: Halo) -> list[tuple[Halo, int]]:
+        """The forms that tile the output exactly, each with a step's pixels. Past the output's edge a zero gradient
+        would meet pixels that may be infinite; past the batch's end both are zeros."""
         window = self.access.work.window
-        last, *above = (axis.places for axis in reversed(window.axes))
-        if halo.is_line:
-            depths = [depth for depth in (128, 64) if last % depth == 0]
-        else:
-            heights = [rows for rows in (8, 16, 12, 10, 14, 6, 4) if above[0] % rows == 0 and last % PATCH_WIDTH == 0]
-            depths = [rows * PATCH_WIDTH for rows in heights[:2]]
-        for parts_m, parts_n in ((1, 3), (1, 2), (2, 1), (3, 1), (1, 1)):
+        *above, last = window.axes
+        if self.access.has_unit_stride and halo.form == "line":
+            return [(halo, depth) for depth in (128, 64) if last.places % depth == 0]
+        if self.access.has_unit_stride and last.places % PATCH_WIDTH == 0:
+            heights = [rows for rows in (8, 16, 12, 10, 14, 6, 4) if above[-1].places % rows == 0]
+            if heights:
+                return [(halo, rows * PATCH_WIDTH) for rows in heights[:2]]
+        for images, widths in ((8, (8, 14, 12, 10, 6)), (16, (7, 5, 4, 3))):
+            fitting = [width for width in widths if last.places % width == 0]
+            if above and fitting and last.stride <= 2 and -window.batch % images * 8 <= window.batch:
+                stack = halo._replace(form="stack", images=images, stride=last.stride)
+                return [(stack, images * width) for width in fitting[:2]]
+        return []
+
+    def _patch_shapes(self, whole: Halo) -> Iterator[tuple[Config, Halo]]:
+        """A consumer's columns are adjacent taps of a filter row. Consumers differ in the row, taps or filters."""
+        crews = (1, 3), (1, 2), (2, 1), (3, 1), (1, 1)
+        for (halo, depth), (parts_m, parts_n) in product(self._patch_steps(whole), crews):
             down = parts_n if halo.down > 1 else 1
             sets, most_cols = parts_n // down, min(2 * MOST_SUMS[parts_m * parts_n], 256)
             across = ceil_div(halo.across, sets * ceil_div(halo.across * self.block, most_cols * sets))
             part = halo._replace(across=across * sets, down=down)
-            if down <= halo.down and 64 * parts_m < window.k + 64 and halo.across_step < 128:
-                for depth in depths:
-                    if halo.is_line or max(part.pitch(), part.height(depth)) <= LARGEST_BOX:
-                        yield Config(1, across * self.block, depth, parts_m, parts_n, halo=part, block=self.block), part
+            fits = halo.across_step * halo.images < 128 and (halo.form == "line" or max(part.box(depth)) <= LARGEST_BOX)
+            if fits and down <= halo.down and 64 * parts_m < self.access.work.window.k + 64:
+                yield Config(1, across * self.block, depth, parts_m, parts_n, halo=part, block=self.block), part
 
     def traffic(self, config: Config) -> Traffic:
-        if self.access.is_planar:
-            return Traffic((128, 128), (1, 1), (False, False))
-        widths = line_bytes(config.parts[0]), line_bytes(self.block)
-        boxes = config.tile[0] * 2 // widths[0], 1 if config.halo else config.tile[1] // self.block
-        return Traffic(widths, boxes, (False, config.halo is None and not self.access.is_plain))
+        a_width, b_width = line_bytes(config.parts[0] * self.size), line_bytes(self.block * self.size)
+        a = (128, 1) if self._by_planes[0] else (a_width, config.tile[0] * self.size // a_width)
+        b = (128, 1) if self._by_planes[1] else (b_width, 1 if config.halo else config.tile[1] // self.block)
+        return Traffic((a[0], b[0]), (a[1], b[1]), (False, config.halo is None and not self.access.is_plain))
 
     def scheme(self, config: Config) -> Scheme:
         access, base = self.access, self.product
@@ -86,10 +99,14 @@ class WeightSearch(Search):
             a, b = access.planes(access.fixed), access.planes(access.sliding)
             a_depth = b_depth = access.plane_tiles(config.tile_k)
         elif config.halo is None:
-            a, (b, flat) = access.flat(access.fixed), access.windows
-            a_depth, b_depth = access.flat_side(access.fixed), flat or base.b.cols
+            if self._by_planes[0]:
+                a, a_depth = access.planes(access.fixed), access.plane_tiles(config.tile_k)
+            else:
+                a, a_depth = access.flat(access.fixed), access.flat_side(access.fixed)
+            b, flat = access.windows
+            b_depth = flat or base.b.cols
         else:
-            a, b = access.pixels(access.fixed), access.pixels(access.sliding, config.halo)
+            a, b = access.pixels(access.fixed, config.halo), access.pixels(access.sliding, config.halo)
             a_depth = b_depth = access.patch_tiles(config.tile_k, config.halo)
             counts, outer, inner = (1, config.halo.down, config.halo.across)[-len(taps) :], [], []
             for axis, dim, count in zip(access.axes, taps, counts, strict=True):
@@ -117,9 +134,9 @@ class BackwardWeightWgmma(HopperFamily):
     def serves(self, work: Work) -> bool:
         return isinstance(work, Convolution) and work.problem.direction is Direction.BACKWARD_WEIGHT
 
-    def search(self, work: Work, target: Target) -> Search:
+    def search(self, work: Work, element: Element, target: Target) -> Search:
         assert isinstance(work, Convolution)
-        return WeightSearch(work, target)
+        return WeightSearch(work, element, target)
 
 
 FAMILY = BackwardWeightWgmma()

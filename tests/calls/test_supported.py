@@ -38,6 +38,7 @@ REQUESTS = {
     "`split_k`": {"split_k": 2},
     "`merged_groups`": {"merged_groups": 2},
     "`algorithm` explicit": {"algorithm": "explicit"},
+    "`fast_sums`, with fp8": {"fast_sums": True},
 }
 
 
@@ -92,7 +93,8 @@ def family_rows():
 def request_rows():
     for label, request in REQUESTS.items():
         problems = (LAYER | {"groups": 2}, JOBS["grouped GEMM"])
-        cells = [among([t for t in TARGETS if usable(each, t, implementation=request)], TARGETS) for each in problems]
+        changes = {"implementation": request, "dtype": "fp8" if "fast_sums" in request else "fp16"}
+        cells = [among([t for t in TARGETS if usable(each, t, **changes)], TARGETS) for each in problems]
         yield f"| {label} | {' | '.join(cells)} |"
 
 

@@ -165,7 +165,10 @@ class Space:
         """Adds `gemm` and `implementation`. The target may refuse them."""
         if self.chance(0.3, 0.1):
             problem["gemm"] = self.pick("xdl", "dl", "wmma")
+        precision = {"tf32": True} if problem["dtype"] == "fp32" and self.chance(0.3, 0.5) else {}
+        precision = {"fast_sums": True} if problem["dtype"] == "fp8" and self.on_gpu and self.chance(0.4) else precision
         if not self.chance(0.5, 0.15):
+            problem |= {"implementation": precision} if precision else {}
             return
         listed = ConvolutionBuilder(parse_problem(problem), self.target).candidates()
         sides, groups = (16, 32, 64, 128, 256), problem.get("groups", 1)
@@ -179,8 +182,7 @@ class Space:
             "algorithm": self.pick("implicit", "explicit", "explicit"),
         }
         asked = self.random.sample(list(how), self.pick(1, 2, 3, 4))
-        tf32 = {"tf32": True} if problem["dtype"] == "fp32" and self.chance(0.4) else {}
-        problem["implementation"] = tf32 | {name: how[name] for name in asked}
+        problem["implementation"] = precision | {name: how[name] for name in asked}
 
     def open_fields(self, problem):
         fields = {"batch", "input_size", "in_channels", "out_channels", "channels", "sizes"}

@@ -1,6 +1,7 @@
 """Hopper's families: each trait is compiled anywhere, and checked against float64 on a Hopper GPU."""
 
 import struct
+from random import Random
 
 import numpy as np
 import pytest
@@ -8,12 +9,15 @@ import pytest
 from ckbuilder import ConvolutionBuilder, UnsupportedProblem, parse_problem
 from ckbuilder.backends import CPU, compile_kernel
 from ckbuilder.binding import bind
+from ckbuilder.elements import Element
 from ckbuilder.families import rank
-from ckbuilder.families.hopper.convolution import Access
+from ckbuilder.families.hopper.packing import Copies
+from ckbuilder.families.hopper.placement import place
 from ckbuilder.instance import Instance
 from ckbuilder.reference import make_case
 from ckbuilder.targets import HOST, parse_target
-from ckbuilder.tuning.declared import bind_usual
+from ckbuilder.tuning.declared import dense_arguments, usual_form
+from kernels.trial import Trial, check
 
 SM_90 = parse_target("sm_90")
 LAYER = {"layout": "NHWC", "dtype": "bf16", "batch": 32, "in_channels": 64, "out_channels": 64, "input_size": 56}
@@ -21,6 +25,8 @@ THREE = LAYER | {"filter_size": 3, "padding": 1}
 ONE = LAYER | {"filter_size": 1}
 DEEP = {"in_channels": 512, "out_channels": 512, "input_size": 7, "batch": 128}
 DATA, WEIGHT = {"direction": "backward_data"}, {"direction": "backward_weight"}
+STRIDED = ONE | {"layout": "NCHW", "dtype": "fp16", "batch": 3, "stride": 2, "padding": 0}
+FAST = {"dtype": "fp8", "implementation": {"fast_sums": True}}
 VOLUME = {"layout": "NDHWC", "batch": 1, "in_channels": 96, "out_channels": 96, "input_size": [3, 64, 64]}
 EXPERTS = {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16"}
 
@@ -36,20 +42,56 @@ TRAITS = {
         {},
     ),
     "a residual": (ONE | {"epilogue": "relu(acc + bias + residual)"}, {"shuffles": True}),
+    "a residual by patches": (THREE | {"epilogue": "acc + residual"}, {"halo": "patch", "swapped": True}),
+    "two large arrays": (ONE | {"epilogue": "acc * gate + residual"}, {"shuffles": True}),
     "an fp32 result": (ONE | {"out_dtype": "fp32", "epilogue": "acc + bias"}, {"two_stage": False}),
     "weight gradient by patches": (THREE | WEIGHT, {"halo": "patch", "two_stage": True}),
     "weight gradient by im2col": (THREE | WEIGHT | DEEP, {"halo": None}),
     "channels first in place": (ONE | {"layout": "NCHW"}, {}),
     "channels first by rows": (THREE | {"layout": "NCHW", "batch": 2, "input_size": 256}, {"halo": "line"}),
+    "weight gradient by stacks": (THREE | WEIGHT | {"input_size": 28}, {"halo": "stack", "tile_k": 112}),
+    "strided stacks, the last one short": (
+        THREE | WEIGHT | {"batch": 60, "input_size": 14, "stride": 2},
+        {"halo": "stack"},
+    ),
+    "a gradient by planes beside im2col": (THREE | WEIGHT | {"layout": "NCHW", "out_channels": 128}, {"halo": None}),
+    "a thinned image beside planes": (STRIDED | WEIGHT, {}),
+    "a thinned result": (STRIDED | DATA, {"phases": 1}),
+    "phases, channels first": (THREE | DATA | {"layout": "NCHW", "stride": 2, "epilogue": "acc + bias"}, {}),
+    "int8, requantised": (
+        THREE | {"dtype": "int8", "out_dtype": "int8", "epilogue": "acc * scale"},
+        {"shuffles": True},
+    ),
+    "int8 backward": (THREE | DATA | DEEP | {"dtype": "int8"}, {}),
+    "TF32": (THREE | {"dtype": "fp32", "implementation": {"tf32": True}}, {}),
+    "fp8 as fp16": (THREE | {"dtype": "fp8"}, {"tile_k": 64}),
+    "fp8 with fast sums": (THREE | DEEP | FAST, {"tile_k": 128}),
+    "fp8 experts": (EXPERTS | FAST | {"sizes": [[m, 4096, 1024] for m in (700, 0, 1301, 77)]}, {"tile_k": 128}),
+    "ragged K with a residual": (
+        EXPERTS | {"layout": "CRR", "epilogue": "acc + residual", "sizes": [[128, 136, k] for k in (64, 600, 333)]},
+        {"multicast": "a"},
+    ),
+    "ragged K": (EXPERTS | {"layout": "CRR", "sizes": [[520, 1024, k] for k in (700, 0, 1301, 7)]}, {}),
     "few tokens": (EXPERTS | {"sizes": [[m, 4096, 1024] for m in (5, 0, 17, 1) * 2]}, {"swapped": True}),
     "many tokens": (EXPERTS | {"sizes": [[m, 4096, 1024] for m in (700, 0, 1301, 77)]}, {"tile_k": 64}),
 }
 
 
+@pytest.fixture(autouse=True)
+def every_configuration(monkeypatch):
+    """Only the cheapest few are listed otherwise, and the cost model would decide what is tested."""
+    monkeypatch.setattr("ckbuilder.families.hopper.family.LISTED", 1000)
+
+
+def form_of(problem):
+    return "ragged" if problem.layout == "CRR" else usual_form(problem)
+
+
 def candidate_for(name, target):
     fields, wanted = TRAITS[name]
     problem = parse_problem(fields)
-    listed = (each for each in rank(bind_usual(problem, target).work, target) if each.family.endswith("Wgmma"))
+    work = bind(problem, target.fp8, dense_arguments(problem, target, form_of(problem))).work
+    listed = (each for each in rank(work, target) if each.family.endswith("Wgmma"))
     return problem, next(each for each in listed if not each.refusal and wanted.items() <= each.settings.items())
 
 
@@ -70,8 +112,52 @@ def test_a_trait_matches_float64(gpu, name):
     if gpu != "sm_90":
         pytest.skip("needs a Hopper GPU")
     problem, candidate = candidate_for(name, SM_90)
-    verdict = make_case(problem, gpu, form="packed").check(Instance(problem, SM_90, candidate))
+    verdict = make_case(problem, gpu, form=form_of(problem)).check(Instance(problem, SM_90, candidate))
     assert verdict, verdict.complaint
+
+
+def drawn_trial(number):
+    """The whole space's draws are mostly too small or too odd to reach these traits."""
+    random = Random(number)
+    pick = lambda *values: random.choice(values)  # noqa: E731
+    dtype = pick("bf16", "bf16", "fp16", "fp16", "fp8", "int8", "fp32")
+    how = {"fp32": {"tf32": True}, "fp8": pick({}, {"fast_sums": True})}.get(dtype, {})
+    problem = {"dtype": dtype, "out_dtype": pick(None, None, None, "bf16", "fp32", dtype), "implementation": how}
+    if epilogue := pick(None, None, "acc * scale + bias", "relu(acc) + residual"):
+        problem["epilogue"] = epilogue
+    if number % 6 == 0:
+        form, n, k = pick("packed", "ragged"), pick(136, 256, 528), pick(128, 400, 1024)
+        lengths = [600, *(pick(0, 1, 63, 64, 200, 333) for _ in range(pick(1, 4)))]
+        random.shuffle(lengths)
+        sizes = [[each, n, k] if form == "packed" else [k, n, each] for each in lengths]
+        problem |= {"op": "grouped_gemm", "layout": "CRR" if form == "ragged" else pick("RCR", "RRR"), "sizes": sizes}
+        return Trial(problem, "sm_90", "torch:cuda", form=form, spare_rows=pick(0, 9), wildcard=True, seed=number)
+    rank, groups, taps = pick(1, 2, 2, 2, 2, 3), pick(1, 1, 1, 2), pick(1, 1, 3, 3, 2)
+    stride, axes = pick(1, 1, 2, 2, 3), "DHW"[-rank:]
+    size = [pick(2, 3), pick(4, 7, 8), pick(6, 7, 8, 14, 16, 64 if rank == 1 else 5)][-rank:]
+    problem |= {
+        "direction": pick("forward", "backward_data", *["backward_weight"] * 2 * ("16" in dtype)),
+        "layout": pick(f"N{axes}C", f"NC{axes}"),
+        "batch": pick(2, 8, 15, 16),
+        "groups": groups,
+        "in_channels": groups * pick(32, 64, 96, 160),
+        "out_channels": groups * pick(32, 64, 128, 160),
+        "input_size": [each * stride - pick(0, 0, stride - 1) for each in size],
+        "filter_size": taps,
+        "stride": stride,
+        "dilation": pick(1, 1, 1, 2),
+        "padding": "same",
+    }
+    left_open = pick([], [], ["batch", "input_size"])
+    return Trial(problem, "sm_90", "torch:cuda", open=left_open, wildcard=True, seed=number)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(180))
+def test_drawn_problems_match_float64(gpu, number):
+    if gpu != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    check(drawn_trial(number), lambda each: each.family.endswith("Wgmma") and (number % 2 or each.settings["halo"]))
 
 
 def test_only_what_tma_cannot_address_is_copied():
@@ -79,15 +165,16 @@ def test_only_what_tma_cannot_address_is_copied():
         return [name.partition("<")[0] for name in ConvolutionBuilder(parse_problem(fields), "sm_90").kernel_names()]
 
     assert kernels(THREE) == kernels(ONE | {"layout": "NCHW"}) == ["GroupedConvFwd_Wgmma"]
-    assert kernels(THREE | {"layout": "NCHW"}) == ["DevicePackOperand"] * 2 + ["GroupedConvFwd_Wgmma"]
+    assert kernels(THREE | {"layout": "NCHW"}) == ["DevicePackOperand", "GroupedConvFwd_Wgmma"]
+    assert kernels(STRIDED | DATA | {"batch": 128}) == ["GroupedConvBwdData_Wgmma", "DeviceUnpackResult"]
 
 
 @pytest.mark.parametrize(
     ("changes", "target", "reason"),
     [
         ({}, "sm_80", "need sm_90"),
-        ({"dtype": "int8"}, "sm_90", "multiplies fp16 and bf16"),
-        ({"groups": 16}, "sm_90", "channels in eights"),
+        ({"dtype": "fp32"}, "sm_90", "no matrix instruction for float32"),
+        ({"groups": 16}, "sm_90", "channels in multiples of 8"),
         ({"stride": 9}, "sm_90", "strides up to 8"),
     ],
 )
@@ -97,20 +184,64 @@ def test_a_refusal_gives_its_reason(changes, target, reason):
         ConvolutionBuilder(problem, target).build()
 
 
-@pytest.mark.parametrize(
-    ("layout", "channels", "size"), [("NCHW", 70, [6, 4]), ("NCHW", 3, [7, 7]), ("NHWC", 5, [5, 3])]
-)
-def test_a_copy_is_channels_last_and_padded_with_zeros(layout, channels, size):
-    problem = parse_problem(
-        THREE | {"layout": layout, "dtype": "fp16", "batch": 3, "in_channels": channels, "input_size": size}
-    )
-    packings = Access.of(bind(problem, HOST.fp8).work).packings
-    operands = make_case(problem).operands
-    workspace = np.full(packings[-1].end // 2, np.nan, np.float16)
-    addresses = struct.pack("4Q", *(each.ctypes.data for each in operands), 0, workspace.ctypes.data)
-    for packing, operand in zip(packings, operands, strict=True):
-        launch = packing.launch(HOST)
+def copies_on_host(fields, element):
+    """Runs the copies around Hopper's kernel on the host. Gives each one's array, channels last, and its copy."""
+    problem = parse_problem(THREE | {"dtype": "fp16", "batch": 3} | fields)
+    packings, case = place(bind(problem, HOST.fp8).work, element).packings, make_case(problem)
+    arrays = [*case.operands, case.blank()]
+    workspace = np.random.default_rng(0).integers(0, 100, packings[-1].end, np.uint8)
+    addresses = struct.pack("4Q", *(each.ctypes.data for each in (*arrays, workspace)))
+    for copies in Copies.of(packings, are_results=False) + Copies.of(packings, are_results=True):
+        launch = copies.launch(HOST)
         CPU.load(launch.kernel, HOST).launch(launch.blocks, addresses + launch.constants, 0)
-        rows = (np.moveaxis(operand, 1, -1) if layout == "NCHW" else operand).reshape(-1, channels)
-        expected = np.pad(rows, ((0, 0), (0, -channels % 8))).ravel()
-        assert np.array_equal(workspace[packing.start // 2 :][: expected.size], expected)
+    for packing in packings:
+        array, copy = arrays[packing.array.tensor.address], workspace[packing.start : packing.end]
+        array = np.moveaxis(array, 1, -1) if problem.layout.value.startswith("NC") else array
+        yield (
+            array,
+            copy.view(np.float16 if element is Element.FP16 and not packing.is_result else array.dtype),
+            packing,
+        )
+
+
+def padded(array, dtype):
+    """Channels to 16 bytes."""
+    rows = array.reshape(-1, array.shape[-1]).astype(dtype)
+    return np.pad(rows, ((0, 0), (0, -array.shape[-1] % (16 // rows.itemsize)))).ravel()
+
+
+@pytest.mark.parametrize(
+    ("fields", "element"),
+    [
+        ({"layout": "NCHW", "in_channels": 70, "input_size": [6, 4]}, Element.FP16),
+        ({"layout": "NCHW", "in_channels": 3, "input_size": 7}, Element.FP16),
+        ({"in_channels": 5, "input_size": [5, 3]}, Element.FP16),
+        ({"layout": "NCHW", "dtype": "fp8", "in_channels": 20, "input_size": [4, 8]}, Element.FP16),
+        ({"layout": "NCHW", "dtype": "int8", "in_channels": 130, "input_size": [4, 8]}, Element.INT8),
+        ({"layout": "NCHW", "dtype": "fp32", "in_channels": 6, "input_size": [5, 2]}, Element.FP32),
+    ],
+)
+def test_a_copy_is_channels_last_and_padded_with_zeros(fields, element):
+    copies = list(copies_on_host(fields, element))
+    assert len(copies) == 2
+    for array, copy, _ in copies:
+        expected = padded(array, copy.dtype)
+        assert np.array_equal(copy[: expected.size], expected)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        STRIDED | {"input_size": [9, 6]},
+        STRIDED | DATA | {"input_size": 14, "in_channels": 72},
+        STRIDED | DATA | {"input_size": [7, 9], "in_channels": 3, "out_dtype": "fp32", "stride": [2, 3]},
+    ],
+)
+def test_the_copy_for_one_strided_tap_has_only_the_pixels_that_it_meets(fields):
+    array, copy, packing = next(copies_on_host(fields, Element.FP16))
+    met = np.s_[:, :: packing.steps["h"], :: packing.steps["w"]]
+    kept = copy[: padded(array[met], copy.dtype).size].reshape(*array[met].shape[:-1], -1)
+    assert np.array_equal(kept[..., : array.shape[-1]], array[met]) and array[met].size < array.size / 3
+    if packing.is_result:
+        array[met] = 0
+        assert not array.any()

@@ -165,13 +165,14 @@ def _granted(told, target, arrangement):
                 raise
 
 
-def check(trial):
-    """Check the best candidate of every family that can run the trial. Returns the candidates."""
+def check(trial, is_wanted=None):
+    """Check the best candidate of every family that can run the trial, or of those wanted. Returns the candidates."""
     candidate = None
     try:
         target, arrangement = parse_target(trial.target), Arrangement(trial)
         told = {name: value for name, value in trial.problem.items() if name not in trial.open}
         problem, usable = _granted(told, target, arrangement)
+        usable = list(filter(is_wanted, usable)) or usable
         chosen = list({each.family: each for each in reversed(usable)}.values())
         others = [each for each in usable if each not in chosen]
         if trial.wildcard and others:

@@ -11,7 +11,8 @@ from ckbuilder.targets import Target
 
 SIGNAL_BYTES = 1024
 MOST_SLOTS = 24
-ELEMENT_BYTES = 2
+STAGED_BYTES = 2
+"""Results of this size pass through shared memory."""
 MOST_SUMS = {1: 128, 2: 192, 3: 96}
 """For each thread, by the number of consumers."""
 # Each consumer's blocks of 64 rows, the consumers that share a tile, and whether two take tiles in turn.
@@ -21,15 +22,15 @@ _CREWS = (
 )  # fmt: skip
 
 
-def line_bytes(elements: int) -> int:
-    """The widest swizzle that divides a run of elements."""
-    return math.gcd(elements * ELEMENT_BYTES, 128)
+def line_bytes(run_bytes: int) -> int:
+    """The widest swizzle that divides a run."""
+    return math.gcd(run_bytes, 128)
 
 
 def patch_boxes(halo: Halo, pixels: int) -> tuple[int, int]:
     """How many boxes load a patch, and the lines of each."""
-    lines = halo.lines(pixels)
-    count = ceil_div(lines, LARGEST_BOX) if halo.is_line else 1
+    lines = math.prod(halo.box(pixels))
+    count = ceil_div(lines, LARGEST_BOX) if halo.form == "line" else 1
     return count, lines if count == 1 else ceil_div(lines, 8 * count) * 8
 
 
@@ -69,11 +70,26 @@ class Config(NamedTuple):
     """The problem's operand that two blocks load together."""
     shuffles: bool = False
     """Whether the sums pass through shared memory before the formula, rather than its results after it."""
+    stages_input: bool = False
+    """Whether TMA brings the formula's large array to where the results are staged."""
     phases: int = 1
     """In backward data, the phases of the stride that a block takes one after another."""
     slices: int = 1
     two_stage: bool = False
     """Whether the sums go to the workspace, for a second kernel to add and store."""
+    size: int = 2
+    """Bytes of an operand's element."""
+    promotes: bool = False
+    """Whether each step is summed apart and then added in fp32, as fp8's wgmma keeps too few bits for long sums."""
+
+    @property
+    def depth_bytes(self) -> int:
+        return self.tile_k * self.size
+
+    @property
+    def sums(self) -> int:
+        """The registers that they take in each thread."""
+        return (self.blocks_m + self.promotes) * self.part_cols // 2
 
     @property
     def consumers(self) -> int:
@@ -109,22 +125,21 @@ class Config(NamedTuple):
         return math.gcd(self.part_cols, 32 if self.shuffles else 64)
 
     def slot_bytes(self) -> tuple[int, int]:
-        (m, n), depth = self.tile, self.tile_k * ELEMENT_BYTES
+        (m, n), depth = self.tile, self.depth_bytes
         if self.halo is None:
             return padded(m * depth), padded(n * depth)
         if self.block:
-            return padded(m * depth), padded(
-                math.prod(patch_boxes(self.halo, self.tile_k)) * self.block * ELEMENT_BYTES
-            )
-        width = line_bytes(self.tile_k)
+            return padded(m * depth), padded(math.prod(patch_boxes(self.halo, self.tile_k)) * self.block * self.size)
+        width = line_bytes(depth)
         return padded(math.prod(patch_boxes(self.halo, m)) * width) * (depth // width), padded(n * depth)
 
     def memory(self, steps: int, all_steps: int, is_staged: bool, target: Target) -> Memory | None:
         """None if the rings would be too short. A block with little to do takes little, so that the next kernel's
         blocks can start beside it."""
         (a, b), period = self.slot_bytes(), self.period
-        box = 64 * self.box_cols * (4 if self.shuffles else ELEMENT_BYTES) * self.consumers
-        boxes = 2 * is_staged
+        box = 64 * self.box_cols * (4 if self.shuffles else STAGED_BYTES) * self.consumers
+        all_boxes = self.blocks_m * self.part_cols // self.box_cols
+        boxes = all_boxes if self.stages_input else 2 * is_staged
         room = target.shared_bytes - SIGNAL_BYTES - boxes * box
         most_slots = max(min(all_steps, MOST_SLOTS), 2)
         if self.resident:
@@ -140,8 +155,8 @@ class Config(NamedTuple):
         if is_short:
             return None
         room -= slots[0] * a + slots[1] * b
-        if is_staged and not self.shuffles:
-            boxes = max(min(boxes + room // box, self.blocks_m * self.part_cols // self.box_cols + 1), 2)
+        if is_staged and not self.shuffles and not self.stages_input:
+            boxes = max(min(boxes + room // box, all_boxes + 1), 2)
         return Memory((a, b), slots, boxes, slots[0] * a + slots[1] * b + boxes * box + SIGNAL_BYTES)
 
 
@@ -156,14 +171,16 @@ class Option(NamedTuple):
     """Of the steps, those that a tile takes on average."""
 
 
-def tile_shapes(m: int, n: int, tile_k: int, m_step: int = 16, n_step: int = 16) -> Iterator[Config]:
-    """Tiles in both orientations whose sides are multiples of the steps. Of the widths that need the same number of
-    tiles, only the narrowest is worth weighing."""
+def tile_shapes(m: int, n: int, base: Config, m_step: int = 16, n_step: int = 16) -> Iterator[Config]:
+    """`base` with tiles in both orientations whose sides are multiples of the steps. Of the widths that need the same
+    number of tiles, only the narrowest is worth weighing."""
     for swapped, rows, cols, step in ((True, n, m, m_step), (False, m, n, n_step)):
         widths = {ceil_div(cols, width): width for width in range(256 // step * step, 0, -step)}.values()
         for blocks, parts, in_turn in _CREWS:
             if 64 * blocks * parts < max(2 * rows, 65) and (blocks * parts <= 4 or rows > 4096):
-                most_cols = 2 * MOST_SUMS[2 if in_turn else parts] // blocks
+                most_cols = 2 * MOST_SUMS[2 if in_turn else parts] // (blocks + base.promotes)
                 for width in widths:
                     if width <= most_cols and (width >= min(cols, 96) or rows * cols < 2**21):
-                        yield Config(blocks, width, tile_k, parts, 1, in_turn, swapped)
+                        yield base._replace(
+                            blocks_m=blocks, part_cols=width, parts_m=parts, in_turn=in_turn, swapped=swapped
+                        )

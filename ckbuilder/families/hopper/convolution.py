@@ -1,15 +1,13 @@
 """How TMA reaches a convolution's arrays, in any direction."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from ckbuilder.families.base import Decline
-from ckbuilder.families.hopper.maps import Map, Slide, is_dense
+from ckbuilder.families.hopper.maps import Map, Slide, attempt, is_dense
 from ckbuilder.families.hopper.packing import Packing
-from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Boxed, Halo
+from ckbuilder.families.hopper.schemes import Boxed, Halo
 from ckbuilder.index.products import Phase, Product, convolve
 from ckbuilder.index.tensors import Operand
 from ckbuilder.index.values import ceil_div, most, product
@@ -17,13 +15,7 @@ from ckbuilder.index.views import Dim, Side, along
 from ckbuilder.index.work import Axis, Convolution
 from ckbuilder.problem import Direction
 
-_MOST_PHASES = 8
-
-
-def attempt(make: Callable[[], Boxed]) -> Boxed | None:
-    with suppress(Decline):
-        return make()
-    return None
+MOST_PHASES = 8
 
 
 def blocked(axis: str, extent: int, size: int) -> tuple[Side, Side]:
@@ -46,27 +38,6 @@ class Access:
 
     work: Convolution
     packings: tuple[Packing, ...] = ()
-
-    @staticmethod
-    def of(work: Convolution) -> "Access":
-        """Operands that TMA cannot take as they are get copied first. Raises `Decline` if even that will not do."""
-        window, access = work.window, Access(work)
-        if window.groups > 1 and (window.c % 8 or window.k % 8):
-            raise Decline(f"TMA takes a group's channels in eights; got {window.c} and {window.k}")
-        if not access.is_planar:
-            for activation in access.inputs:
-                view = access.pixels if activation.role == access.sliding.role else access.flat
-                if activation.operand.formula or not attempt(lambda: view(activation)):  # noqa: B023 (called at once)
-                    access = access._packed(activation.role, f"n{activation.spatial}", f"g{activation.channel}")
-            _ = access.windows
-        if len(access.inputs) == 1 and (work.weight.formula or not attempt(access.weight)):
-            access = access._packed("weight", f"gk{access.letters('filter')}", "c")
-        return access
-
-    def _packed(self, role: str, rows: str, cols: str) -> "Access":
-        start = self.packings[-1].end if self.packings else 0
-        packing = Packing(getattr(self.work, role), rows, cols, self.extents, self.work.signature, start)
-        return Access(replace(self.work, **{role: Operand(packing.tensor)}), (*self.packings, packing))  # type: ignore[arg-type]
 
     @cached_property
     def product(self) -> Product:
@@ -118,11 +89,25 @@ class Access:
         """Whether the convolution is a matrix product as it stands."""
         return self.work.window.is_pointwise and self.has_unit_stride
 
+    def is_channels_first(self, activation: Activation) -> bool:
+        """And readable so: wgmma transposes only 16-bit elements."""
+        planes = attempt(lambda: self.planes(activation)) if activation.operand.tensor.element.bytes == 2 else None
+        return planes is not None and not planes.along_cols
+
     @cached_property
     def is_planar(self) -> bool:
-        """Whether channels-first operands can be read where they are."""
-        fitting = (not each.operand.formula and attempt(lambda: self.planes(each)) for each in self.inputs)  # noqa: B023
-        return self.is_plain and all(fitting) and self.is_dense(self.fixed, self.fixed.spatial)
+        """Whether it is a matrix product for each image, which reads channels-first operands where they are."""
+        return self.is_plain and any(map(self.is_channels_first, self.inputs))
+
+    @property
+    def turns_weight(self) -> bool:
+        """Whether backward data needs the weight with its filters adjacent."""
+        return self.is_backward_data and self.work.output.tensor.element.bytes != 2
+
+    @property
+    def plane(self) -> int:
+        """Pixels in an image of the fixed activation."""
+        return most(product(self.extents[axis] for axis in self.fixed.spatial))
 
     def is_dense(self, activation: Activation, axes: str) -> bool:
         """Whether these axes can be walked as one, in the array and in all that its formula reads."""
@@ -130,15 +115,15 @@ class Access:
 
     @cached_property
     def halo(self) -> Halo | None:
-        """None unless patches can serve: stride 1, and several taps on the last two axes."""
+        """None unless there are several taps on the last two axes. Only a stack can serve a stride."""
         last, above = self.axes[-1], self.axes[-2:-1]
         down = (above[0].taps, above[0].dilation) if above else (1, 1)
-        halo = Halo(not above, last.taps, down[0], last.dilation, down[1])
-        return halo if self.has_unit_stride and halo.across * halo.down > 1 else None
+        halo = Halo("patch" if above else "line", last.taps, down[0], last.dilation, down[1])
+        return halo if halo.across * halo.down > 1 else None
 
     @staticmethod
     def _patch_axes(activation: Activation, halo: Halo) -> str:
-        return activation.spatial[-1 if halo.is_line else -2 :]
+        return activation.spatial[-1 if halo.form == "line" else -2 :] + "n" * (halo.form == "stack")
 
     def _map(self, activation: Activation, dims: list[str], slides: tuple[Slide, ...] = ()) -> Map:
         return Map.of(f"the {activation.role}", activation.operand.tensor, dims, self.extents, slides)
@@ -152,48 +137,55 @@ class Access:
         return along(activation.spatial[-1], product(self.extents[axis] for axis in f"n{activation.spatial}"))
 
     def planes(self, activation: Activation) -> Boxed:
-        """Channels first: the pixels of one image as one axis."""
-        _, _, channel, spatial = activation
+        """The pixels of one image as one axis."""
+        _, operand, channel, spatial = activation
+        if operand.tensor.strides[channel] == 1:
+            return Boxed(self._map(activation, [channel, spatial, "n", "g"]), True, spatial[-1])
         return Boxed(self._map(activation, [spatial, channel, "n", "g"]), False, channel)
 
     def plane_tiles(self, pixels: int) -> Side:
         """The pixels of each image, padded to whole tiles."""
         step = {self.axes[-1].image: 1, self.axes[-1].output: 1}
-        plane = most(product(axis.size for axis in self.axes))
-        tiles = Dim(ceil_div(plane, pixels), dict.fromkeys(step, pixels))
+        tiles = Dim(ceil_div(self.plane, pixels), dict.fromkeys(step, pixels))
         return along("n", self.extents["n"]) + Side((tiles, Dim(pixels, step)))
 
     def pixels(self, activation: Activation, halo: Halo | None = None) -> Boxed:
         """Each spatial axis by itself, for loads: a box may run on into the next group's channels."""
         _, _, channel, spatial = activation
-        axes = self._patch_axes(activation, halo) if halo else spatial[-2:]
-        return Boxed(self._map(activation, [f"g{channel}", *reversed(spatial), "n"]), True, axes, halo)
+        dims = ["n", *reversed(spatial)] if halo and halo.form == "stack" else [*reversed(spatial), "n"]
+        mapped = self._map(activation, [f"g{channel}", *dims])
+        axes = self._patch_axes(activation, halo) if halo else spatial[-1]
+        return Boxed(mapped, True, axes, halo if activation.role == self.sliding.role else None)
 
     def stored_pixels(self, activation: Activation, halo: Halo) -> Boxed:
         _, operand, channel, spatial = activation
-        if halo.is_line and operand.tensor.strides[channel] != 1:
+        if halo.form == "line" and operand.tensor.strides[channel] != 1:
             return Boxed(self._map(activation, [*reversed(spatial), channel, "n", "g"]), False, channel)
         mapped = self._map(activation, [channel, *reversed(spatial), "n", "g"])
         return Boxed(mapped, True, self._patch_axes(activation, halo))
 
     def patch_tiles(self, pixels: int, halo: Halo) -> Side:
         """The pixels of the fixed activation, a patch's worth at a time. Both activations' axes move together."""
-        steps = [{axis.image: 1, axis.output: 1} for axis in self.axes]
-        tile = ((1, 1, pixels) if halo.is_line else (1, pixels // PATCH_WIDTH, PATCH_WIDTH))[-len(steps) :]
-        dims = [Dim(self.extents["n"], {"n": 1})]
-        for axis, step, size in zip(self.fixed.spatial, steps, tile, strict=True):
-            dims.append(Dim(ceil_div(self.extents[axis], size), dict.fromkeys(step, size)))
-        return Side((*dims, *map(Dim, tile, steps)))
+        spatial = ({axis.image: axis.stride, axis.output: 1} for axis in self.axes)
+        steps = dict(zip(f"n{self.fixed.spatial}", ({"n": 1}, *spatial), strict=True))
+        tile = dict(zip(self._patch_axes(self.fixed, halo), halo.tile(pixels), strict=True))
+        tiles = []
+        for axis, moves in steps.items():
+            size = tile.get(axis, 1)
+            tiles.append(Dim(ceil_div(self.extents[axis], size), {name: step * size for name, step in moves.items()}))
+        return Side((*tiles, *(Dim(size, steps[axis]) for axis, size in tile.items())))
 
     def weight(self) -> Boxed:
-        mapped = Map.of("the weight", self.work.weight.tensor, ["c", self.letters("filter"), "k", "g"], self.extents)
-        return Boxed(mapped, not self.is_backward_data, "k")
+        inner, outer = "kc" if self.turns_weight else "ck"
+        dims = [inner, self.letters("filter"), outer, "g"]
+        mapped = Map.of("the weight", self.work.weight.tensor, dims, self.extents)
+        return Boxed(mapped, self.turns_weight or not self.is_backward_data, outer)
 
     def _slide(self, axis: Axis) -> Slide:
         if not self.is_backward_data:
             return Slide(axis.image, -axis.before, axis.places, axis.stride, (axis.taps - 1) * axis.dilation)
-        if axis.stride > _MOST_PHASES:
-            raise Decline(f"it takes strides up to {_MOST_PHASES}; got {axis.stride}")
+        if axis.stride > MOST_PHASES:
+            raise Decline(f"it takes strides up to {MOST_PHASES}; got {axis.stride}")
         # One map serves all phases: each differs only in its taps' offsets from the lowest of all.
         phases = [Phase.of(axis, residue) for residue in range(axis.stride)]
         shifts = [most(p.first_place - tap * p.place_step) for p in phases if most(p.taps) for tap in (0, p.taps - 1)]
@@ -207,6 +199,5 @@ class Access:
         if self.is_plain and (flat := attempt(lambda: self.flat(sliding))):
             return flat, self.flat_side(sliding)
         slides = tuple(self._slide(axis) for axis in reversed(self.axes))
-        return Boxed(
-            self._map(sliding, [f"g{sliding.channel}", *reversed(sliding.spatial), "n"], slides), True, "n"
-        ), None
+        mapped = self._map(sliding, [f"g{sliding.channel}", *reversed(sliding.spatial), "n"], slides)
+        return Boxed(mapped, True, "n"), None

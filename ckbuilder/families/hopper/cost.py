@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckbuilder.families.hopper.config import ELEMENT_BYTES, Config, Memory
+from ckbuilder.families.hopper.config import Config, Memory, line_bytes
 from ckbuilder.families.parts.estimates import Sizes
 from ckbuilder.targets import Target
 
@@ -26,11 +26,19 @@ class Traffic(NamedTuple):
 
     line_bytes: tuple[int, int]
     boxes: tuple[int, int]
-    is_im2col: tuple[bool, bool]
+    is_im2col: tuple[bool, bool] = False, False
     partial_sectors: float = 0
     """Stores to a part of a sector, for each element of the result. L2 has to read, merge and write."""
     is_read_once: bool = False
     """Whether L2 drops A first, and so keeps more of the result."""
+
+    @staticmethod
+    def of(config: Config, transposed: tuple[bool, bool]) -> "Traffic":
+        """An operand's lines run along the tile's side if wgmma has to transpose it, and else along k."""
+        runs = [config.parts[i] if transposed[i] else config.tile_k for i in (0, 1)]
+        a, b = (line_bytes(run * config.size) for run in runs)
+        a_bytes, b_bytes = (config.tile[i] * config.size if transposed[i] else config.depth_bytes for i in (0, 1))
+        return Traffic((a, b), (a_bytes // a, b_bytes // b))
 
 
 @dataclass(frozen=True)
@@ -39,15 +47,22 @@ class Rates:
 
     launch: float = 2450
     flop: float = 1 / 4180
+    """With 16-bit operands."""
     shared_byte: float = 1 / 146
     l2_byte: float = 1 / 49
     """With every SM loading."""
     line: float = 1.26
+    stacked_line: float = 2.5
+    stacked_byte: float = 1.1
+    """A stack's lines do not follow one another in memory, which slows TMA and, by this factor, memory."""
     box: float = 115
     im2col_line: float = 4.23
     step: float = 193
     lone_step: float = 40
     """Added where no second consumer fills the gaps."""
+    promotion: float = 120
+    promoted_sum: float = 2
+    """A consumer issues no products while it waits for a block's and adds them up."""
     latency: float = 1600
     """Of a load; a ring's slots share it."""
     tile: float = 31.7
@@ -73,9 +88,13 @@ def _slowest(power: int, *times: float) -> float:
     return float(sum(time**power for time in times) ** (1 / power))
 
 
-def least_clocks(config: Config, load: Load) -> float:
+def _multiplying(config: Config) -> float:
     m, n = config.tile
-    step = max(2 * m * n * config.tile_k * RATES.flop, RATES.step)
+    return m * n * config.depth_bytes * RATES.flop
+
+
+def least_clocks(config: Config, load: Load) -> float:
+    step = max(_multiplying(config), RATES.step)
     return RATES.launch + RATES.cluster * bool(config.multicast) + load.rounds * load.steps * load.share * step
 
 
@@ -88,13 +107,16 @@ def clocks(config: Config, load: Load, traffic: Traffic, memory: Memory, sizes: 
         issuing += max(traffic.boxes[i] * own, 1) * rates.box * slots_a_step
         walking += traffic.is_im2col[i] * size * own / traffic.line_bytes[i] * rates.im2col_line
         waiting = max(waiting, rates.latency * slots_a_step / max(memory.slots[i] - 1, 1))
-    read = m * n / 64 / config.part_cols * (64 + config.part_cols) * config.tile_k * ELEMENT_BYTES
+    read = m * n / 64 / config.part_cols * (64 + config.part_cols) * config.depth_bytes
+    is_stacked = config.halo is not None and config.halo.form == "stack"
+    promoting = config.blocks_m * (rates.promotion + config.part_cols / 2 * rates.promoted_sum)
     step = _slowest(
         6,
-        2 * m * n * config.tile_k * rates.flop + rates.lone_step * (config.consumers == 1),
+        _multiplying(config) + rates.lone_step * (config.consumers == 1),
+        (_multiplying(config) / config.parts_m / config.parts_n + promoting) * config.promotes,
         (read + arriving) * rates.shared_byte,
         fetched * rates.l2_byte * load.blocks / target.units,
-        lines * rates.line,
+        lines * (rates.stacked_line if is_stacked else rates.line),
         issuing,
         walking,
         waiting * (steps * load.rounds > min(memory.slots)),
@@ -108,7 +130,7 @@ def clocks(config: Config, load: Load, traffic: Traffic, memory: Memory, sizes: 
     else:
         computing = load.rounds * (steps * step + storing * config.phases) - storing
     computing += config.resident * load.steps * memory.slot_bytes[1] * rates.resident_byte
-    moving = sizes.least_bytes / target.units * rates.memory_byte
+    moving = sizes.least_bytes / target.units * rates.memory_byte * (rates.stacked_byte if is_stacked else 1)
     moving -= traffic.is_read_once * min(2 * sizes.m * sizes.n, _L2_KEEPS) / target.units * rates.kept_byte
     summing = rates.second_stage + 4 * m * n * load.tiles * config.phases / target.units * rates.partial_byte
     # Nothing hides the last tile's epilogue.

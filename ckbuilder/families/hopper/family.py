@@ -8,23 +8,26 @@ from functools import partial
 
 from ckbuilder.elements import Element
 from ckbuilder.families.base import Candidate, Decline, Family, Plan, printed
-from ckbuilder.families.hopper.config import Config, Memory, Option
+from ckbuilder.families.hopper.config import STAGED_BYTES, Config, Memory, Option
 from ckbuilder.families.hopper.cost import Load, Traffic, clocks, least_clocks
-from ckbuilder.families.hopper.packing import PACK, Packing
-from ckbuilder.families.hopper.plan import large_inputs, plan_hopper
-from ckbuilder.families.hopper.schemes import Scheme
+from ckbuilder.families.hopper.packing import Copies, Packing
+from ckbuilder.families.hopper.plan import plan_hopper
+from ckbuilder.families.hopper.results import large_inputs, staged_input
+from ckbuilder.families.hopper.schemes import Halo, Scheme
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US, Sizes
 from ckbuilder.families.parts.gather import SUM_SLICES
 from ckbuilder.families.parts.tiled import matrix_instructions
 from ckbuilder.index.products import Product
 from ckbuilder.index.tensors import Signature
-from ckbuilder.index.values import ceil_div
+from ckbuilder.index.values import ceil_div, limits
 from ckbuilder.index.work import Convolution, Groups, Work
 from ckbuilder.problem import Implementation
 from ckbuilder.targets import Target
 
 LISTED = 16
 _MOST_SLICES = 1024
+_SHORT_SUM = 128
+"""Products that fp8's wgmma may add up by itself."""
 
 
 class Search(ABC):
@@ -33,13 +36,24 @@ class Search(ABC):
     sums_pixels = False
 
     def __init__(self, product: Product, packings: tuple[Packing, ...], target: Target) -> None:
-        self.product, self.packings, self.target = product, packings, target
-        result = product.oriented.e
-        self._is_16_bit = result.tensor.element.bytes == 2
+        self.product, self.target = product, target
+        self.before, self.after = Copies.of(packings, are_results=False), Copies.of(packings, are_results=True)
+        self._copied_bytes = packings[-1].end if packings else 0
+        result, element = product.oriented.e, product.a.tensor.element
+        self.size, result_size = element.bytes, result.tensor.element.bytes
+        self._promotes = element is Element.FP8_OCP and limits(product.a.cols.extent)[1] > _SHORT_SUM
+        self._is_staged = result_size == STAGED_BYTES
         # Lone 16-bit stores to far-apart places are so slow that the second stage had better place the results.
         self._is_scattered = self.sums_pixels and result.tensor.strides["c"] != 1
-        self._has_inputs = len(result.operand.tensors) > 2 or any(large_inputs(result))
-        self._shuffles = self._is_16_bit and result.width >= 4 and not self.sums_pixels and any(large_inputs(result))
+        has_large_inputs = bool(large_inputs(result))
+        wants_vectors = result_size == 1 or (self._is_staged and has_large_inputs)
+        self._shuffles = wants_vectors and result.width >= 4 and not self.sums_pixels
+        self._needs_registers = len(result.operand.tensors) > 2 or has_large_inputs or self._shuffles
+        self._stageable: dict[Halo | None, bool] = {}
+
+    def base(self, tile_k: int) -> Config:
+        """What all its configurations share."""
+        return Config(0, 0, tile_k, size=self.size, promotes=self._promotes)
 
     @abstractmethod
     def options(self, sizes: Sizes) -> Iterator[Option]: ...
@@ -49,6 +63,11 @@ class Search(ABC):
 
     @abstractmethod
     def scheme(self, config: Config) -> Scheme: ...
+
+    def _can_stage_input(self, config: Config) -> bool:
+        if config.halo not in self._stageable:
+            self._stageable[config.halo] = self._is_staged and staged_input(self.scheme(config)) is not None
+        return self._stageable[config.halo]
 
     def loads(self, option: Option, sizes: Sizes, split_k: int | None) -> Iterator[tuple[Config, Load]]:
         """The option with each count of slices that is worth weighing."""
@@ -69,10 +88,11 @@ class Search(ABC):
                 rounds = tiles / blocks + 0.5 if sizes.is_open and tiles > blocks else math.ceil(tiles / blocks)
                 steps = ceil_div(option.steps // config.period, slices) * config.period
                 sliced = config._replace(slices=slices, two_stage=True) if slices > 1 or self._is_scattered else config
-                if self._has_inputs and not sliced.two_stage:
-                    if config.consumers == 3 or config.blocks_m * config.part_cols > 256:  # They need registers.
+                if self._needs_registers and not sliced.two_stage:
+                    if config.consumers == 3 or config.blocks_m * config.part_cols > 256:
                         continue
-                    sliced = sliced._replace(shuffles=self._shuffles)
+                    stages_input = self._shuffles and self._can_stage_input(config)
+                    sliced = sliced._replace(shuffles=self._shuffles and not stages_input, stages_input=stages_input)
                 yield sliced, Load(tiles, steps, blocks, rounds, option.share)
 
     def cheapest(self, sizes: Sizes, how: Implementation) -> list[tuple[float, Config, Memory]]:
@@ -84,7 +104,8 @@ class Search(ABC):
             if len(weighed) == LISTED and least >= -weighed[0][0]:
                 break
             steps = math.ceil(load.steps * load.rounds)
-            if memory := config.memory(load.steps, steps, self._is_16_bit and not config.two_stage, self.target):
+            is_staged = config.shuffles or (self._is_staged and not config.two_stage)
+            if memory := config.memory(load.steps, steps, is_staged, self.target):
                 entry = (
                     -clocks(config, load, self.traffic(config), memory, sizes, self.target),
                     -number,
@@ -92,19 +113,19 @@ class Search(ABC):
                     memory,
                 )
                 (heapq.heappush if len(weighed) < LISTED else heapq.heappushpop)(weighed, entry)
-        packing = sum(each.clocks(self.target) for each in self.packings)
+        packing = sum(each.clocks(self.target) for each in self.before + self.after)
         return [(packing - cost, config, memory) for cost, _, config, memory in sorted(weighed, reverse=True)]
 
     def plan(self, entry: str, config: Config, memory: Memory, signature: Signature) -> Plan:
-        start = self.packings[-1].end if self.packings else 0
-        plan = plan_hopper(entry, self.scheme(config), config, memory, signature, start, self.target)
-        return Plan((*(each.launch(self.target) for each in self.packings), *plan.launches), plan.workspace_bytes)
+        plan = plan_hopper(entry, self.scheme(config), config, memory, signature, self._copied_bytes, self.target)
+        before, after = ([each.launch(self.target) for each in copies] for copies in (self.before, self.after))
+        return Plan((*before, *plan.launches, *after), plan.workspace_bytes)
 
 
 class HopperFamily(Family):
     @abstractmethod
-    def search(self, work: Work, target: Target) -> Search:
-        """Raises `Decline`."""
+    def search(self, work: Work, element: Element, target: Target) -> Search:
+        """For wgmma to multiply operands of this element. Raises `Decline`."""
 
     def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
         assert isinstance(work, Convolution | Groups)
@@ -112,31 +133,34 @@ class HopperFamily(Family):
         if target.arch != "sm_90":
             raise Decline(f"wgmma and TMA need sm_90, and the target is {target.name}")
         element = work.problem.dtype.element(target.fp8)
-        if element not in (Element.FP16, Element.BF16):
-            raise Decline(f"it multiplies fp16 and bf16; got {work.problem.dtype}")
         matrix_instructions(element, work.problem.gemm, how, target)
+        if how.fast_sums and element is not Element.FP8_OCP:
+            raise Decline("implementation.fast_sums goes with fp8 operands: leave it out")
+        if element is Element.FP8_OCP and not how.fast_sums:
+            element = Element.FP16  # It holds every fp8 value, and its wgmma sums in fp32.
         is_oversplit = (how.split_k or 1) > (_MOST_SLICES if isinstance(work, Convolution) else 1)
         if how.pipeline or how.scheduler or (how.merged_groups or 1) > 1 or how.algorithm == "explicit" or is_oversplit:
             raise Decline(f"of implementation it honours tile and, in a convolution, split_k up to {_MOST_SLICES}")
 
-        search = self.search(work, target)
+        search = self.search(work, element, target)
         cheapest = search.cheapest(Sizes.of(search.product, target), how)
         if not cheapest:
             raise Decline(f"none of its tiles is {how.tile}" if how.tile else "the problem is too small for its tiles")
         for cost, config, memory in cheapest:
             traits = [name for name in ("in_turn", "swapped", "halo", "resident") if getattr(config, name)]
+            traits += [f"{config.halo.images} images"] if config.halo and config.halo.form == "stack" else []
             traits += [f"multicast {config.multicast}"] if config.multicast else []
             traits += [f"{config.phases} phases"] if config.phases > 1 else []
             name = printed(
                 self.name, config.threads, *config.tile, config.tile_k, *memory.slots, config.slices, *traits
             )
-            kernels = (*[PACK] * len(search.packings), name, *[SUM_SLICES] * config.two_stage)
+            before, after = ([each.name for each in copies] for copies in (search.before, search.after))
+            kernels = (*before, name, *[SUM_SLICES] * config.two_stage, *after)
             tile = dict(zip(("tile_m", "tile_n"), config.tile, strict=True))
-            settings = {
-                **tile,
-                **config._asdict(),
-                "halo": config.halo and ("line" if config.halo.is_line else "patch"),
-            }
+            settings = {**tile, **config._asdict(), "halo": config.halo and config.halo.form}
+            # These three follow from the problem and the rest, so they tell no candidates apart.
+            settings["shuffles"] = settings.pop("stages_input") or config.shuffles
+            del settings["size"], settings["promotes"]
             settings["split_k"] = settings.pop("slices")
             plan = partial(search.plan, self.name, config, memory, work.signature)
             yield Candidate(self.name, name, None, cost / CLOCKS_PER_US, settings, kernels, plan)

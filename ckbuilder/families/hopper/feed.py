@@ -6,15 +6,9 @@ from typing import NamedTuple
 
 from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.ptx import tma_load
-from ckbuilder.families.hopper.config import (
-    ELEMENT_BYTES,
-    Config,
-    line_bytes,
-    padded,
-    patch_boxes,
-)
+from ckbuilder.families.hopper.config import Config, line_bytes, padded, patch_boxes
 from ckbuilder.families.hopper.maps import LARGEST_BOX, coordinates
-from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Boxed
+from ckbuilder.families.hopper.schemes import Boxed, Halo
 from ckbuilder.index.values import Expr, Value, ceil_div, limits, variable
 from ckbuilder.index.views import Side, View
 from ckbuilder.kernel import TensorMap
@@ -25,8 +19,11 @@ def index_on(code: str, side: Side) -> Expr:
     return Expr(code, 0, limits(side.extent)[1] + 1024)
 
 
-def box_lines(boxed: Boxed, count: int, pitch: int = PATCH_WIDTH) -> dict[str, int]:
-    return {boxed.axes: count} if len(boxed.axes) == 1 else {boxed.axes[0]: count // pitch, boxed.axes[1]: pitch}
+def box_lines(boxed: Boxed, count: int, halo: Halo | None) -> dict[str, int]:
+    """The extents of a box of so many pixels or, in a line, lines."""
+    if halo is None or len(boxed.axes) == 1:
+        return {boxed.axes: count}
+    return dict(zip(boxed.axes, halo.box(count) if boxed.halo else halo.tile(count), strict=True))
 
 
 def added(*parts: dict[str, Value]) -> dict[str, Value]:
@@ -66,27 +63,25 @@ class Feed:
     @property
     def width(self) -> int:
         if self.boxed.along_cols:
-            return line_bytes(self.config.tile_k)
-        return line_bytes(
-            self.config.block if "c" in self.view.rows.dims[-1].steps and self.config.block else self.part_rows
-        )
+            return line_bytes(self.config.depth_bytes)
+        is_blocked = "c" in self.view.rows.dims[-1].steps and self.config.block
+        return line_bytes((self.config.block if is_blocked else self.part_rows) * self.config.size)
 
     @property
     def _blocks(self) -> int:
-        return self._run * ELEMENT_BYTES // self.width
+        return self._run * self.config.size // self.width
+
+    @property
+    def _lines(self) -> int:
+        return self.rows if self.boxed.along_cols else self.config.tile_k
 
     @property
     def _split(self) -> tuple[int, int]:
         """The boxes of a block, and the lines of each."""
-        lines = self.rows if self.boxed.along_cols else self.config.tile_k
         if self.boxed.halo and self.config.halo:
-            return patch_boxes(self.config.halo, lines)
-        count = max(ceil_div(lines, LARGEST_BOX), 2 if self._blocks % self.receivers else 1)
-        return count, lines // count
-
-    @property
-    def _pitch(self) -> int:
-        return self.config.halo.pitch() if self.boxed.halo and self.config.halo else PATCH_WIDTH
+            return patch_boxes(self.config.halo, self._lines)
+        count = max(ceil_div(self._lines, LARGEST_BOX), 2 if self._blocks % self.receivers else 1)
+        return count, self._lines // count
 
     @property
     def _block_bytes(self) -> int:
@@ -94,7 +89,8 @@ class Feed:
         return padded(size) if self.boxed.halo else size
 
     def descriptor(self) -> TensorMap:
-        return self.boxed.map.descriptor(self.width, box_lines(self.boxed, self._split[1], self._pitch))
+        count = self._split[1] if len(self.boxed.axes) == 1 else self._lines
+        return self.boxed.map.descriptor(self.width, box_lines(self.boxed, count, self.config.halo))
 
     def boxes(self) -> list[Box]:
         """Those that this block loads."""
@@ -105,7 +101,7 @@ class Feed:
         for block in range(0, self._blocks, self.receivers if by_block else 1):
             for number in range(0, count, 1 if by_block else self.receivers):
                 own_block, line = (rank + block, number * lines) if by_block else (block, (rank + number) * lines)
-                place = (0 if self.boxed.halo else line, own_block * (self.width // ELEMENT_BYTES))
+                place = (0 if self.boxed.halo else line, own_block * (self.width // self.config.size))
                 row, k = place if self.boxed.along_cols else place[::-1]
                 offset = line * self.width + own_block * self._block_bytes
                 boxes.append(Box(row, k, offset, number * lines if self.boxed.halo else 0))
@@ -125,18 +121,18 @@ class Feed:
         return tma_load(number, f"to + {program.number(box.offset)}", position, taps, self.receivers, self.is_read_once)
 
     def _reading(self) -> dict[str, int]:
-        """Where wgmma finds the next 8 lines, 16 k, 64 rows, consumer's part and tap."""
+        """Where wgmma finds the next 8 lines, 32 bytes of k, 64 rows, consumer's part and tap."""
         width, halo, block = self.width, self.config.halo if self.boxed.halo else None, self._block_bytes
-        eight = self._pitch * width
-        across, down = (halo.across_step * width, halo.down_step * eight) if halo else (0, 0)
+        distances = halo.distances(self._lines) if halo else (8, 16, 0, 0)
+        eight, sixteen, across, down = (lines * width for lines in distances)
         if self.boxed.along_cols:
             per_row = eight // 8
             layout = {"leading": 16, "ks_in_block": width // 32, "k_block_bytes": block, "k_bytes": 32}
             rows = {"block_bytes": 64 * per_row, "part_bytes": self.part_rows * per_row}
         else:
             # In a patch the next block of channels is the same one a tap further, and the next consumer a row down.
-            block, per_block = across if halo else block, width // ELEMENT_BYTES
-            layout = {"leading": block, "ks_in_block": 1, "k_block_bytes": 2 * eight, "k_bytes": 0}
+            block, per_block = across if halo else block, width // self.config.size
+            layout = {"leading": block, "ks_in_block": 1, "k_block_bytes": sixteen, "k_bytes": 0}
             part = down if halo and halo.down > 1 else self.part_rows // per_block * block
             rows = {"block_bytes": 64 // per_block * block, "part_bytes": part}
         taps = {"taps_across": halo.across if halo else 1, "tap_across": across, "tap_down": down}

@@ -1,15 +1,18 @@
 """Tensors as TMA sees them, and its limits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ckbuilder.families.base import Decline
 from ckbuilder.index.tensors import Tensor
 from ckbuilder.index.values import Value, is_constant
 from ckbuilder.index.views import Side
 from ckbuilder.kernel import TensorMap
+
+T = TypeVar("T")
 
 LARGEST_BOX = 256
 _LARGEST_STRIDE = 8
@@ -24,6 +27,13 @@ class Slide(NamedTuple):
     places: int
     stride: int
     reach: int
+
+
+def attempt(make: Callable[[], T]) -> T | None:
+    """None if TMA cannot address a tensor in that way."""
+    with suppress(Decline):
+        return make()
+    return None
 
 
 def coordinates(side: Side, index: Value) -> dict[str, Value]:

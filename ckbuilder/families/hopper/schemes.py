@@ -1,35 +1,55 @@
 """What a problem looks like to Hopper's kernel: a product whose tiles are TMA boxes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ckbuilder.families.hopper.maps import Map
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import Value
 
 PATCH_WIDTH = 8
-"""wgmma takes lines in evenly spaced sets of 8, so tiles of this width can be read in place from a wider patch."""
 
 
 class Halo(NamedTuple):
-    """How the taps of a filter lie in a patch. A patch that `is_line` lies in one row, which wgmma cuts into eights."""
+    """How the taps of a filter lie in a patch. wgmma takes pixels in evenly spaced sets of 8, which leaves three forms:
 
-    is_line: bool
+    line   A run of one row.
+    patch  Rows of `PATCH_WIDTH` pixels.
+    stack  A short run of one row in 8 or 16 images, which is the fastest axis. It fits any width and stride.
+    """
+
+    form: Literal["line", "patch", "stack"]
     across: int
     down: int
     across_step: int
     down_step: int
+    images: int = 1
+    stride: int = 1
 
-    def pitch(self) -> int:
-        return PATCH_WIDTH + (0 if self.is_line else (self.across - 1) * self.across_step)
+    def tile(self, pixels: int) -> tuple[int, ...]:
+        """The extents of a tile's pixels, from the slowest."""
+        if self.form == "stack":
+            return 1, pixels // self.images, self.images
+        return (pixels,) if self.form == "line" else (pixels // PATCH_WIDTH, PATCH_WIDTH)
 
-    def height(self, pixels: int) -> int:
-        return pixels // PATCH_WIDTH + (self.down - 1) * self.down_step
+    def box(self, pixels: int) -> tuple[int, ...]:
+        """The extents of all that its taps meet."""
+        reach = (self.across - 1) * self.across_step
+        if self.form == "line":
+            return (pixels + reach,)
+        height, width, *images = self.tile(pixels)
+        return height + (self.down - 1) * self.down_step, (width - 1) * self.stride + 1 + reach, *images
 
-    def lines(self, pixels: int) -> int:
-        """Pixels in the patch of a tile."""
-        return pixels + (self.across - 1) * self.across_step if self.is_line else self.pitch() * self.height(pixels)
+    def distances(self, pixels: int) -> tuple[int, int, int, int]:
+        """Lines of the box to the next 8 pixels, the next 16, the next tap across and the next tap down."""
+        row = math.prod(self.box(pixels)[1:])
+        if self.form == "stack":
+            eight, sixteen = 8 * (self.stride if self.images == 8 else 1), 16 * self.stride
+        else:
+            eight, sixteen = (8, 16) if self.form == "line" else (row, 2 * row)
+        return eight, sixteen, self.across_step * self.images, self.down_step * row
 
 
 @dataclass(frozen=True)
@@ -40,7 +60,7 @@ class Boxed:
     along_cols: bool
     """Whether a line of a box runs along the view's columns. In an operand those are K."""
     axes: str
-    """The logical axis that lines follow one another on; with two, rows of `PATCH_WIDTH` lines on the second."""
+    """The logical axis that lines follow one another on, or those of a `Halo`'s tile."""
     halo: Halo | None = None
     """Set if it is a patch."""
 

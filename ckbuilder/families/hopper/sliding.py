@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
+from ckbuilder.elements import Element
 from ckbuilder.families.base import Decline
-from ckbuilder.families.hopper.config import Config, Option, line_bytes, tile_shapes
-from ckbuilder.families.hopper.convolution import Access, attempt, blocked
+from ckbuilder.families.hopper.config import Config, Option, tile_shapes
+from ckbuilder.families.hopper.convolution import blocked
 from ckbuilder.families.hopper.cost import Traffic
 from ckbuilder.families.hopper.family import HopperFamily, Search
-from ckbuilder.families.hopper.maps import LARGEST_BOX, coordinates
+from ckbuilder.families.hopper.maps import LARGEST_BOX, attempt, coordinates
+from ckbuilder.families.hopper.placement import place
 from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Scheme
 from ckbuilder.families.parts.estimates import Sizes, size_class
 from ckbuilder.index.values import Dynamic, Value, ceil_div, most, multiple
@@ -19,21 +21,22 @@ from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem import Direction
 from ckbuilder.targets import Target
 
-_MOST_RESIDENT = 80_000
-"""Elements of the filters that can stay in shared memory."""
+_MOST_RESIDENT = 160_000
+"""Bytes of the filters that can stay in shared memory."""
 
 
 class SlidingSearch(Search):
-    def __init__(self, work: Convolution, target: Target) -> None:
-        self.access = access = Access.of(work)
+    def __init__(self, work: Convolution, element: Element, target: Target) -> None:
+        self.access = access = place(work, element)
         super().__init__(access.product, access.packings, target)
         self.channels = channels = access.extents[access.sliding.channel]
         # A box may run past the channels into zeros, but not into another group's, which could hold NaN.
-        depths = [depth for depth in (96, 64, 32, 16) if work.window.groups == 1 or channels % depth == 0]
-        depths = [depth for depth in depths if depth < 96 or 64 < channels <= 96]
+        run = channels * self.size
+        depths = [depth for depth in (192, 128, 64, 32) if work.window.groups == 1 or run % depth == 0]
+        depths = [depth for depth in depths if depth < 192 or 128 < run <= 192]
         if not depths:
-            raise Decline(f"TMA takes a group's channels in sixteens; got {channels}")
-        self.tile_k = min(depths, key=lambda depth: ceil_div(channels, depth) * (depth + 24))
+            raise Decline(f"wgmma takes a group's channels in multiples of {32 // self.size}; got {channels}")
+        self.tile_k = min(depths, key=lambda depth: ceil_div(run, depth) * (depth + 48)) // self.size
 
     def _pixel_tiles(self, sizes: Sizes, shape: Config) -> Iterator[tuple[Config, float]]:
         """The ways to load a tile's pixels, each with the count of such tiles."""
@@ -45,12 +48,12 @@ class SlidingSearch(Search):
                 yield shape, ceil_div(height * width, pixels) * images
             return
         yield shape, ceil_div(sizes.m, pixels)
-        if halo is None:
+        if halo is None or not access.has_unit_stride:
             return
         # Channels-first results are written far faster in long runs than by a patch's rows of 8.
-        if halo.is_line or (self._along_pixels and halo.across > 1):
-            yield shape._replace(halo=halo._replace(is_line=True, down=1)), ceil_div(width, pixels) * height * images
-        if not halo.is_line and max(halo.pitch(), halo.height(pixels)) <= LARGEST_BOX and pixels < 16 * height:
+        if halo.form == "line" or (self._along_pixels and halo.across > 1):
+            yield shape._replace(halo=halo._replace(form="line", down=1)), ceil_div(width, pixels) * height * images
+        if halo.form == "patch" and max(halo.box(pixels)) <= LARGEST_BOX and pixels < 16 * height:
             tiles = ceil_div(height, pixels // PATCH_WIDTH) * ceil_div(width, PATCH_WIDTH)
             yield shape._replace(halo=halo), tiles * images
 
@@ -65,7 +68,7 @@ class SlidingSearch(Search):
         if step != 1:
             return 1 / 12
         if config.halo and self._along_pixels:
-            extent = self.access.extents[self.access.fixed.spatial[-1]] if config.halo.is_line else PATCH_WIDTH
+            extent = self.access.extents[self.access.fixed.spatial[-1]] if config.halo.form == "line" else PATCH_WIDTH
         if multiple(extent) % 16 == 0 or (len(e.col_walks) == 1 and most(extent) < 16 and not self._along_pixels):
             return 0
         box = 64 if config.swapped != self._along_pixels else config.box_cols
@@ -79,7 +82,7 @@ class SlidingSearch(Search):
         phases = sizes.batches // window.groups
         taps, blocks = math.prod(axis.taps for axis in window.axes), ceil_div(self.channels, tile_k)
         longest = math.prod(ceil_div(axis.taps, axis.stride) for axis in window.axes) if phases > 1 else taps
-        for shape in tile_shapes(sizes.m, sizes.n, tile_k):
+        for shape in tile_shapes(sizes.m, sizes.n, self.base(tile_k)):
             (pixels, filters), steps = shape.tile, taps * blocks
             columns = ceil_div(sizes.n, filters) * window.groups
             for config, rows in self._pixel_tiles(sizes, shape):
@@ -89,7 +92,7 @@ class SlidingSearch(Search):
                 config = config._replace(phases=phases) if phases > 1 else config
                 share = self._useful_share if self._skips_planes(config) else 1
                 yield Option(config, rows * columns, steps, share)
-                if phases == 1 and steps * filters * tile_k <= _MOST_RESIDENT:
+                if phases == 1 and steps * filters * config.depth_bytes <= _MOST_RESIDENT:
                     yield Option(config._replace(resident=True), rows * columns, steps)
                 if pixels * filters >= 128 * 128 and rows * columns >= 64:
                     yield Option(config._replace(multicast="b"), ceil_div(int(rows), 2) * columns, steps)
@@ -97,18 +100,11 @@ class SlidingSearch(Search):
                         yield Option(config._replace(multicast="a"), rows * columns / 2, steps)
 
     def traffic(self, config: Config) -> Traffic:
-        (pixels, filters), (pixel_part, filter_part), width = config.tile, config.parts, line_bytes(self.tile_k)
-        is_im2col = config.halo is None and not self.access.is_plain
-        pixel_width = line_bytes(pixel_part) if self.access.is_planar else width
-        pixel_boxes = (pixels if self.access.is_planar else self.tile_k) * 2 // pixel_width
-        filter_width = line_bytes(filter_part) if self.access.is_backward_data else width
-        filter_boxes = (filters if self.access.is_backward_data else self.tile_k) * 2 // filter_width
-        return Traffic(
-            (pixel_width, filter_width),
-            (pixel_boxes, filter_boxes),
-            (is_im2col, False),
-            self._partial_sectors(config),
-            self._is_read_once(config),
+        access = self.access
+        return Traffic.of(config, (access.is_planar, access.is_backward_data and not access.turns_weight))._replace(
+            is_im2col=(config.halo is None and not access.is_plain, False),
+            partial_sectors=self._partial_sectors(config),
+            is_read_once=self._is_read_once(config),
         )
 
     def scheme(self, config: Config) -> Scheme:
@@ -150,7 +146,7 @@ class SlidingSearch(Search):
             else:
                 taps.append(Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}))
         assert config.halo
-        inner = -1 if config.halo.is_line else -2
+        inner = -1 if config.halo.form == "line" else -2
         rows = access.patch_tiles(config.tile[0], config.halo)
         depth = Side(tuple(taps[:inner])) + blocks + Side(tuple(taps[inner:])) + block
         whole = replace(
@@ -192,6 +188,6 @@ class SlidingFamily(HopperFamily):
     def serves(self, work: Work) -> bool:
         return isinstance(work, Convolution) and work.problem.direction is self.direction
 
-    def search(self, work: Work, target: Target) -> Search:
+    def search(self, work: Work, element: Element, target: Target) -> Search:
         assert isinstance(work, Convolution)
-        return SlidingSearch(work, target)
+        return SlidingSearch(work, element, target)

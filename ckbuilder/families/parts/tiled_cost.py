@@ -2,6 +2,7 @@
 
 import math
 
+from ckbuilder.elements import Element
 from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS, SIMDS, Sizes
 from ckbuilder.families.parts.tiling import Tiling
 from ckbuilder.index.values import ceil_div
@@ -32,7 +33,17 @@ def step_clocks(tiling: Tiling) -> float:
             products = flops / (2 * tiling.instruction.size**2 * tiling.instruction.k) / SIMDS
             arithmetic += max(issue - 4 * 2.5 * products, 0) * 2
     fetching /= target.shared_ports
-    return float((arithmetic**3 + sharing**3 + fetching**3) ** (1 / 3))
+    return float((arithmetic**3 + sharing**3 + fetching**3) ** (1 / 3)) * _beside_wgmma(tiling)
+
+
+def _beside_wgmma(tiling: Tiling) -> float:
+    """How much longer than that a step takes on an H100, where it is weighed against Hopper's own kernel."""
+    if tiling.target.arch != "sm_90" or tiling.instruction is None:
+        return 1
+    # Loads of under 16 bytes pass through L1, and mma.sync converts fp8 to fp16 first.
+    a, b = tiling.product.a, tiling.product.b
+    narrow = sum({16: 0, 8: 0.12}.get(view.width * tiling.size, 0.3) for view in (a, b))
+    return (1 + narrow) * (2 if a.tensor.element is Element.FP8_OCP else 1)
 
 
 def launch_clocks(tiling: Tiling, step: float, sizes: Sizes, tiles: float, slices: int) -> float:
