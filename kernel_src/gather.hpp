@@ -4,6 +4,15 @@
 
 #include "indexing.hpp"
 
+// Lets the cache drop a line of 128 bytes without writing it to memory. What the line holds is then undefined.
+DEVICE void discard_line([[maybe_unused]] void* line) {
+#if defined(__CUDACC_RTC__)
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+#elif defined(CK_HOST)
+  __builtin_memset(line, 0xff, 128);
+#endif
+}
+
 template <class Config> struct Gather {
   using Parameters = typename Config::Parameters;
   using Tile = typename Config::Tile;
@@ -16,6 +25,24 @@ template <class Config> struct Gather {
   static constexpr int width = larger(From::vector, To::vector), pieces = width / From::vector;
   static constexpr int items = Config::items, ways = Config::ways, across = CK_THREADS / ways;
   static constexpr bool plain_copy = Config::single_term && !To::has_formula && same<Element, typename To::Element>;
+
+  // Where the pieces from row `first` on lie. Rows come in evenly spaced runs of `Config::run`. Pieces that can meet
+  // only two runs follow from the first and the last of them, which saves dividing each one's row into digits.
+  static DEVICE void locate(const Parameters& p, const Tile& t, index_t first, typename From::Place (&rows)[pieces]) {
+    const auto row = [&](index_t i) CK_INLINE { return From::row(p, t, i); };
+    if constexpr (Config::single_term && pieces > 2 && Config::run >= width) {
+      constexpr int last = width - From::vector;
+      const auto start = From::origin(p, t) + row(first), other = From::origin(p, t) + row(first + last) - row(last);
+      const int left = Config::run - uindex_t(first) % Config::run;
+      UNROLL for (int i = 0; i < pieces; ++i) {
+        auto base = start;
+        if (i * From::vector >= left) base = other;
+        rows[i] = base + row(i * From::vector);
+      }
+    } else {
+      UNROLL for (int i = 0; i < pieces; ++i) rows[i] = From::origin(p, t) + row(first + i * From::vector);
+    }
+  }
 
   template <class Sources>
   static DEVICE Pack<Element, width> load(const Parameters& p, const Tile& t, const Sources& source,
@@ -30,13 +57,32 @@ template <class Config> struct Gather {
 
   // Adds the other ways' sums to those of way 0, in order.
   static DEVICE void join_ways(Sum (&sums)[width]) {
-    const auto at = [](int thread, int e) { return (e * CK_THREADS + thread) * 4; };
-    UNROLL for (int e = 0; e < width; ++e) store_shared<4>(at(thread_index(), e), bit_cast<Words<4>>(sums[e]));
+    constexpr int run = smaller(width, 4);
+    using Run = Pack<Sum, run>;
+    const auto at = [](int thread, int e) { return (e * CK_THREADS + thread * run) * 4; };
+    UNROLL for (int e = 0; e < width; e += run)
+      store_shared<Run::bytes>(at(thread_index(), e), Run::of([&](int k) { return sums[e + k]; }));
     barrier();
     if (thread_index() >= across) return;
-    for (int way = 1; way < ways; ++way)
-      UNROLL for (int e = 0; e < width; ++e)
-        sums[e] = fn::add(sums[e], bit_cast<Sum>(load_shared<4>(at(way * across + thread_index(), e))));
+    UNROLL for (int way = 1; way < ways; ++way)
+      UNROLL for (int e = 0; e < width; e += run) {
+        const Run other{load_shared<Run::bytes>(at(way * across + thread_index(), e))};
+        UNROLL for (int k = 0; k < run; ++k) sums[e + k] = fn::add(sums[e + k], other[k]);
+      }
+  }
+
+  // Slices that have been summed would still be written to memory, at a later kernel's cost. Eight adjacent threads
+  // have read each line between them, and they share out the terms.
+  static DEVICE void discard_terms(const Parameters& p, const Tile& t, index_t own, int way) {
+    static_assert(Config::items == 1 && sizeof(Element) * width == 16 && across % 8 == 0);
+    wave_barrier();
+    const int member = u32(thread_index()) % 8;
+    const index_t first = own - member * width;
+    if (first + 8 * width > To::rows(p, t)) return;
+    NO_UNROLL for (index_t term = way + member * ways; term < From::cols(p, t); term += 8 * ways) {
+      Element* const line = From::data(p, t) + (From::origin(p, t) + From::row(p, t, first) + From::col(p, t, term)).offset[0];
+      if (reinterpret_cast<u64>(line) % 128 == 0) discard_line(line);
+    }
   }
 
   static DEVICE void run(const Parameters& p) {
@@ -55,7 +101,7 @@ template <class Config> struct Gather {
     UNROLL for (int item = 0; item < items; ++item) {
       const index_t i = first + item * across * width;
       typename From::Place rows[pieces];
-      UNROLL for (int e = 0; e < pieces; ++e) rows[e] = From::origin(p, t) + From::row(p, t, i + e * From::vector);
+      locate(p, t, i, rows);
       if constexpr (plain_copy) {
         copies[item] = load(p, t, source, rows, 0, i < count);
       } else {
@@ -72,14 +118,13 @@ template <class Config> struct Gather {
     if constexpr (ways > 1) {
       static_assert(items == 1);
       join_ways(sums[0]);
-      if (way > 0) return;
     }
 
     UNROLL for (int item = 0; item < items; ++item)
       UNROLL for (int e = 0; e < width; e += To::vector) {
         const index_t i = first + item * across * width + e;
         const auto place = To::origin(p, t) + To::row(p, t, i);
-        if (i >= count || !To::inside(p, t, place)) continue;
+        if ((ways > 1 && way > 0) || i >= count || !To::inside(p, t, place)) continue;
         if constexpr (plain_copy) {
           Pack<Element, To::vector> part;
           UNROLL for (int k = 0; k < To::vector; ++k) part.put(k, copies[item].bits(e + k));
@@ -88,5 +133,6 @@ template <class Config> struct Gather {
           store_result<To>(p, t, place, To::read(p, t, place), sums[item] + e);
         }
       }
+    if constexpr (Config::discards) discard_terms(p, t, first, way);
   }
 };

@@ -32,6 +32,12 @@ template <int arrays, int guards> struct Place {
     UNROLL for (int i = 0; i < guards; ++i) sum.at[i] = at[i] + other.at[i];
     return sum;
   }
+  DEVICE Place operator-(const Place& other) const {
+    Place difference{};
+    UNROLL for (int i = 0; i < arrays; ++i) difference.offset[i] = offset[i] - other.offset[i];
+    UNROLL for (int i = 0; i < guards; ++i) difference.at[i] = at[i] - other.at[i];
+    return difference;
+  }
 };
 
 // The work of one block. Generated code reads these fields and adds values derived from them.

@@ -19,6 +19,8 @@ class Sum:
     source: View
     result: View
     batches: int = 1
+    of_slices: bool = False
+    """Whether the source is partial sums in the workspace, which nothing reads afterwards."""
 
 
 def in_memory_order(dims: list[Dim], tensor: Tensor) -> Side:
@@ -31,14 +33,20 @@ def in_memory_order(dims: list[Dim], tensor: Tensor) -> Side:
 
 
 def image_to_column(work: Rearrangement) -> Sum:
-    window = work.window
-    dims = [Dim(window.batch, {"n": 1}), Dim(window.groups, {"g": 1}), Dim(window.c, {"c": 1})]
-    dims += [Dim(axis.places, {axis.output: 1, axis.image: axis.stride}) for axis in window.axes]
-    dims += [Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}) for axis in window.axes]
+    window, image, last = work.window, work.image, work.window.axes[-1]
+    units, channel = {axis.image: 1 for axis in window.axes}, {"c": 1}
+    strides = image.tensor.strides
+    if image.formula is None and strides[last.image] == window.c * strides["c"]:
+        # With the last axis counted in channels, a row of taps is one run even where it meets padding.
+        units[last.image], channel[last.image] = window.c, 1
+        image = Operand(replace(image.tensor, strides={**strides, last.image: strides["c"], "c": 0}))
+    dims = [Dim(window.batch, {"n": 1}), Dim(window.groups, {"g": 1}), Dim(window.c, channel)]
+    dims += [Dim(a.places, {a.output: 1, a.image: a.stride * units[a.image]}) for a in window.axes]
+    dims += [Dim(a.taps, {a.filter: 1, a.image: a.dilation * units[a.image]}) for a in window.axes]
     rows = in_memory_order(dims, work.columns.tensor)
-    origin = {axis.image: -axis.before for axis in window.axes}
-    bounds = {axis.image: axis.size for axis in window.axes}
-    return Sum(View(work.image, rows, Side(), origin, bounds), View(work.columns, rows))
+    origin = {axis.image: -axis.before * units[axis.image] for axis in window.axes}
+    bounds = {axis.image: axis.size * units[axis.image] for axis in window.axes}
+    return Sum(View(image, rows, Side(), origin, bounds), View(work.columns, rows))
 
 
 def column_to_image(work: Rearrangement) -> Sum:
@@ -129,7 +137,7 @@ class Slices:
             rows, strides = in_memory_order(dims, e.tensor), self.tensor.strides
             renamed = {"slice": strides["slice"], "batch": strides["batch"], "partial_m": strides["m"], "partial_n": 1}
             source = replace(source, operand=Operand(replace(self.tensor, strides=renamed)), rows=rows)
-        return Sum(source, replace(e, rows=rows, cols=Side()), self.product.batches)
+        return Sum(source, replace(e, rows=rows, cols=Side()), self.product.batches, of_slices=True)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,21 @@ from ckbuilder.targets import Target
 SUM_SLICES = "DeviceSumSlices"
 IMAGE_TO_COLUMN = "DeviceImageToColumn"
 THREADS = 256
+_SLICE_VECTOR = 4
+_MOST_DISCARDED = 10 << 20
+"""Bytes. On an H100, dropping more takes longer than it saves."""
+
+
+def _ways(vectors: int, terms: int, target: Target) -> int:
+    """Terms are shared out while threads have many each, or while the device has few threads. Eight adjacent threads
+    always stay in one way, so that they read a whole line."""
+    ways = 1
+    while ways < THREADS // 8:
+        threads_on_unit, own_terms = vectors * ways / target.units, terms / ways
+        if not ((own_terms > 8 and threads_on_unit < 1024) or (own_terms >= 8 and threads_on_unit < 192)):
+            break
+        ways *= 2
+    return ways
 
 
 @dataclass(frozen=True)
@@ -26,21 +41,29 @@ class Gather:
     """Terms whose loads are in flight at once."""
     ways: int
     """Threads that share one vector's terms."""
+    discards: bool = False
+    """Whether the cache is told to drop the terms once they are summed."""
 
     @staticmethod
     def choose(job: Sum, target: Target) -> "Gather":
-        vectors = job.source.vector(True), job.result.vector(True)
-        pieces, extent = max(vectors) // vectors[0], job.source.cols.extent
-        terms = size_class(most(extent), target, smallest=4)
-        threads = size_class(most(job.result.rows.extent), target) * size_class(job.batches, target, 1) // max(vectors)
-        ways = 1
-        while ways < 64 and threads * ways < target.units * 1024 and terms >= 16 * ways:
-            ways *= 4
+        source_vector, result_vector = job.source.vector(True), job.result.vector(True)
+        if (
+            job.of_slices
+        ):  # They outweigh the result, so a wave's loads are to be adjacent, and its stores may be narrow.
+            result_vector = min(result_vector, _SLICE_VECTOR)
+        width, extent = max(source_vector, result_vector), job.source.cols.extent
+        pieces, terms = width // source_vector, size_class(most(extent), target, smallest=4)
+        vectors = size_class(most(job.result.rows.extent), target) * size_class(job.batches, target, 1) // width
+        ways = _ways(vectors, terms, target)
         # Enough loads in flight to cover memory's latency, and no more than registers hold.
         together = ceil_div(terms, ways) if type(extent) is int else 8
         together = ceil_div(together, ceil_div(together, max(16 // pieces, 1)))
-        items = max(4 // (together * pieces), 1) if ways == 1 and threads >= target.units * 8192 else 1
-        return Gather(*vectors, items, together, ways)
+        items = max(4 // (together * pieces), 1) if ways == 1 and vectors >= target.units * 8192 else 1
+
+        is_dense = source_vector == _SLICE_VECTOR and len(job.source.row_walks) == 1 and not job.source.rows.window
+        pays = terms >= 4 and 16 * vectors * terms <= _MOST_DISCARDED and items == 1
+        discards = job.of_slices and is_dense and pays and not target.is_amd
+        return Gather(source_vector, result_vector, items, together, ways, discards)
 
     @property
     def width(self) -> int:
@@ -57,6 +80,8 @@ class Gather:
     def launch(self, entry: str, job: Sum, signature: Signature, target: Target) -> Launch:
         program, is_integer = Program(signature, target), job.source.tensor.element.is_integer
         blocks = ceil_div(most(job.result.rows.extent), self.rows * self.width) * job.batches
+        run = job.source.row_walks[-1].extent
+        is_even = type(run) is int and run < 2**31 and not job.source.rows.window
         views = {
             "From": write_view(program, "Terms", job.source, True, self.source_vector, is_integer),
             "To": write_view(program, "Result", job.result, True, self.result_vector, is_integer),
@@ -68,6 +93,8 @@ class Gather:
                 "items": self.items,
                 "together": self.together,
                 "ways": self.ways,
+                "discards": self.discards,
+                "run": most(run) if is_even else 0,
                 "single_term": is_constant(job.source.cols.extent, 1),
             },
             sizes={"blocks": blocks, "batches": job.batches},
@@ -92,4 +119,5 @@ def gather_candidate(family: str, job: Sum, signature: Signature, target: Target
     def plan() -> Plan:
         return Plan((gather.launch(family, job, signature, target),))
 
-    return Candidate(family, gather.name(family), None, cost, asdict(gather), (gather.name(family),), plan)
+    settings = {name: value for name, value in asdict(gather).items() if name != "discards"}
+    return Candidate(family, gather.name(family), None, cost, settings, (gather.name(family),), plan)
