@@ -18,14 +18,19 @@ template <class Sums, int m, int n> DEVICE void hold_order(const Sums (&sums)[m]
 #endif
 }
 
-// The thread's index, as a value that no compiler can lift out of a loop: what follows from it would fill the registers.
-DEVICE int thread_index_afresh() {
-  int thread = thread_index();
+// The same value, but one that no compiler can lift out of a loop: what follows from it would fill the registers.
+DEVICE int afresh(int value) {
 #if defined(__CUDACC_RTC__)
-  asm volatile("" : "+r"(thread));
-  __builtin_assume(u32(thread) < CK_THREADS);
+  asm volatile("" : "+r"(value));
 #elif defined(__HIP__)
-  asm volatile("" : "+v"(thread));
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
+DEVICE int thread_index_afresh() {
+  const int thread = afresh(thread_index());
+#if !defined(CK_HOST)
   __builtin_assume(u32(thread) < CK_THREADS);
 #endif
   return thread;
@@ -142,7 +147,8 @@ template <class Config, class Box, int start> struct Feed {
   DEVICE void commit() const { Move::commit(0, staged, start); }
 };
 
-// A block's walk over its tiles. Adjacent blocks take the same pixels, and so read whole lines of memory between them.
+// A block's walk over its tiles. A team is the `crew` blocks that have the same channels, and take the tiles in turn.
+// Adjacent blocks are of different teams and take the same pixels, and so read whole lines of memory between them.
 template <class Config> struct TileWalk {
   using Parameters = typename Config::Parameters;
   using Tile = typename Config::Tile;

@@ -36,6 +36,51 @@ template <class Config> struct PatchGradient {
     }
   };
 
+  using Sums = typename Op::Sums[m][1][n];
+
+  // The waves that shared the pixels meet in a few planes of shared memory, each a matrix of columns by depth.
+  static DEVICE void put_down(const Share<Config>& share, const Sums& sums, bool adds) {
+    const int lane = u32(thread_index_afresh()) % CK_WAVE;
+    const int d = share.depth_part * m * 16 + Op::sum_row(lane, 0), k = share.column + Op::sum_col(lane, 0);
+    const int line = (u32(share.pixel_part) % Config::planes * Config::bundles + share.bundle) * Config::columns + k;
+    UNROLL for (int i = 0; i < m; ++i)
+      UNROLL for (int j = 0; j < n; ++j)
+        UNROLL for (int r = 0; r < Op::sums; ++r) {
+          const int down = 16 * i + Op::sum_row(0, r), across = 16 * j + Op::sum_col(0, r);
+          if (16 * m * Config::depth_parts > 8 * Config::chunks && d + down >= 8 * Config::chunks) continue;
+          if (Config::columns % 16 && k + across >= Config::columns) continue;
+          const int at = 4 * ((line + across) * Config::sum_pitch + d + down);
+          const float sum = adds ? bit_cast<float>(load_shared<4>(at)) + sums[i][0][j][r] : sums[i][0][j][r];
+          store_shared<4>(at, bit_cast<Words<4>>(sum));
+        }
+  }
+
+  // Adds up the planes, and stores the block's `filters` of so many `weights` to its slice, in which they are adjacent.
+  static DEVICE void store_slice(const Parameters& p, const Tile& t) {
+    using Slice = typename Config::Slice;
+    using Run = Pack<float, Slice::vector>;
+    constexpr int items = Config::filters * Config::weights / Slice::vector, rounds = ceil_div(items, CK_THREADS);
+    constexpr int together = ceil_div(rounds, ceil_div(rounds, ceil_div(12, Config::planes)));
+    constexpr int plane_bytes = 4 * Config::bundles * Config::columns * Config::sum_pitch;
+    const int thread = thread_index_afresh();
+    NO_UNROLL for (int first = thread; first < items; first += together * CK_THREADS) {
+      float totals[together][Slice::vector] = {};
+      UNROLL for (int i = 0; i < together; ++i)
+        UNROLL for (int plane = 0; plane < Config::planes; ++plane) {
+          const int weight = smaller(first + i * CK_THREADS, items - 1) * Slice::vector;
+          const Run run{load_shared<Run::bytes>(plane * plane_bytes + 4 * Config::sum_at(weight))};
+          UNROLL for (int e = 0; e < Slice::vector; ++e) totals[i][e] += run[e];
+        }
+      UNROLL for (int i = 0; i < together; ++i) {
+        const u32 item = first + i * CK_THREADS, weight = item * Slice::vector;
+        const index_t filter = t.batch * Config::filters + weight / Config::weights;
+        const auto place = Slice::origin(p, t) + Slice::row(p, t, filter) + Slice::col(p, t, weight % Config::weights);
+        if ((item < items) & (filter < Slice::rows(p, t)))
+          store_global<Run::bytes>(Slice::data(p, t) + place.offset[0], Run::of([&](int e) { return totals[i][e]; }));
+      }
+    }
+  }
+
   static DEVICE void run(const Parameters& p) {
     if (block_index() >= Config::teams * Config::crew(p)) return;
     await_inputs();
@@ -55,48 +100,48 @@ template <class Config> struct PatchGradient {
       const u32 d = smaller((share.depth_part * m + i) * 16 + element_of(lane), last);
       reach[i] = 2 * (8 * share.bundle * Config::bundle_chunks + Config::reach(d / 8) + d % 8);
     }
-    typename Op::Sums sums[m][1][n] = {};
+    Sums sums = {};
 
+    // Adds the products of the pixels from `first` on. If `is_full`, the tile is known to have them all.
+    const auto multiply_step = [&](const Tile& t, int slot, int first, bool is_full) CK_INLINE {
+      Lines windows, lines;
+      UNROLL for (int e = 0; e < reads; ++e) {
+        const int pixel = first + pixel_of(lane, e), line = first + pixel_of(b_lane, e);
+        const bool is_inside = Pixels::inside(p, t, Pixels::origin(p, t) + Pixels::row(p, t, pixel));
+        const int window = patch.buffer(slot) + 2 * Config::corner(pixel);
+        windows.set(e, (is_full | (pixel < Config::pixels)) & is_inside, Config::unrolled ? afresh(window) : window);
+        lines.set(e, is_full | (line < Config::pixels), results.buffer(slot) + 2 * (line * Config::result_pitch + column));
+      }
+      Fragment b[n];
+      UNROLL for (int j = 0; j < n; ++j) b[j] = lines.fragment(32 * j);
+      UNROLL for (int i = 0; i < m; ++i) {
+        const Fragment a[1] = {windows.fragment(reach[i])};
+        Op::multiply(sums[i], a, b);
+        hold_order(sums[i]);
+      }
+    };
+    // Unrolled, the steps keep their pixels' corners from tile to tile, and each one's reads overlap the products before.
     const auto multiply = [&](const Tile& t, int slot) CK_INLINE {
-      constexpr int step = Config::pixel_parts * step_pixels;
-      NO_UNROLL for (int first = share.pixel_part * step_pixels; first < Config::pixels; first += step) {
-        Lines windows, lines;
-        UNROLL for (int e = 0; e < reads; ++e) {
-          const int pixel = first + pixel_of(lane, e), line = first + pixel_of(b_lane, e);
-          const bool is_inside = Pixels::inside(p, t, Pixels::origin(p, t) + Pixels::row(p, t, pixel));
-          windows.set(e, (pixel < Config::pixels) & is_inside, patch.buffer(slot) + 2 * Config::corner(pixel));
-          lines.set(e, line < Config::pixels, results.buffer(slot) + 2 * (line * Config::result_pitch + column));
-        }
-        Fragment b[n];
-        UNROLL for (int j = 0; j < n; ++j) b[j] = lines.fragment(32 * j);
-        UNROLL for (int i = 0; i < m; ++i) {
-          const Fragment a[1] = {windows.fragment(reach[i])};
-          Op::multiply(sums[i], a, b);
-          hold_order(sums[i]);
-        }
+      constexpr int stride = Config::pixel_parts * step_pixels;
+      const int own = share.pixel_part * step_pixels;
+      if constexpr (Config::unrolled) {
+        constexpr int whole = Config::pixels / stride * stride;
+        constexpr bool all_have_more = Config::pixels - whole > stride - step_pixels;
+        UNROLL for (int first = 0; first < whole; first += stride) multiply_step(t, slot, first + own, true);
+        if (whole < Config::pixels && (all_have_more || whole + own < Config::pixels))
+          multiply_step(t, slot, whole + own, false);
+      } else {
+        NO_UNROLL for (int first = own; first < Config::pixels; first += stride)
+          multiply_step(t, slot, first, Config::pixels % step_pixels == 0);
       }
     };
     Walk::run(p, multiply, [](const Tile&) {}, patch, results);
 
-    // The waves that shared the pixels add up their sums over the buffers, each starting at another part of the depth.
-    NO_UNROLL for (int turn = 0; turn < Config::pixel_parts; ++turn) {
-      const int own = u32(thread_index_afresh()) % CK_WAVE;
-      const int d = share.depth_part * m * 16 + Op::sum_row(own, 0), k = share.column + Op::sum_col(own, 0);
-      const int first = 4 * ((share.bundle * Config::columns + k) * Config::filter_pitch + d);
-      UNROLL for (int i = 0; i < m; ++i) {
-        if (u32(turn + share.pixel_part) % Config::pixel_parts != i % Config::pixel_parts) continue;
-        UNROLL for (int j = 0; j < n; ++j)
-          UNROLL for (int r = 0; r < Op::sums; ++r) {
-            const int down = 16 * i + Op::sum_row(0, r), across = 16 * j + Op::sum_col(0, r);
-            if (16 * m * Config::depth_parts > 8 * Config::chunks && d + down >= 8 * Config::chunks) continue;
-            if (Config::columns % 16 && k + across >= Config::columns) continue;
-            const int at = first + 4 * (across * Config::filter_pitch + down);
-            if (turn) sums[i][0][j][r] += bit_cast<float>(load_shared<4>(at));
-            store_shared<4>(at, bit_cast<Words<4>>(sums[i][0][j][r]));
-          }
-      }
+    // Where the parts of the pixels outnumber the planes, they take turns.
+    NO_UNROLL for (u32 turn = 0; turn < ceil_div(Config::pixel_parts, Config::planes); ++turn) {
+      if (Config::planes == Config::pixel_parts || u32(share.pixel_part) / Config::planes == turn) put_down(share, sums, turn > 0);
       barrier();
     }
-    Mover<typename Config::Filters>::template drain<float>(p, Walk::tile(p, 0), 0);
+    store_slice(p, Walk::tile(p, 0));
   }
 };

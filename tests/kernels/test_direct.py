@@ -8,6 +8,8 @@ import pytest
 
 from ckbuilder import ConvolutionBuilder, Direction, Instance, UnsupportedProblem, parse_problem
 from ckbuilder.backends import current_device
+from ckbuilder.families.parts.patch_block import Block, Shape
+from ckbuilder.families.parts.patch_search import cheapest
 from ckbuilder.targets import parse_target
 from kernels.space import HOST_TARGETS
 from kernels.trial import Arrangement, Trial, _usable
@@ -78,6 +80,38 @@ def test_random_layers_match_float64(on_gpu, number, monkeypatch):
             return check_one(trial, monkeypatch)
         except UnsupportedProblem:  # Its filters do not fit on chip.
             continue
+
+
+@pytest.mark.parametrize("misalignment", [0, 16])
+def test_summed_slices_are_discarded_and_nothing_else(misalignment):
+    """The host fills a discarded line with NaN. Slices of 3,600 bytes start and end within lines."""
+    fields = only(layer(1, 4, 25, [40, 36], 3, direction="backward_weight", dtype="fp16", out_dtype="fp32", batch=4))
+    generator = np.random.default_rng(0)
+    x, dy = (generator.integers(-2, 3, (4, 40, 36, count)).astype(np.float16) for count in (4, 25))
+    instance = ConvolutionBuilder(fields, "host").build()
+    memory = np.zeros(instance.workspace_size() + 512, np.uint8)
+    start = 128 + -memory.ctypes.data % 128 + misalignment
+    workspace = memory[start : start + instance.workspace_size()]
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    expected = np.einsum("npqk,npqcyx->kyxc", dy.astype(np.float64), windows.astype(np.float64))
+    np.testing.assert_array_equal(instance.run(x, dy, workspace=workspace), expected)
+    assert np.isnan(workspace.view(np.float32)).any()
+    workspace[:] = 0
+    assert not memory.any()
+
+
+@pytest.mark.parametrize(("target", "planes"), [("host", 3), ("host:gfx942", 1)])
+def test_parts_of_the_pixels_take_turns_where_planes_are_few(target, planes, monkeypatch):
+    def one_block(*arguments):
+        tiling = cheapest(*arguments)[0][1].tiling
+        block = Block(tiling, Shape(waves=4, m=9, n=1, hoisted=target == "host"))
+        assert block.pixel_parts == 4 and block.planes >= planes
+        block.planes = planes
+        return [(1.0, block)]
+
+    monkeypatch.setattr("ckbuilder.families.parts.patch_family.cheapest", one_block)
+    fields = only(layer(2, 8, 8, [11, 13], 3, direction="backward_weight", batch=5))
+    check_one(Trial(fields, target, order="reverse"), monkeypatch)
 
 
 @pytest.mark.parametrize(
