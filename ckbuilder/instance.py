@@ -10,10 +10,12 @@ from ckbuilder.binding import Reader, bind
 from ckbuilder.call import Call
 from ckbuilder.errors import ArgumentError
 from ckbuilder.families.base import Candidate
+from ckbuilder.index.work import Work
 from ckbuilder.problem import Problem
 from ckbuilder.selection import Choice, choose
 from ckbuilder.targets import Target
 from ckbuilder.tuning.bundle import Bundle
+from ckbuilder.tuning.choices import choose_declared
 from ckbuilder.tuning.declared import dense_arguments
 from ckbuilder.tuning.trials import tune_call, tune_declared
 from ckbuilder.tuning.winners import ranked
@@ -40,6 +42,7 @@ class Instance:
         self._calls: dict[Hashable, Call] = {}
         self._arrays_held = 0
         self._latest: Choice | None = None
+        self._declared: Work | None = None
 
     def run(self, /, *operands: Any, out: Any = None, stream: Any = None, workspace: Any = None, **named: Any) -> Any:
         """Compute the result, asynchronously on the arrays' current stream or on `stream`, and return it.
@@ -122,6 +125,9 @@ class Instance:
         bound = bind(self.problem, target.fp8)
         if self._bundle and bound.is_declared:
             return self._bundle.choose(bound, dense_arguments(self.problem, target, "list"), target, compiles=True)
+        if bound.is_declared and not self._wanted:
+            self._declared = bound.work
+            return choose_declared(bound, target)
         return choose(bound, target, self._wanted, ranked)
 
     def _compile_ahead(self) -> None:
@@ -161,7 +167,9 @@ class Instance:
             streams = {library.current_stream(device)(), *([] if stream is None else [stream_handle(stream, "stream")])}
             if not any(map(device.is_capturing, streams)):
                 return Call(tune_call(bound, arguments, target, device), arguments, library, device), True
-        return Call(choose(bound, target, self._wanted, ranked), arguments, library, device), not self._tune
+        is_expected = bound.work == self._declared
+        choice = choose_declared(bound, target) if is_expected else choose(bound, target, self._wanted, ranked)
+        return Call(choice, arguments, library, device), not self._tune
 
     def _target_on(self, device: Device) -> Target:
         named, own = self._target, device.target

@@ -1,8 +1,10 @@
-"""The disk cache of code objects.
+"""The disk cache of code objects, and of the kernels chosen for declared problems.
 
-An entry is one file, named by its key: a SHA-256 of the key and the rest, a line of JSON with the resources, and the
-binary. Entries appear by rename and there are no locks, so no process can block another. The cache only saves time:
-an entry that is in any way doubtful is a miss, and one that cannot be written is dropped.
+An entry is one file, named by its key: a SHA-256 of the key and the rest, and then its body. That of a code object is
+a line of JSON with the resources, and the binary.
+
+Entries appear by rename and there are no locks, so no process can block another. The cache only saves time: an entry
+that is in any way doubtful is a miss, and one that cannot be written is dropped.
 """
 
 import hashlib
@@ -19,6 +21,7 @@ from ckbuilder.backends.code import CodeObject, Resources
 
 FORMAT = 1
 LIMIT_BYTES = 1 << 30
+KERNEL, CHOICE = ".ckb", ".ckb-choice"
 _CHECKSUM_BYTES = 32
 
 
@@ -26,6 +29,7 @@ _CHECKSUM_BYTES = 32
 class CacheInfo:
     folder: Path
     entries: int
+    """The kernels among them."""
     bytes: int
     limit_bytes: int
 
@@ -39,16 +43,16 @@ def _entry_folder() -> Path:
     return cache_folder() / "kernels"
 
 
-def entry_path(key: str) -> Path:
-    return _entry_folder() / f"{key}.ckb"
+def entry_path(key: str, suffix: str = KERNEL) -> Path:
+    return _entry_folder() / f"{key}{suffix}"
 
 
 def _checksum(path: Path, body: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + body).digest()
 
 
-def read(path: Path) -> CodeObject | None:
-    """The entry's code, or None if it is missing, damaged, or could have been written by another user."""
+def read_body(path: Path) -> bytes | None:
+    """None if it is missing, damaged, or could have been written by another user."""
     try:
         status = path.lstat()
         if status.st_uid != os.geteuid() or status.st_mode & 0o022 or not status.st_size:
@@ -61,13 +65,22 @@ def read(path: Path) -> CodeObject | None:
         return None
     with suppress(OSError):
         os.utime(path)  # Eviction goes by the last use.
+    return body
+
+
+def read(path: Path) -> CodeObject | None:
+    if (body := read_body(path)) is None:
+        return None
     resources, _, binary = body.partition(b"\n")
     return CodeObject(binary, Resources(**json.loads(resources)))
 
 
 def write(path: Path, code: CodeObject) -> None:
+    write_body(path, json.dumps(asdict(code.resources)).encode() + b"\n" + code.binary)
+
+
+def write_body(path: Path, body: bytes, evicts: bool = True) -> None:
     """Store an entry if the disk allows it, and evict the least recently used ones past the limit."""
-    body = json.dumps(asdict(code.resources)).encode() + b"\n" + code.binary
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # With the entries' suffix, what a killed writer leaves is counted and evicted like them.
@@ -78,13 +91,14 @@ def write(path: Path, code: CodeObject) -> None:
             os.replace(partial, path)
         finally:
             Path(partial).unlink(missing_ok=True)
-        _shrink(path.parent, LIMIT_BYTES)
+        if evicts:
+            _shrink(path.parent, LIMIT_BYTES)
 
 
 def _entries(folder: Path) -> list[tuple[int, int, Path]]:
     """The time of last use, size and path of each entry, oldest first."""
     entries = []
-    for path in folder.glob("*.ckb"):
+    for path in folder.glob(f"*{KERNEL}*"):
         with suppress(FileNotFoundError):  # Another process evicted it.
             status = path.lstat()
             entries.append((status.st_mtime_ns, status.st_size, path))
@@ -104,10 +118,11 @@ def _shrink(folder: Path, limit: int) -> None:
 def cache_info() -> CacheInfo:
     """Where compiled kernels are kept, and how much room they take."""
     entries = _entries(_entry_folder())
-    return CacheInfo(_entry_folder(), len(entries), sum(size for _, size, _ in entries), LIMIT_BYTES)
+    kernels = sum(path.suffix == KERNEL for _, _, path in entries)
+    return CacheInfo(_entry_folder(), kernels, sum(size for _, size, _ in entries), LIMIT_BYTES)
 
 
 def clear_cache() -> None:
-    """Delete every compiled kernel from the disk, and nothing else. Raises OSError if the disk refuses."""
+    """Delete every entry from the disk, and nothing else. Raises OSError if the disk refuses."""
     for _, _, path in _entries(_entry_folder()):
         path.unlink(missing_ok=True)

@@ -103,6 +103,11 @@ def find(key: Key, target: Target, candidates: Sequence[Candidate]) -> Winner | 
     return next((each for each in own if key.distance(each.sizes) < math.inf and each.among(candidates)), None)
 
 
+def may_have_winner(work: Work) -> bool:
+    contents = _contents()
+    return bool(contents) and json.dumps(key_of(work).call).encode() in contents
+
+
 def ranked(work: Work, target: Target, candidates: Sequence[Candidate] = ()) -> list[Candidate]:
     """The cost model's ranking, which the caller may have already, but with any stored winner first."""
     candidates = candidates or rank_once(work, target)
