@@ -93,7 +93,7 @@ template <class Config> struct Gather {
     t.derive(p);
     const Source<Element, From::under_2gb> source(From::data(p, t));
     const index_t count = To::rows(p, t), terms = From::cols(p, t);
-    const int way = u32(thread_index()) / across;
+    const int way = ways > 1 ? u32(thread_index()) / across : 0;  // As a constant, it folds the terms' digits.
     const index_t first = (index_t(block_index() / u32(Config::batches(p))) * items * across + u32(thread_index()) % across) * width;
 
     Pack<Element, width> copies[items];
@@ -124,7 +124,7 @@ template <class Config> struct Gather {
       UNROLL for (int e = 0; e < width; e += To::vector) {
         const index_t i = first + item * across * width + e;
         const auto place = To::origin(p, t) + To::row(p, t, i);
-        if ((ways > 1 && way > 0) || i >= count || !To::inside(p, t, place)) continue;
+        if (way > 0 || i >= count || !To::inside(p, t, place)) continue;
         if constexpr (plain_copy) {
           Pack<Element, To::vector> part;
           UNROLL for (int k = 0; k < To::vector; ++k) part.put(k, copies[item].bits(e + k));
