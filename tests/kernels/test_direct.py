@@ -1,6 +1,7 @@
 """The families that stage a patch: small groups, stems and heads. CKBUILDER_TEST_DRAWS sets the random draws."""
 
 import os
+from contextlib import suppress
 from random import Random
 
 import numpy as np
@@ -10,7 +11,9 @@ from ckbuilder import ConvolutionBuilder, Direction, Instance, UnsupportedProble
 from ckbuilder.backends import current_device
 from ckbuilder.families.parts.patch_block import Block, Shape
 from ckbuilder.families.parts.patch_search import cheapest
+from ckbuilder.families.parts.patch_views import Views
 from ckbuilder.targets import parse_target
+from kernels.guarded import VIEWS
 from kernels.space import HOST_TARGETS
 from kernels.trial import Arrangement, Trial, _usable
 
@@ -80,6 +83,24 @@ def test_random_layers_match_float64(on_gpu, number, monkeypatch):
             return check_one(trial, monkeypatch)
         except UnsupportedProblem:  # Its filters do not fit on chip.
             continue
+
+
+def test_no_tile_has_narrower_accesses_than_selection_counts_on():
+    """A single element cannot be copied asynchronously."""
+    random, checked = Random(0), 0
+    for _ in range(int(DRAWS or 30)):
+        trial = Trial(
+            only(random_layer(random) | {"dtype": "fp16"}), views={name: random.choice(VIEWS) for name in "ab"}
+        )
+        trial.problem.pop("epilogue", None)
+        with suppress(UnsupportedProblem):
+            for candidate in _usable(parse_problem(trial.problem), parse_target("host"), Arrangement(trial)):
+                tiling = candidate._plan.args[0].tiling
+                views = Views(tiling.layout)
+                for view, feed in zip((views.patch(), views.results()), tiling.feeds, strict=False):
+                    assert view.vector(False) >= feed.access.vector, (trial, candidate.name)
+                    checked += feed.is_async
+    assert checked
 
 
 @pytest.mark.parametrize("misalignment", [0, 16])

@@ -78,6 +78,8 @@ class Shape(NamedTuple):
 
 
 class Block:
+    """One kernel: a shape on a tiling."""
+
     def __init__(self, tiling: Tiling, shape: Shape) -> None:
         self.tiling, self.shape = tiling, shape
         layout, target = tiling.layout, tiling.target
@@ -86,20 +88,16 @@ class Block:
         self.column_parts = ceil_div(layout.columns, SIDE * shape.n)
         self.depth_parts = ceil_div(layout.stencil.chunks * CHUNK, SIDE * shape.m) if layout.stencil.is_gradient else 1
         self.pixel_parts = shape.waves // (layout.bundles * self.column_parts * self.depth_parts)
-        self.passes = ceil_div(
-            layout.pixels,
-            self.pixel_parts * (layout.step_chunks * CHUNK if layout.stencil.is_gradient else SIDE * shape.m),
-        )
+        pass_pixels = layout.step_chunks * CHUNK if layout.stencil.is_gradient else SIDE * shape.m
+        self.passes = ceil_div(layout.pixels, self.pixel_parts * pass_pixels)
         """Of a wave over its part of a tile."""
         self.unrolled = layout.stencil.is_gradient and shape.hoisted and self.passes <= _MOST_UNROLLED
 
         self.starts, self.shared_bytes = self._shared_memory()
-        self.registers, self.resident = self._registers(), 0
+        registers, self.resident = round_up(self._registers(), 8), 0
         """Blocks on a unit; 0 if one does not fit."""
-        if self.shared_bytes <= target.shared_bytes and self.registers <= _MOST_REGISTERS:
-            self.resident = resident_blocks(
-                target, self.threads, round_up(self.registers, 8), self.shared_bytes + _SLACK
-            )
+        if self.shared_bytes <= target.shared_bytes and registers <= _MOST_REGISTERS:
+            self.resident = resident_blocks(target, self.threads, registers, self.shared_bytes + _SLACK)
         self.planes = 1
         """The matrices of sums, in which a gradient's parts of the pixels meet. Each has its own if there is room."""
         if layout.stencil.is_gradient and self.resident:

@@ -30,8 +30,8 @@ def cheapest(stencil: Stencil, target: Target, instruction: MatrixInstruction) -
                 continue
             block = Block(tiling, shape)
             weighed[tiling, shape] = estimates[tiling].clocks(block) if block.resident else math.inf, block
-            if not block.resident and (shape.hoisted or shape.buffers > 1):
-                weigh(tiling, [shape._replace(hoisted=False) if shape.hoisted else shape._replace(buffers=1)])
+            if not block.resident:
+                weigh(tiling, _leaner(block))
 
     def best(count: int) -> list[Block]:
         return [block for _, block in sorted(weighed.values(), key=itemgetter(0))[:count] if block.resident]
@@ -128,6 +128,18 @@ def _fitted(shape: Shape, tiling: Tiling) -> list[Shape]:
     if left or least * tiling.target.wave > _MOST_THREADS:
         return []
     return [shape if shape.waves % least == 0 else shape._replace(waves=max(shape.waves // least, 1) * least)]
+
+
+def _leaner(block: Block) -> list[Shape]:
+    """What to try when a block does not fit."""
+    shape, tiling = block.shape, block.tiling
+    if block.shared_bytes > tiling.target.shared_bytes:
+        return [shape._replace(buffers=shape.buffers - 1)] if shape.buffers > 1 else []
+    if shape.hoisted:
+        return [shape._replace(hoisted=False)]
+    # More threads each hold less of a patch that passes through registers.
+    can_double = not tiling.patch.is_async and 2 * block.threads <= _MOST_THREADS
+    return [shape._replace(waves=2 * shape.waves)] if can_double else []
 
 
 def _neighbours(block: Block) -> Iterator[Shape]:
