@@ -143,6 +143,7 @@ template <class Config> struct HopperEpilogue {
 
   // A box's inputs are requested `ahead` boxes early, which hides the time that they take from L2.
   DEVICE void store_shuffled(const Parameters& p, const Tile& t, index_t row, index_t col, const Sums& sums) {
+    static_assert(Drain::vector % 4 == 0);
     constexpr int ahead = items > 2 ? 1 : 2;
     Spot<Drain> spots[boxes][items];
     typename Drain::Inputs inputs[boxes][items] = {};

@@ -15,7 +15,7 @@ from ckbuilder.families.hopper.maps import LARGEST_BOX
 from ckbuilder.families.hopper.placement import PLANE_STEP, place
 from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Halo, Scheme
 from ckbuilder.families.parts.estimates import Sizes, size_class
-from ckbuilder.index.values import Value, ceil_div
+from ckbuilder.index.values import Value, ceil_div, most
 from ckbuilder.index.views import Dim, Side
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem import Direction
@@ -122,10 +122,12 @@ class WeightSearch(Search):
         )
         # A slice's tiles run together, so nothing is wanted later, and the slices had better stay in L2.
         read_once = "ab" if config.slices > 1 and access.work.window.is_pointwise else ""
+        # Adjacent blocks that ask for the same lines get them sooner, so they had better share the larger operand.
+        columns = most(cols.extent)
+        band = 1 if columns < access.extents["k"] and columns <= 8 * config.tile[1] else 8
         # The maps have pixels as their rows, and here those are the columns.
-        return Scheme(
-            whole, replace(a, along_cols=not a.along_cols), replace(b, along_cols=not b.along_cols), None, read_once
-        )
+        a, b = (replace(each, along_cols=not each.along_cols) for each in (a, b))
+        return Scheme(whole, a, b, None, read_once, band)
 
 
 class BackwardWeightWgmma(HopperFamily):

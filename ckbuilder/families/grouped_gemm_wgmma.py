@@ -22,6 +22,8 @@ _DEPTH_BYTES, _STREAMING_BYTES = 128, 256
 _LEAST_RAGGED_BYTES = 128 << 10
 """TMA may touch this much from a tensor's start, unless its map shows it to be smaller, which ours cannot."""
 _FAR = 2**30
+_BAND_ROWS = 2048
+"""Tokens that stay in L2 while an expert's weights pass."""
 
 
 def _ragged_rows(work: Groups, product: Product, extents: dict[str, int]) -> Scheme:
@@ -80,7 +82,8 @@ class GroupSearch(Search):
         return Traffic.of(config, (not self._scheme.a.along_cols, not self._scheme.b.along_cols))
 
     def scheme(self, config: Config) -> Scheme:
-        return replace(self._scheme, read_once="b" if config.depth_bytes == _STREAMING_BYTES else "")
+        read_once = "b" if config.depth_bytes == _STREAMING_BYTES else ""
+        return replace(self._scheme, read_once=read_once, band=max(_BAND_ROWS // config.cluster_tile[0], 1))
 
 
 class GroupedGemmWgmma(HopperFamily):

@@ -43,6 +43,10 @@ TRAITS = {
     ),
     "a residual": (ONE | {"epilogue": "relu(acc + bias + residual)"}, {"shuffles": True}),
     "a residual by patches": (THREE | {"epilogue": "acc + residual"}, {"halo": "patch", "swapped": True}),
+    "a residual by patches that break its vectors": (
+        THREE | {"layout": "NCHW", "input_size": [8, 5], "epilogue": "acc + residual"},
+        {"halo": "patch", "shuffles": False},
+    ),
     "two large arrays": (ONE | {"epilogue": "acc * gate + residual"}, {"shuffles": True}),
     "an fp32 result": (ONE | {"out_dtype": "fp32", "epilogue": "acc + bias"}, {"two_stage": False}),
     "weight gradient by patches": (THREE | WEIGHT, {"halo": "patch", "two_stage": True}),

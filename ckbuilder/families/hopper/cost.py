@@ -73,6 +73,8 @@ class Rates:
     kept_byte: float = 1 / 35.3
     resident_byte: float = 1 / 932
     cluster: float = 1830
+    lockstep: float = 1.025
+    """What multicast costs a split weight gradient, whose adjacent blocks share their loads anyway."""
     memory_byte: float = 1 / 12.3
     second_stage: float = 2290
     partial_byte: float = 1 / 9.32
@@ -135,4 +137,5 @@ def clocks(config: Config, load: Load, traffic: Traffic, memory: Memory, sizes: 
     summing = rates.second_stage + 4 * m * n * load.tiles * config.phases / target.units * rates.partial_byte
     # Nothing hides the last tile's epilogue.
     alone = rates.launch + rates.cluster * bool(config.multicast) + storing + summing * config.two_stage
-    return alone + _slowest(5, computing, moving, merging * load.rounds)
+    lockstep = rates.lockstep if config.multicast and config.block and config.slices > 1 else 1
+    return alone + _slowest(5, computing, moving, merging * load.rounds) * lockstep

@@ -46,10 +46,9 @@ class Search(ABC):
         # Lone 16-bit stores to far-apart places are so slow that the second stage had better place the results.
         self._is_scattered = self.sums_pixels and result.tensor.strides["c"] != 1
         has_large_inputs = bool(large_inputs(result))
-        wants_vectors = result_size == 1 or (self._is_staged and has_large_inputs)
-        self._shuffles = wants_vectors and result.width >= 4 and not self.sums_pixels
-        self._needs_registers = len(result.operand.tensors) > 2 or has_large_inputs or self._shuffles
-        self._stageable: dict[Halo | None, bool] = {}
+        self._wants_vectors = not self.sums_pixels and (result_size == 1 or (self._is_staged and has_large_inputs))
+        self._needs_registers = len(result.operand.tensors) > 2 or has_large_inputs or self._wants_vectors
+        self._ways_out: dict[Halo | None, tuple[bool, bool]] = {}
 
     def base(self, tile_k: int) -> Config:
         """What all its configurations share."""
@@ -64,10 +63,14 @@ class Search(ABC):
     @abstractmethod
     def scheme(self, config: Config) -> Scheme: ...
 
-    def _can_stage_input(self, config: Config) -> bool:
-        if config.halo not in self._stageable:
-            self._stageable[config.halo] = self._is_staged and staged_input(self.scheme(config)) is not None
-        return self._stageable[config.halo]
+    def _with_vectors(self, config: Config) -> Config:
+        """Has large inputs or 8-bit results move as vectors, if the tile's order of pixels lets them."""
+        if config.halo not in self._ways_out:
+            scheme = self.scheme(config)
+            stages_input = self._is_staged and staged_input(scheme) is not None
+            self._ways_out[config.halo] = stages_input, not stages_input and scheme.product.e.width >= 4
+        stages_input, shuffles = self._ways_out[config.halo]
+        return config._replace(stages_input=stages_input, shuffles=shuffles)
 
     def loads(self, option: Option, sizes: Sizes, split_k: int | None) -> Iterator[tuple[Config, Load]]:
         """The option with each count of slices that is worth weighing."""
@@ -91,8 +94,7 @@ class Search(ABC):
                 if self._needs_registers and not sliced.two_stage:
                     if config.consumers == 3 or config.blocks_m * config.part_cols > 256:
                         continue
-                    stages_input = self._shuffles and self._can_stage_input(config)
-                    sliced = sliced._replace(shuffles=self._shuffles and not stages_input, stages_input=stages_input)
+                    sliced = self._with_vectors(sliced) if self._wants_vectors else sliced
                 yield sliced, Load(tiles, steps, blocks, rounds, option.share)
 
     def cheapest(self, sizes: Sizes, how: Implementation) -> list[tuple[float, Config, Memory]]:
@@ -106,12 +108,8 @@ class Search(ABC):
             steps = math.ceil(load.steps * load.rounds)
             is_staged = config.shuffles or (self._is_staged and not config.two_stage)
             if memory := config.memory(load.steps, steps, is_staged, self.target):
-                entry = (
-                    -clocks(config, load, self.traffic(config), memory, sizes, self.target),
-                    -number,
-                    config,
-                    memory,
-                )
+                cost = clocks(config, load, self.traffic(config), memory, sizes, self.target)
+                entry = -cost, -number, config, memory
                 (heapq.heappush if len(weighed) < LISTED else heapq.heappushpop)(weighed, entry)
         packing = sum(each.clocks(self.target) for each in self.before + self.after)
         return [(packing - cost, config, memory) for cost, _, config, memory in sorted(weighed, reverse=True)]

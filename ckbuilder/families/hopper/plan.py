@@ -22,8 +22,6 @@ _COMPILED_IN = (
     "depth_bytes", "blocks_m", "part_cols", "parts_m", "parts_n", "in_turn", "box_cols", "phases", "shuffles",
     "stages_input", "promotes",
 )  # fmt: skip
-_BAND_ROWS = 2048
-"""Tokens that stay in L2 while an expert's weights pass."""
 
 
 def plan_hopper(
@@ -39,10 +37,9 @@ def plan_hopper(
     order_ab = (1, 0) if config.swapped else (0, 1)
     turned = replace(whole, e=e).transposed() if config.swapped else replace(whole, e=e)
     tile_m, tile_n = (config.tile[i] for i in order_ab)
-    band = 1 if config.resident else max(_BAND_ROWS // config.cluster_tile[0], 1) if whole.groups else 8
     ordered = replace(turned, batches=whole.batches // config.phases)
     cluster_m, cluster_n = (config.cluster_tile[i] for i in order_ab)
-    order = write_order(program, ordered, cluster_m, cluster_n, slices, band)
+    order = write_order(program, ordered, cluster_m, cluster_n, slices, 1 if config.resident else scheme.band)
     types = {"Parameters": "::Parameters", "Tile": "::Tile", "Shape": "::Shape", "Order": order.name}
     maps, start, signals = [], 0, memory.total - SIGNAL_BYTES
     for number, (i, part_rows) in enumerate(zip(order_ab, (64 * config.blocks_m, config.part_cols), strict=True)):

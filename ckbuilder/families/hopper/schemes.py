@@ -74,5 +74,7 @@ class Scheme:
     """None if TMA cannot store the result."""
     read_once: str = ""
     """The operands, of a and b, that L2 should drop first."""
+    band: int = 8
+    """Blocks go down this many rows of tiles before the next column."""
     useful_steps: Callable[[Value], tuple[Value, Value]] | None = None
     """For a tile's first row, the first step and the end of those that meet more than padding."""
