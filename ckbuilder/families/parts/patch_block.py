@@ -124,7 +124,7 @@ class Block:
         is_amd, fragment = tiling.target.is_amd, 8 if tiling.instruction.lanes == "Rdna3" else 4
         count = (56 if is_amd else 32) + m * n * SIDE * SIDE // tiling.target.wave
         if layout.stencil.is_gradient:
-            count += m + (n + 2) * fragment + is_amd * 12 * fragment + self.unrolled * self.passes
+            count += m + (n + 2) * fragment + is_amd * 12 * fragment + self.unrolled * 3 * self.passes
         elif self.shape.in_registers:
             count += (layout.steps * n + 2 * m) * fragment
         else:

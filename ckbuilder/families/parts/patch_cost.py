@@ -44,7 +44,7 @@ class Estimate:
         elif target.is_amd:  # It gathers a fragment element by element.
             steps, fragments, stores, others = 1, 4 * (m + n), 0, 8 * (25 + m)
         else:
-            steps, fragments, stores, others = 1, m + n, 0, m + (8 if block.unrolled else 45)
+            steps, fragments, stores, others = 1, m + n, 0, m + (4 if block.unrolled else 45)
         matrix = 1.1 * waves * block.passes * steps * m * n * 2 * SIDE * SIDE * depth / target.matrix_flops
 
         fragment_clocks = depth / 4 * (2 if tiling.instruction.lanes == "Rdna3" else 1)
@@ -82,23 +82,25 @@ class Estimate:
 
         first_tile = 0.9 * self.tile_bytes / tiling.target.memory_bytes
         filters = 0.015 * tiling.layout.filter_elements * (1 + tiling.accesses.filter_pieces)
-        return _overlapped(memory, together, alone) + 0.02 * alone, 1500 + on_unit * (first_tile + filters)
+        return _overlapped(4, memory, together, alone) + 0.02 * alone, 1500 + on_unit * (first_tile + filters)
 
     def _gradient(self, block: Block, on_unit: int, rounds: int, crew: int) -> tuple[float, float]:
         """The same. Its ends have the first tiles, the sums' way to a slice, and the second kernel."""
         shape, stencil, target = block.shape, self.tiling.layout.stencil, self.tiling.target
-        busy = 0.82 * self._tile_clocks(block, round_up(shape.waves * on_unit, SIMDS) / on_unit)
-        memory = self.least_memory * (0.82 + 1.26 * self.scatter + 0.007 * max(self.sharers - 1, 0) ** 2)
-        together = rounds * busy * (on_unit + _skew(shape))
+        busy = 0.89 * self._tile_clocks(block, round_up(shape.waves * on_unit, SIMDS) / on_unit)
+        waste = 1.48 * self.scatter + 0.008 * max(self.sharers - 1, 0) ** 2 + 0.016 * (on_unit - 1)
+        memory = self.least_memory * (0.845 + waste)
+        together = rounds * (busy * (on_unit + _skew(shape)) + 155 / on_unit)
         # A buffer is filled and multiplied in turn. Registers that hold the next tile count as a second one.
         buffers = shape.buffers if self.tiling.is_async else 2
-        alone = (rounds * (1030 + 1.26 * busy) + 0.07 * memory) / buffers
+        alone = rounds * (1075 + 1.29 * busy) / buffers
         tile = on_unit * self.tile_bytes / target.memory_bytes
-        halos = 0.15 * max(rounds * tile - self.least_memory, 0)
+        halos = 0.1 * max(rounds * tile - self.least_memory, 0)
+        steady = _overlapped(7, _overlapped(4, memory, alone), together) + halos
 
         slices = crew * stencil.groups * stencil.outputs * stencil.filter_weights / target.units
-        ends = 5100 + tile * max(0.55 * buffers - 0.62, 0.48) + 11 * on_unit * shape.waves * shape.m * shape.n
-        return _overlapped(memory, together, alone) + 0.03 * together + halos, ends + 0.4 * slices
+        sums = 12 * on_unit * shape.waves * shape.m * shape.n
+        return steady, 4260 + tile * (0.84 + 0.48 * max(buffers - 2, 0)) + sums + 0.42 * slices
 
 
 def _skew(shape: Shape) -> float:
@@ -106,5 +108,6 @@ def _skew(shape: Shape) -> float:
     return (0.4 + 0.6 / (shape.m * shape.n)) / shape.waves
 
 
-def _overlapped(first: float, second: float, third: float) -> float:
-    return float((first**4 + second**4 + third**4) ** (1 / 4))
+def _overlapped(norm: int, *clocks: float) -> float:
+    """The higher the norm, the better they hide behind the longest."""
+    return float(sum([each**norm for each in clocks]) ** (1 / norm))
