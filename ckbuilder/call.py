@@ -1,9 +1,9 @@
 """One kind of call, prepared: arguments checked and kernels chosen. Only addresses and numbers still vary."""
 
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,17 +16,8 @@ from ckbuilder.index.work import Groups
 from ckbuilder.overlap import Overlaps, check_distinct_elements
 from ckbuilder.selection import Choice
 
-
-class _Step(NamedTuple):
-    """A launch, loaded."""
-
-    function: Function
-    launch: Launch
-    maps: list[tuple[Callable[[int], bytes], int, int]]
-    """Each tensor map's encoder, and the slot and offset of its address."""
-
-
-_MOST_RECENT = 256
+_MOST_RECENT = 64
+_ADDRESS = struct.Struct("<Q").pack
 
 _KEPT_FOR_GRAPHS: list[object] = []
 """Workspaces of captured calls. A graph may be replayed at any time, even after its instance is gone."""
@@ -47,7 +38,8 @@ class Call:
         self._allocators = [] if results else [library.allocator(each, bound.element, device) for each in bound.shapes]
         self._allocate_workspace = library.allocator((self.workspace_bytes,), Element.INT8, device)
         self._pack = struct.Struct(f"{bound.work.signature.format}Q").pack  # The stream comes last.
-        self._steps: list[_Step] | None = None
+        self._steps: list[tuple[Function, Launch]] | None = None
+        self._maps: list[list[tuple[int, int, bytes]]] = []
         self._recent: dict[bytes, list[Start]] = {}
         self._passed_workspace: Hashable = None
 
@@ -95,8 +87,7 @@ class Call:
 
     def launch(self, addresses: list[int], numbers: Sequence[float], workspace: int | None, stream: int) -> None:
         """`addresses` end with the results'. All that can fail for want of a compiler or of memory comes first."""
-        steps = self._steps or self._load()
-        if not steps:
+        if not (self._steps or self._load()):
             return
         if workspace is None:
             workspace = 0
@@ -107,28 +98,30 @@ class Call:
             self.device.upload(workspace, self._table(addresses), stream)
             addresses = []
         key = self._pack(*addresses, workspace, *numbers, stream)
-        self.device.submit(self._recent.get(key) or self._bind(steps, key, [*addresses, workspace], stream))
+        self.device.submit(self._recent.get(key) or self._bind(key, [*addresses, workspace], stream))
 
-    def _bind(self, steps: list[_Step], key: bytes, addresses: list[int], stream: int) -> list[Start]:
-        """Tensor maps hold addresses and are slow to make, but allocators hand out the same few addresses again."""
-        starts = []
-        for function, launch, maps in steps:
-            encoded = [encode(addresses[slot] + offset) for encode, slot, offset in maps]
-            starts.append(function.bind(launch.blocks, b"".join([key[:-8], launch.constants, *encoded]), stream))
+    def _bind(self, key: bytes, addresses: list[int], stream: int) -> list[Start]:
+        """The launches are kept, since allocators hand out the same few addresses again."""
+        steps, starts = self._steps or [], []
+        if not self._maps:  # The driver is slow to encode a tensor map, so later calls only change its address.
+            self._maps = [
+                [(slot, at, self.device.encode(each, addresses[slot] + at)[8:]) for each, slot, at in launch.maps]
+                for _, launch in steps
+            ]
+        for (function, launch), maps in zip(steps, self._maps, strict=True):
+            parameters = key[:-8] + launch.constants
+            for slot, at, rest in maps:
+                parameters += _ADDRESS(addresses[slot] + at) + rest
+            starts.append(function.bind(launch.blocks, parameters, stream))
         if len(self._recent) * len(steps) >= _MOST_RECENT:
             self._recent.clear()
         self._recent[key] = starts
         return starts
 
-    def _load(self) -> list[_Step]:
+    def _load(self) -> list[tuple[Function, Launch]]:
         """Compiles the kernels if need be."""
-        device = self.device
-        functions = {kernel: device.load(kernel, self.choice.target) for kernel in self.choice.kernels}
-        self._steps = [
-            _Step(functions[each.kernel], each, [(device.encoder(x), slot, at) for x, slot, at in each.maps])
-            for each in self.choice.plan.launches
-            if each.blocks
-        ]
+        functions = {kernel: self.device.load(kernel, self.choice.target) for kernel in self.choice.kernels}
+        self._steps = [(functions[launch.kernel], launch) for launch in self.choice.plan.launches if launch.blocks]
         return self._steps
 
     def _new_workspace(self, stream: int) -> Any:

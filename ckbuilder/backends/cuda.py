@@ -1,7 +1,6 @@
 """NVIDIA GPUs, through the driver. Constants and structs are those of `cuda.h`."""
 
 import ctypes
-from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
@@ -21,7 +20,6 @@ _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 _MAP_TYPES = {Element.INT32: 3, Element.FP16: 6, Element.FP32: 7, Element.BF16: 9}  # The rest are bytes, 0.
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
-_MapSpace = c_uint64 * 24  # Has room for a descriptor at a multiple of 64 bytes.
 
 
 class _LaunchAttribute(ctypes.Structure):
@@ -110,13 +108,19 @@ class _CudaDevice(Gpu):
     def _function(self, kernel: Kernel, code: CodeObject, handle: c_void_p) -> Function:
         return _CudaFunction(kernel, code, self, handle)
 
-    def encoder(self, tensor_map: TensorMap) -> Callable[[int], bytes]:
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        space = (c_uint64 * 24)()
+        descriptor = (c_uint64 * 16).from_buffer(space, -ctypes.addressof(space) % 64)
         if tensor_map.corners is None:
             name, box = "cuTensorMapEncodeTiled", [_array(c_uint, tensor_map.box)]
         else:
             name, box = "cuTensorMapEncodeIm2col", [*(_array(c_int, c) for c in tensor_map.corners), *tensor_map.box]
-        element, rank = _MAP_TYPES.get(tensor_map.element, 0), len(tensor_map.extents)
-        layout = (
+        self.call(
+            name,
+            descriptor,
+            _MAP_TYPES.get(tensor_map.element, 0),
+            len(tensor_map.extents),
+            c_void_p(address),
             _array(c_uint64, tensor_map.extents),
             _array(c_uint64, tensor_map.byte_strides or (0,)),
             *box,
@@ -129,16 +133,11 @@ class _CudaDevice(Gpu):
         # Drivers up to 13.1 set a bit that is wrong for tensors under 128 KiB; CUTLASS clears it too.
         strides = (tensor_map.element.bytes, *tensor_map.byte_strides)
         span = strides[0] + sum((n - 1) * stride for n, stride in zip(tensor_map.extents, strides, strict=True))
-        wrong_bit = 1 << 21 if span < 128 * 1024 and self._ask("cuDriverGetVersion") <= 13010 else 0
-
-        def encode(address: int) -> bytes:
-            space = _MapSpace()
-            start = -ctypes.addressof(space) % 64
-            self.call(name, byref(space, start), element, rank, c_void_p(address), *layout)
-            space[start // 8 + 1] &= ~wrong_bit
-            return bytes(space)[start : start + 128]
-
-        return encode
+        if span < 128 * 1024 and self._ask("cuDriverGetVersion") <= 13010:
+            descriptor[1] &= ~(1 << 21)
+        if descriptor[0] != address:
+            raise DeviceError(f"expected {name} to put the address first in its descriptor; got {descriptor[0]:#x}")
+        return bytes(descriptor)
 
 
 @cache

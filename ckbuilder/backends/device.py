@@ -67,6 +67,6 @@ class Device(ABC):
         """Whether work on this stream is being recorded into a graph."""
         return False
 
-    def encoder(self, tensor_map: TensorMap) -> Callable[[int], bytes]:
-        """A function from an address to the 128 bytes of a TMA descriptor."""
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        """The 128 bytes of a TMA descriptor. The first 8 are the address, and the rest hold for any other."""
         raise DeviceError(f"only NVIDIA GPUs have tensor maps; got {self}")

@@ -54,12 +54,15 @@ class PyTorch(Library):
 
     def _allocator(self, shape: tuple[int, ...], element: Element, device: Device) -> Callable[[], Any]:
         strides = tuple(math.prod(extent or 1 for extent in shape[axis + 1 :]) for axis in range(len(shape)))
-        return self.strided_allocator(shape, strides, getattr(self._torch, element.value), device)
+        return self._strided(shape, strides, getattr(self._torch, element.value), device)
 
-    def strided_allocator(
+    def allocator_like(self, array: Any) -> Callable[[], Any]:
+        """For dense tensors of this one's kind. Its function raises PyTorch's own error for want of memory."""
+        return self._strided(tuple(array.shape), array.stride(), array.dtype, self._memory(array, "").device)
+
+    def _strided(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, device: Device
     ) -> Callable[[], Any]:
-        """Its function raises PyTorch's own error for want of memory."""
         torch = self._torch
         if not device.is_host and torch.cuda.device_count() == 1:  # It allocates on the current device.
             return partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)

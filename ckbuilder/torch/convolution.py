@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ckbuilder.backends.torch_arrays import PyTorch
 from ckbuilder.torch.arguments import check_axes, check_dtype, product_dtype
 from ckbuilder.torch.calls import Form, Tensors
 from ckbuilder.torch.geometry import Geometry
@@ -65,12 +66,21 @@ class Staging:
 
 
 class _Layer(Staging):
-    def __init__(self, tensors: Tensors, bind: Callable[..., Run], *settings: Any) -> None:
+    """If the tensors are plain, it is for their kind alone. If not, its calls go through the dispatcher."""
+
+    def __init__(self, tensors: Tensors, is_plain: bool, *settings: Any) -> None:
         super().__init__(tensors, *settings)
-        self.forward = bind(*self.form)
+        self.forward = (convolve.launcher if is_plain else convolve.caller)(*self.form)
         _, weight, bias = tensors
         self.weight_dtype, self.bias_dtype = weight.dtype, None if bias is None else bias.dtype
         self.summed_axes = summed_axes(self.form)
+        self._allocate: Callable[[], Tensor] | None = None
+        if is_plain and not self.weight_is_ready:
+            self._allocate = PyTorch().allocator_like(super().weight(weight))
+
+    def weight(self, weight: Tensor) -> Tensor:
+        """`Tensor.to` takes twice as long."""
+        return self._allocate().copy_(weight) if self._allocate else super().weight(weight)
 
 
 def _adjoints(tensors: Tensors, bind: Callable[..., Run], form: Form, weight_dtype: torch.dtype) -> list[Adjoint]:
@@ -82,7 +92,8 @@ def _adjoints(tensors: Tensors, bind: Callable[..., Run], form: Form, weight_dty
     ]
 
 
-_LAYERS = Kinds(lambda tensors, settings, *types: _Layer(tensors, convolve.launcher, *settings))
+# The settings' types are part of the kind, since 1.0 equals 1 and has to be refused.
+_LAYERS = Kinds(lambda tensors, settings, *types: _Layer(tensors, True, *settings), casts=True)
 _BACKWARD = Kinds(lambda tensors, *constants: _adjoints(tensors, convolve.launcher, *constants))
 
 
@@ -128,12 +139,12 @@ def convolution(tensors: Tensors, *settings: Any) -> Tensor:
     if layer is None:
         if is_transformed() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return _traced(tensors, Staging(tensors, *settings))
-        layer, apply = _Layer(tensors, convolve.caller, *settings), CkConvolution.apply
+        layer, apply = _Layer(tensors, False, *settings), CkConvolution.apply
     input, weight, bias = tensors
     if not layer.input_is_ready:
         input = layer.input(input)
     result: Tensor
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(input, weight, bias):
+    if torch.is_grad_enabled() and (weight.requires_grad or torch._C._any_requires_grad(input, bias)):
         result = apply(input, weight, bias, layer)
     else:
         result = layer.forward((input, weight if layer.weight_is_ready else layer.weight(weight), bias))

@@ -51,7 +51,7 @@ def _caller(*constants: Any) -> Run:
     return lambda tensors: convolve_fused(tensors[0], tensors[1], list(tensors[2:]), *constants)
 
 
-_KERNELS = Kinds(lambda tensors, *constants: _Kernel(tensors, convolve_fused.launcher, *constants))
+_KERNELS = Kinds(lambda tensors, *constants: _Kernel(tensors, convolve_fused.launcher, *constants), casts=True)
 
 
 @dataclass(frozen=True)

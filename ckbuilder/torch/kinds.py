@@ -35,12 +35,12 @@ def is_transformed() -> bool:
 class Kinds(Generic[T]):
     """Remembers `prepare(tensors, *constants)`, which must keep no tensor.
 
-    A kind is the constants, PyTorch's precision settings, and all that there is to the tensors but their values and
-    their addresses' high bits.
+    A kind is the constants, the TF32 settings, autocast's type if the call `casts`, and all that there is to the
+    tensors but their values and their addresses' high bits.
     """
 
-    def __init__(self, prepare: Callable[..., T]) -> None:
-        self._prepare = prepare
+    def __init__(self, prepare: Callable[..., T], casts: bool = False) -> None:
+        self._prepare, self._casts = prepare, casts
         self._known: dict[Hashable, T] = {}
 
     def find(self, tensors: Tensors, constants: tuple[Any, ...]) -> T | None:
@@ -58,7 +58,7 @@ class Kinds(Generic[T]):
                     parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15
                 else:
                     return None
-            kind = *parts, autocast_dtype(tensors[0]), permits_tf32(tensors[0])
+            kind = *parts, permits_tf32(tensors[0]), self._casts and autocast_dtype(tensors[0])
             return self._known[kind]
         except KeyError:
             pass
@@ -91,6 +91,6 @@ class Launcher:
         out = self._empty(tensors, *self._constants)
         instance, operands, named = self._request(tensors, *self._constants)
         call = instance._prepare(operands, out, named)[0]
-        self._allocate = PyTorch().strided_allocator(tuple(out.shape), out.stride(), out.dtype, call.device)
+        self._allocate = PyTorch().allocator_like(out)
         self._call = call
         return call

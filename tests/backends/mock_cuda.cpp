@@ -120,7 +120,8 @@ static CUresult encode(const std::string& box, CUtensorMap* map, CUtensorMapData
                                                      : swizzle;
   printf("%s swizzle=%d at=%lx extents=%s strides=%s steps=%s %s\n", name, width, long(address),
          join(extents, rank).c_str(), join(strides, rank - 1).c_str(), join(steps, rank).c_str(), box.c_str());
-  return memset((void*)map, 0xff, sizeof *map), CUDA_SUCCESS;
+  memset((void*)map, 0xff, sizeof *map);
+  return memcpy((void*)map, &address, sizeof address), CUDA_SUCCESS;
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,

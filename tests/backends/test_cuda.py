@@ -92,21 +92,21 @@ def test_a_captured_upload_is_pinned_once(calls):
 def test_tensor_maps(calls):
     lines = calls("""
         def show(tensor_map):
-            descriptor = gpu.encoder(tensor_map)(0xD000000000)
-            print(len(descriptor), hex(int.from_bytes(descriptor, "little") ^ (1 << 1024) - 1))
+            descriptor = gpu.encode(tensor_map, 0xD000000000)
+            print(len(descriptor), hex(int.from_bytes(descriptor[8:], "little") ^ (1 << 960) - 1))
 
         show(TensorMap(Element.FP16, (64, 1024), (128,), (64, 8), (1, 1), 128))
         show(TensorMap(Element.BF16, (64, 1023), (128,), (32, 8), (1, 1), 64))
         corners = (-1, -2), (-3, 0)
         show(TensorMap(Element.FP32, (8, 5, 6, 2), (32, 160, 1 << 33), (8, 128), (1, 2, 3, 1), 32, corners))
         for element in (Element.INT32, Element.INT8, Element.FP8_OCP):
-            gpu.encoder(TensorMap(element, (16,), (), (16,), (1,), 0))(16)
+            gpu.encode(TensorMap(element, (16,), (), (16,), (1,), 0), 16)
     """)
     assert lines == [
         "FP16 swizzle=128 at=d000000000 extents=64,1024 strides=128 steps=1,1 box=64,8",
         "128 0x0",
         "BF16 swizzle=64 at=d000000000 extents=64,1023 strides=128 steps=1,1 box=32,8",
-        f"128 {1 << 64 + 21:#x}",  # Just under 128 KiB, so bit 21 of the second word is cleared.
+        f"128 {1 << 21:#x}",  # Just under 128 KiB, so bit 21 of the second word is cleared.
         f"FP32 swizzle=32 at=d000000000 extents=8,5,6,2 strides=32,160,{1 << 33} steps=1,2,3,1 "
         "lower=-1,-2 upper=-3,0 channels=8 pixels=128",
         "128 0x0",

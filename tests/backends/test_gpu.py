@@ -1,6 +1,7 @@
 """The back ends on a real GPU, with tiny kernels: the first tests to run on a new machine."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -66,5 +67,6 @@ def test_clusters_large_shared_memory_and_tensor_maps(torch):
     assert out[:4].tolist() == [0, 1, 0, 1]
     tiled = TensorMap(Element.FP16, (64, 32), (128,), (64, 8), (1, 1), 128)
     im2col = TensorMap(Element.FP16, (64, 4, 4, 2), (128, 512, 2048), (64, 16), (1,) * 4, 128, ((-1, -1), (-1, -1)))
-    for tensor_map in (tiled, im2col):
-        assert out.data_ptr().to_bytes(8, "little") in gpu.encoder(tensor_map)(out.data_ptr())
+    large, arrays = replace(tiled, extents=(64, 1 << 14)), [out, out[4:], zeros(torch, 1 << 24)]
+    for tensor_map in (tiled, im2col, large):  # Calls encode a map once, and then change only its first 8 bytes.
+        assert len({gpu.encode(tensor_map, each.data_ptr())[8:] for each in arrays}) == 1
