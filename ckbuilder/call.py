@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Hashable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,12 +11,13 @@ from ckbuilder.backends import LIBRARIES, Device, Function, Library, Start, adop
 from ckbuilder.binding import Arguments, Given
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
-from ckbuilder.families.base import Launch
 from ckbuilder.index.work import Groups
 from ckbuilder.overlap import Overlaps, check_distinct_elements
 from ckbuilder.selection import Choice
 
-_MOST_RECENT = 64
+Step: TypeAlias = tuple[Function, int, bytes, list[tuple[int, int, bytes]]]
+"""A launch's function, blocks and constants; and each tensor map's slot, its offset, and what follows its address."""
+
 _ADDRESS = struct.Struct("<Q").pack
 
 _KEPT_FOR_GRAPHS: list[object] = []
@@ -38,9 +39,9 @@ class Call:
         self._allocators = [] if results else [library.allocator(each, bound.element, device) for each in bound.shapes]
         self._allocate_workspace = library.allocator((self.workspace_bytes,), Element.INT8, device)
         self._pack = struct.Struct(f"{bound.work.signature.format}Q").pack  # The stream comes last.
-        self._steps: list[tuple[Function, Launch]] | None = None
-        self._maps: list[list[tuple[int, int, bytes]]] = []
-        self._recent: dict[bytes, list[Start]] = {}
+        self._steps: list[Step] = []
+        self._latest: tuple[bytes, list[Start]] = b"", []
+        self._is_empty = not any(launch.blocks for launch in choice.plan.launches)
         self._passed_workspace: Hashable = None
 
     @cached_property
@@ -68,8 +69,6 @@ class Call:
 
     def run(self, addresses: list[int], numbers: list[float], out: Any, workspace: int | None, stream: int) -> Any:
         """Launches into `out`, or into a new result, and returns that."""
-        if self._steps is None:  # A missing compiler should not cost an allocation first.
-            self._load()
         if out is not None:
             self.launch(addresses, numbers, workspace, stream)
             for array in out if self._is_list else (out,):
@@ -87,42 +86,40 @@ class Call:
 
     def launch(self, addresses: list[int], numbers: Sequence[float], workspace: int | None, stream: int) -> None:
         """`addresses` end with the results'. All that can fail for want of a compiler or of memory comes first."""
-        if not (self._steps or self._load()):
+        if self._is_empty:
             return
         if workspace is None:
             workspace = 0
             if self.workspace_bytes:
                 buffer = self._new_workspace(stream)
                 workspace = self.library.address(buffer)
+        table = b""
         if self._is_list:
-            self.device.upload(workspace, self._table(addresses), stream)
-            addresses = []
+            table, addresses = self._table(addresses), []
         key = self._pack(*addresses, workspace, *numbers, stream)
-        self.device.submit(self._recent.get(key) or self._bind(key, [*addresses, workspace], stream))
+        latest, starts = self._latest
+        if key != latest:
+            addresses, head, starts = [*addresses, workspace], key[:-8], []
+            for function, blocks, constants, maps in self._steps or self._load(addresses):
+                parameters = head + constants
+                for slot, offset, rest in maps:
+                    parameters += _ADDRESS(addresses[slot] + offset) + rest
+                starts.append(function.bind(blocks, parameters, stream))
+            self._latest = key, starts
+        if table:
+            self.device.upload(workspace, table, stream)
+        self.device.submit(starts)
 
-    def _bind(self, key: bytes, addresses: list[int], stream: int) -> list[Start]:
-        """The launches are kept, since allocators hand out the same few addresses again."""
-        steps, starts = self._steps or [], []
-        if not self._maps:  # The driver is slow to encode a tensor map, so later calls only change its address.
-            self._maps = [
-                [(slot, at, self.device.encode(each, addresses[slot] + at)[8:]) for each, slot, at in launch.maps]
-                for _, launch in steps
-            ]
-        for (function, launch), maps in zip(steps, self._maps, strict=True):
-            parameters = key[:-8] + launch.constants
-            for slot, at, rest in maps:
-                parameters += _ADDRESS(addresses[slot] + at) + rest
-            starts.append(function.bind(launch.blocks, parameters, stream))
-        if len(self._recent) * len(steps) >= _MOST_RECENT:
-            self._recent.clear()
-        self._recent[key] = starts
-        return starts
-
-    def _load(self) -> list[tuple[Function, Launch]]:
-        """Compiles the kernels if need be."""
-        functions = {kernel: self.device.load(kernel, self.choice.target) for kernel in self.choice.kernels}
-        self._steps = [(functions[launch.kernel], launch) for launch in self.choice.plan.launches if launch.blocks]
-        return self._steps
+    def _load(self, addresses: list[int]) -> list[Step]:
+        """Compiles the kernels if need be. The driver is slow to encode a tensor map, so it does that only once."""
+        device, steps = self.device, []
+        functions = {kernel: device.load(kernel, self.choice.target) for kernel in self.choice.kernels}
+        for launch in self.choice.plan.launches:
+            if launch.blocks:
+                maps = [(slot, at, device.encode(each, addresses[slot] + at)[8:]) for each, slot, at in launch.maps]
+                steps.append((functions[launch.kernel], launch.blocks, launch.constants, maps))
+        self._steps = steps
+        return steps
 
     def _new_workspace(self, stream: int) -> Any:
         buffer = self._allocate_workspace()

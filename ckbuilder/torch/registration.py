@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _any_requires_grad, _AutoDispatchBelowAutograd
+from torch._C import _any_requires_grad
 
 from ckbuilder.torch.calls import Request, Tensors
 from ckbuilder.torch.kinds import Kinds, Launcher, Run, is_transformed
@@ -39,25 +39,30 @@ class Operator:
         name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.op: Any = getattr(torch.ops.ckbuilder, name).default
         OPERATORS[self.op] = self
+        self._names = tuple(argument.name for argument in self.op._schema.arguments)
         library.impl(name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, lambda *given: empty(given[:tensors], *given[tensors:]), lib=library)
-        self._recorded = self._transformed = self.op
+        # The dispatcher costs more than a launch. Compiled code calls the overload, so that gets the shortcut too.
+        self._dispatch, self.op._op = self.op._op, self._shortcut
+        self._recorded = self._transformed = self._dispatch
         if backward and tangent:
             self._differentiate(name, backward, tangent)
-            library.impl(name, self._autograd, "Autograd")
 
     def __call__(self, *arguments: Any) -> Tensor:
-        path = self.op
-        if not torch.compiler.is_compiling():
+        is_wrapped = not torch.compiler.is_compiling() and is_transformed()
+        result: Tensor = (self._transformed if is_wrapped else self.op)(*arguments)
+        return result
+
+    def _shortcut(self, *arguments: Any, **keywords: Any) -> Any:
+        if keywords and tuple(keywords) == self._names[len(arguments) :]:  # Inductor names those that have defaults.
+            arguments, keywords = (*arguments, *keywords.values()), {}
+        if not keywords and len(arguments) > self._count:
             tensors, constants = self.split(arguments)
             if launcher := self._launchers.find(tensors, constants):
-                if not (torch.is_grad_enabled() and _any_requires_grad(*tensors)):
-                    return launcher(tensors)
-                path = self._recorded
-            elif is_transformed():
-                path = self._transformed
-        result: Tensor = path(*arguments)
-        return result
+                if torch.is_grad_enabled() and _any_requires_grad(*tensors):
+                    return self._recorded(*arguments)
+                return launcher(tensors)
+        return self._dispatch(*arguments, **keywords)
 
     def launcher(self, *constants: Any) -> Run:
         """For tensors of one kind, which `Kinds.find` has passed. Autograd does not see it."""
@@ -78,52 +83,40 @@ class Operator:
         tensors, constants = self.split(arguments)
         return (self._launchers.find(tensors, constants) or self.launcher(*constants))(tensors)
 
-    def _autograd(self, *arguments: Any) -> Tensor:
-        if torch.is_grad_enabled() and _any_requires_grad(*arguments[: self._count]):
-            result: Tensor = self._recorded(*arguments)
-            return result
-        return self._below_autograd(arguments)
-
-    def _below_autograd(self, arguments: tuple[Any, ...]) -> Tensor:
-        """Compiled code comes this way, and a second pass through the dispatcher would cost more than the launch."""
-        tensors, constants = self.split(arguments)
-        if launcher := self._launchers.find(tensors, constants):
-            return launcher(tensors)
-        with _AutoDispatchBelowAutograd():
-            result: Tensor = self.op(*arguments)
-            return result
-
     def _differentiate(
         self, name: str, gradients_of: Callable[..., tuple[Tensor | None, ...]], tangent_of: Callable[..., Tensor]
     ) -> None:
-        """Makes the operator's forms for autograd and for `torch.func`."""
+        """Gives the operator its derivative, and makes its forms for eager autograd and for `torch.func`."""
         count = self._count
 
+        def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
+            ctx.save_for_backward(*inputs[:count])
+            ctx.constants = inputs[count:]
+
         def forward(ctx: Any, *arguments: Any) -> Tensor:
-            ctx.save_for_backward(*arguments[:count])
-            ctx.constants = arguments[count:]
-            return self._below_autograd(arguments)
+            save(ctx, arguments, None)
+            return self._run(*arguments)
 
         def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
             needed = ctx.needs_input_grad
             gradients = gradients_of(needed, gradient, *ctx.saved_tensors, *ctx.constants)
             return gradients + (None,) * (len(needed) - len(gradients))
 
-        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-            ctx.save_for_backward(*inputs[:count])
+        def save_for_both(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+            save(ctx, (*inputs[:count], *inputs[count]()), output)
             ctx.save_for_forward(*inputs[:count])
-            ctx.constants = inputs[count]()
 
         def function(**methods: Callable[..., Any]) -> Any:
             members = {key: staticmethod(method) for key, method in methods.items()} | {"generate_vmap_rule": True}
             return type(f"Ck{name.title().replace('_', '')}", (torch.autograd.Function,), members)
 
+        torch.library.register_autograd(self.op, backward, setup_context=save, lib=_LIBRARY)
         self._recorded = function(forward=forward, backward=backward).apply
         # `torch.func` needs `setup_context`, which makes `apply` several times slower. It would also take tuples
         # apart, so the constants travel in a closure.
         general = function(
             forward=lambda *given: self.op(*given[:count], *given[count]()),
-            setup_context=setup_context,
+            setup_context=save_for_both,
             backward=backward,
             jvp=lambda ctx, *tangents: tangent_of(self, tangents, *ctx.saved_tensors, *ctx.constants),
         )

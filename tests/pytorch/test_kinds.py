@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import ckbuilder.torch as ck
 from ckbuilder import ArgumentError, Instance
-from ckbuilder.torch import convolution, kinds
+from ckbuilder.torch import convolution, kinds, operators
 
 from .nets import assert_close, assert_same_function, conv_arguments, image
 
@@ -72,3 +72,12 @@ def test_kinds_are_forgotten(monkeypatch):
     sizes = kinds.Kinds(lambda tensors: len(tensors[0]))
     assert [sizes.find([torch.ones(size)], ()) for size in range(1, 9)] == list(range(1, 9))
     assert len(sizes._known) <= 3
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_compiled_code_does_not_enter_the_dispatcher(backend, monkeypatch, launches):
+    compiled = torch.compile(lambda *tensors: ours(*tensors).square().sum(), fullgraph=True, backend=backend)
+    compiled(*conv_arguments(requires_grad=True)).backward()
+    monkeypatch.delattr(operators.convolve, "_dispatch")
+    compiled(*conv_arguments(requires_grad=True)).backward()
+    assert len(launches) == 6
