@@ -88,7 +88,10 @@ class WeightSearch(Search):
         a_width, b_width = line_bytes(config.parts[0] * self.size), line_bytes(self.block * self.size)
         a = (128, 1) if self._by_planes[0] else (a_width, config.tile[0] * self.size // a_width)
         b = (128, 1) if self._by_planes[1] else (b_width, 1 if config.halo else config.tile[1] // self.block)
-        return Traffic((a[0], b[0]), (a[1], b[1]), (False, config.halo is None and not self.access.is_plain))
+        is_im2col, lockstep = config.halo is None and not self.access.is_plain, 1.0
+        if config.multicast and config.slices > 1:  # A slice's adjacent blocks share their loads anyway.
+            lockstep = 1.15 if self.access.work.window.is_pointwise else 1.025
+        return Traffic((a[0], b[0]), (a[1], b[1]), (False, is_im2col), lockstep=lockstep)
 
     def scheme(self, config: Config) -> Scheme:
         access, base = self.access, self.product

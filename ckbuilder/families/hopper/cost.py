@@ -31,6 +31,8 @@ class Traffic(NamedTuple):
     """Stores to a part of a sector, for each element of the result. L2 has to read, merge and write."""
     is_read_once: bool = False
     """Whether L2 drops A first, and so keeps more of the result."""
+    lockstep: float = 1
+    """How much longer it takes because two blocks wait for one another."""
 
     @staticmethod
     def of(config: Config, transposed: tuple[bool, bool]) -> "Traffic":
@@ -73,8 +75,6 @@ class Rates:
     kept_byte: float = 1 / 35.3
     resident_byte: float = 1 / 932
     cluster: float = 1830
-    lockstep: float = 1.025
-    """What multicast costs a split weight gradient, whose adjacent blocks share their loads anyway."""
     memory_byte: float = 1 / 12.3
     second_stage: float = 2290
     partial_byte: float = 1 / 9.32
@@ -137,5 +137,4 @@ def clocks(config: Config, load: Load, traffic: Traffic, memory: Memory, sizes: 
     summing = rates.second_stage + 4 * m * n * load.tiles * config.phases / target.units * rates.partial_byte
     # Nothing hides the last tile's epilogue.
     alone = rates.launch + rates.cluster * bool(config.multicast) + storing + summing * config.two_stage
-    lockstep = rates.lockstep if config.multicast and config.block and config.slices > 1 else 1
-    return alone + _slowest(5, computing, moving, merging * load.rounds) * lockstep
+    return alone + _slowest(5, computing, moving, merging * load.rounds) * traffic.lockstep
