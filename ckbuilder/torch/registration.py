@@ -38,12 +38,13 @@ class Operator:
         library: Any = _LIBRARY
         name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.op: Any = getattr(torch.ops.ckbuilder, name).default
+        # The dispatcher costs more than a launch. Compiled code calls the overload, so that gets the shortcut too.
+        # This changes the overload's hash, so it has to come before anything takes it for a key.
+        self._dispatch, self.op._op = self.op._op, self._shortcut
         OPERATORS[self.op] = self
         self._names = tuple(argument.name for argument in self.op._schema.arguments)
         library.impl(name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, lambda *given: empty(given[:tensors], *given[tensors:]), lib=library)
-        # The dispatcher costs more than a launch. Compiled code calls the overload, so that gets the shortcut too.
-        self._dispatch, self.op._op = self.op._op, self._shortcut
         self._recorded = self._transformed = self._dispatch
         if backward and tangent:
             self._differentiate(name, backward, tangent)

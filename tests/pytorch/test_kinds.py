@@ -9,6 +9,7 @@ from torch.nn import functional as F
 import ckbuilder.torch as ck
 from ckbuilder import ArgumentError, Instance
 from ckbuilder.torch import convolution, kinds, operators
+from ckbuilder.torch.registration import OPERATORS
 
 from .nets import assert_close, assert_same_function, conv_arguments, image
 
@@ -81,3 +82,7 @@ def test_compiled_code_does_not_enter_the_dispatcher(backend, monkeypatch, launc
     monkeypatch.delattr(operators.convolve, "_dispatch")
     compiled(*conv_arguments(requires_grad=True)).backward()
     assert len(launches) == 6
+
+
+def test_overloads_keep_the_hashes_that_they_were_filed_under():
+    assert set(OPERATORS) == {operator.op for operator in OPERATORS.values()}  # The first copies the stored hashes.
