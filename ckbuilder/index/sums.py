@@ -84,13 +84,12 @@ def column_to_image(work: Rearrangement) -> Sum:
         dims.append(phase.pixels(axis))
         terms.append(phase.reaching(axis))
         origin |= phase.origin(axis)
-    rows = in_memory_order(dims, work.image.tensor)
+    source = View(work.columns, in_memory_order(dims, work.image.tensor), Side(tuple(terms)), origin, bounds)
+    if source.vector(True) == 1 and most(source.cols.extent) >= 4:
+        # Single elements cost by the lines of memory that a wave touches, and there are more loads than stores.
+        source = replace(source, rows=in_memory_order(dims, work.columns.tensor))
     image_bounds = {axis.image: axis.size for axis in window.axes}
-    return Sum(
-        View(work.columns, rows, Side(tuple(terms)), origin, bounds),
-        View(work.image, rows, Side(), origin, image_bounds),
-        batches,
-    )
+    return Sum(source, View(work.image, source.rows, Side(), origin, image_bounds), batches)
 
 
 @dataclass(frozen=True)

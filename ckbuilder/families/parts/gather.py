@@ -58,7 +58,8 @@ class Gather:
         # Enough loads in flight to cover memory's latency, and no more than registers hold.
         together = ceil_div(terms, ways) if type(extent) is int else 8
         together = ceil_div(together, ceil_div(together, max(16 // pieces, 1)))
-        items = max(4 // (together * pieces), 1) if ways == 1 and vectors >= target.units * 8192 else 1
+        loads = 8 if source_vector == 1 and terms > 1 else 4
+        items = max(loads // (together * pieces), 1) if ways == 1 and vectors >= target.units * 8192 else 1
 
         is_dense = source_vector == _SLICE_VECTOR and len(job.source.row_walks) == 1 and not job.source.rows.window
         pays = terms >= 4 and 16 * vectors * terms <= _MOST_DISCARDED and items == 1
