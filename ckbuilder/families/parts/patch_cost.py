@@ -44,7 +44,7 @@ class Estimate:
         elif target.is_amd:  # It gathers a fragment element by element.
             steps, fragments, stores, others = 1, 4 * (m + n), 0, 8 * (25 + m)
         else:
-            steps, fragments, stores, others = 1, m + n, 0, m + (4 if block.unrolled else 45)
+            steps, fragments, stores, others = 1, m + n, 0, m + (14 if block.unrolled else 58)
         matrix = 1.1 * waves * block.passes * steps * m * n * 2 * SIDE * SIDE * depth / target.matrix_flops
 
         fragment_clocks = depth / 4 * (2 if tiling.instruction.lanes == "Rdna3" else 1)
@@ -87,20 +87,23 @@ class Estimate:
     def _gradient(self, block: Block, on_unit: int, rounds: int, crew: int) -> tuple[float, float]:
         """The same. Its ends have the first tiles, the sums' way to a slice, and the second kernel."""
         shape, stencil, target = block.shape, self.tiling.layout.stencil, self.tiling.target
-        busy = 0.89 * self._tile_clocks(block, round_up(shape.waves * on_unit, SIMDS) / on_unit)
-        waste = 1.48 * self.scatter + 0.008 * max(self.sharers - 1, 0) ** 2 + 0.016 * (on_unit - 1)
-        memory = self.least_memory * (0.845 + waste)
-        together = rounds * (busy * (on_unit + _skew(shape)) + 155 / on_unit)
+        busy = 0.78 * self._tile_clocks(block, round_up(shape.waves * on_unit, SIMDS) / on_unit)
+        waste = 0.83 * self.scatter + 0.01 * max(self.sharers - 1, 0) ** 2 + 0.014 * (on_unit - 1)
+        memory = self.least_memory * (0.89 + waste)
+        # A block that has its unit to itself leaves it idle between tiles, and longer if it stores the patch there.
+        is_copied = self.tiling.patch.is_async
+        idle = 0 if on_unit > 1 else 0.1 * busy + (140 if is_copied else 275)
+        together = rounds * (busy * (on_unit + 3.3 * _skew(shape)) + idle)
         # A buffer is filled and multiplied in turn. Registers that hold the next tile count as a second one.
         buffers = shape.buffers if self.tiling.is_async else 2
-        alone = rounds * (1075 + 1.29 * busy) / buffers
+        alone = rounds * (1560 + 0.76 * busy) / (buffers if is_copied else min(buffers, 2))
         tile = on_unit * self.tile_bytes / target.memory_bytes
-        halos = 0.1 * max(rounds * tile - self.least_memory, 0)
+        halos = 0.08 * max(rounds * tile - self.least_memory, 0)
         steady = _overlapped(7, _overlapped(4, memory, alone), together) + halos
 
         slices = crew * stencil.groups * stencil.outputs * stencil.filter_weights / target.units
-        sums = 12 * on_unit * shape.waves * shape.m * shape.n
-        return steady, 4260 + tile * (0.84 + 0.48 * max(buffers - 2, 0)) + sums + 0.42 * slices
+        sums = 24 * on_unit * shape.waves * shape.m * shape.n
+        return steady, 3100 + tile * (1.14 + 0.21 * max(buffers - 2, 0)) + sums + 0.3 * slices
 
 
 def _skew(shape: Shape) -> float:

@@ -92,11 +92,13 @@ class _Writer:
         )
 
     def _shared_bytes(self) -> int:
-        """A kernel that starts while another drains gives its blocks to the units that come free first. A gradient
-        whose blocks fill the device therefore asks for so much that no unit can take more than its share."""
+        """A kernel that starts while another drains gives its blocks to the units that come free first. If they are to
+        fill the device, each therefore asks for so much that no unit can take more than its share."""
         block, target = self.block, self.block.tiling.target
         is_filled = type(self.crew) is not int or self.crew == block.room
-        if self.layout.stencil.is_gradient and target.capability >= 90 and is_filled:
+        # A patch that passes through registers needs the L1 cache, which is what shared memory leaves.
+        can_spare = self.layout.stencil.is_gradient or block.tiling.patch.is_async
+        if target.capability >= 90 and is_filled and can_spare:
             return max(block.shared_bytes, target.unit_shared_bytes // (block.resident + 1))
         return block.shared_bytes
 

@@ -17,8 +17,6 @@ from ckbuilder.targets import MatrixInstruction, Target
 _LISTED = 8
 _MOST_COLUMNS = 128
 _MOST_THREADS = 512
-_ENOUGH_IN_FLIGHT = 24 << 10
-"""Bytes on their way to a unit while it multiplies. With so many, further buffers only delay the first tile."""
 
 
 def cheapest(stencil: Stencil, target: Target, instruction: MatrixInstruction) -> list[tuple[float, Block]]:
@@ -48,8 +46,9 @@ def cheapest(stencil: Stencil, target: Target, instruction: MatrixInstruction) -
         weigh(tiling, _shapes(tiling))
         if best(1):
             break
-    for block in best(2):
-        vary_tiling(block.shape)
+    # The best with each count of waves, since larger tiles want more.
+    for shape in list({block.shape.waves: block.shape for block in best(_LISTED)[::-1]}.values())[-3:]:
+        vary_tiling(shape)
     for tiling in list(dict.fromkeys(block.tiling for block in best(_LISTED)))[:2]:
         weigh(tiling, _shapes(tiling))
     for block in best(4):
@@ -149,6 +148,4 @@ def _neighbours(block: Block) -> Iterator[Shape]:
     if not block.tiling.target.is_amd:  # AMD's kernels have no registers to spare.
         yield shape._replace(hoisted=not shape.hoisted)
     if block.tiling.is_async:
-        in_flight = block.resident * sum(2 * feed.items * feed.access.width for feed in block.tiling.feeds)
-        counts = (1, 2, 3, 4) if in_flight < _ENOUGH_IN_FLIGHT else (1, 2)
-        yield from (shape._replace(buffers=count) for count in counts)
+        yield from (shape._replace(buffers=count) for count in (1, 2, 3, 4))
