@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ckbuilder.backends import current_device
-from ckbuilder.binding import Bound, bind
+from ckbuilder.binding import Bound
 from ckbuilder.errors import ArgumentError, UnsupportedProblem
 from ckbuilder.families.base import Candidate
 from ckbuilder.instance import Instance
@@ -14,6 +14,7 @@ from ckbuilder.problem import Problem, parse_problem
 from ckbuilder.selection import choose
 from ckbuilder.targets import Target, parse_target
 from ckbuilder.tuning.bundle import Bundle
+from ckbuilder.tuning.declared import bind_expected
 from ckbuilder.tuning.winners import ranked
 
 
@@ -40,7 +41,7 @@ class ConvolutionBuilder:
 
     @cached_property
     def _bound(self) -> Bound:
-        return bind(self.problem, self._target.fp8)
+        return bind_expected(self.problem, self._target)
 
     @property
     def target(self) -> str:

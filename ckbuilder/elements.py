@@ -1,6 +1,10 @@
 """The element types that arrays can hold."""
 
 from enum import Enum
+from importlib import import_module
+from typing import Any
+
+import numpy as np
 
 
 class Element(Enum):
@@ -24,6 +28,12 @@ class Element(Enum):
     @property
     def is_integer(self) -> bool:
         return self in (Element.INT8, Element.INT32)
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        """`ml_dtypes` is slow to import, so only its own types pay for it."""
+        kind: type = getattr(np, self.value, None) or getattr(import_module("ml_dtypes"), self.value)
+        return np.dtype(kind)
 
     @property
     def cpp(self) -> str:

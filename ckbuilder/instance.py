@@ -16,7 +16,7 @@ from ckbuilder.selection import Choice, choose
 from ckbuilder.targets import Target
 from ckbuilder.tuning.bundle import Bundle
 from ckbuilder.tuning.choices import choose_declared
-from ckbuilder.tuning.declared import dense_arguments
+from ckbuilder.tuning.declared import bind_expected, dense_arguments
 from ckbuilder.tuning.trials import tune_call, tune_declared
 from ckbuilder.tuning.winners import ranked
 
@@ -122,7 +122,7 @@ class Instance:
     def _expected(self) -> Choice:
         """For dense arrays of the declared sizes."""
         target = self._listed_for
-        bound = bind(self.problem, target.fp8)
+        bound = bind_expected(self.problem, target)
         if self._bundle and bound.is_declared:
             return self._bundle.choose(bound, dense_arguments(self.problem, target, "list"), target, compiles=True)
         if bound.is_declared and not self._wanted:

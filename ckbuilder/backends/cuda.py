@@ -17,7 +17,8 @@ from ckbuilder.targets import Target, parse_target
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
-_MAP_TYPES = {Element.INT32: 3, Element.FP16: 6, Element.FP32: 7, Element.BF16: 9}  # The rest are bytes, 0.
+_MAP_TYPES = {Element.INT32: 3, Element.FP16: 6, Element.BF16: 9, Element.FP32: 11}
+"""The rest are bytes, 0. Maps of fp32 feed TF32 products, and this type has TMA round for them."""
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 

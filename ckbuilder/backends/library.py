@@ -65,11 +65,11 @@ class Library(ABC):
     def mark_written(self, array: Any) -> None:  # noqa: B027 (most libraries keep no record)
         """Tell the library that a kernel wrote to this array."""
 
-    def describe(self, array: Any, name: str) -> Array:
-        """Raises ArgumentError, naming the argument, for an array that kernels cannot address."""
+    def describe(self, array: Any, name: str, wanted: str = "") -> Array:
+        """Raises ArgumentError, naming the argument and any `wanted` type, if kernels cannot address the array."""
         shape, byte_strides, type_name, size, device, writable = self._memory(array, name)
         if type_name not in _ELEMENTS:
-            raise ArgumentError(f"{name}: expected elements of {', '.join(_ELEMENTS)}; got {type_name}")
+            raise ArgumentError(f"{name}: expected {wanted or 'elements of ' + ', '.join(_ELEMENTS)}; got {type_name}")
         steps = [stride for extent, stride in zip(shape, byte_strides, strict=True) if extent > 1]
         if all(shape) and any(offset % size for offset in (self.address(array), *steps)):
             raise ArgumentError(

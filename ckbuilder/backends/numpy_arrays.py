@@ -7,7 +7,6 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ckbuilder.backends import cuda, hip
@@ -16,10 +15,6 @@ from ckbuilder.backends.host import CPU
 from ckbuilder.backends.library import Library, Memory
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
-
-
-def _dtype(element: Element) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, element.value, element.value))
 
 
 def _memory(array: Any, name: str, device: Device, writable: bool) -> Memory:
@@ -48,7 +43,7 @@ class NumPy(Library):
         return _memory(array, name, CPU, array.flags.writeable)
 
     def _allocator(self, shape: tuple[int, ...], element: Element, device: Device) -> Callable[[], Any]:
-        return partial(np.empty, shape, _dtype(element))
+        return partial(np.empty, shape, element.numpy)
 
 
 class CuPy(Library):
@@ -73,7 +68,7 @@ class CuPy(Library):
         return _memory(array, name, self._device(array.data.device_id), True)
 
     def _allocator(self, shape: tuple[int, ...], element: Element, device: Device) -> Callable[[], Any]:
-        cupy, index, dtype = self._cupy, device.index, _dtype(element)
+        cupy, index, dtype = self._cupy, device.index, element.numpy
         is_fp8 = element in (Element.FP8_OCP, Element.FP8_FNUZ)  # CuPy can view these, but not allocate them.
         stored = partial(cupy.ndarray, shape, np.uint8 if is_fp8 else dtype)
         current_index = cupy.cuda.runtime.getDevice

@@ -45,8 +45,7 @@ def _bindings() -> tuple[Any, tuple[int, int]]:
     except (ImportError, RuntimeError) as error:
         raise CompilerError(
             "NVIDIA targets need NVRTC: install ckbuilder's `cuda` extra, or `pip install cuda-bindings "
-            "nvidia-cuda-nvrtc`",
-            str(error),
+            f"nvidia-cuda-nvrtc` ({error})"
         ) from error
     return nvrtc, (major, minor)
 

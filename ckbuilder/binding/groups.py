@@ -14,7 +14,7 @@ from ckbuilder.index.work import Groups, Table
 from ckbuilder.limits import MAX_GROUPS
 from ckbuilder.problem import GroupedGemmDescriptor
 
-_TYPICAL = ((256, 1024, 1024),) * 8
+TYPICAL_GROUPS = ((256, 1024, 1024),) * 8
 
 
 def _storages(problem: GroupedGemmDescriptor, stacked: int | None = None) -> list[Storage]:
@@ -130,7 +130,7 @@ def _bind_lists(problem: GroupedGemmDescriptor, elements: list[Element], argumen
                 tensors.setdefault(key, []).append(tensor)
     signature = Signature(1, arguments.scalars)
     if not sizes:  # Nothing will be launched, but the kernel still has a name.
-        stand_in = problem.model_copy(update={"sizes": _TYPICAL})
+        stand_in = problem.model_copy(update={"sizes": TYPICAL_GROUPS})
         return Bound(bind_groups(stand_in, elements, None).work, shapes, elements[2], is_list=True)
 
     table = Table([(int(m), int(n), int(k)) for m, n, k in sizes])
@@ -152,7 +152,7 @@ def bind_groups(problem: GroupedGemmDescriptor, elements: list[Element], argumen
     if arguments is None:
         roles = dict(zip(SUBJECTS, map(Role, _storages(problem), elements), strict=True))
         arguments = stand_ins(
-            problem, roles, [dict(zip("mnk", size, strict=True)) for size in problem.sizes or _TYPICAL]
+            problem, roles, [dict(zip("mnk", size, strict=True)) for size in problem.sizes or TYPICAL_GROUPS]
         )
         return replace(_bind_lists(problem, elements, arguments), is_declared=problem.sizes is not None)
     return (_bind_lists if arguments.offsets is None else _bind_packed)(problem, elements, arguments)

@@ -26,6 +26,7 @@ class Reader:
         self.operands, self.names = operand_names(problem), keyword_names(problem)
         self._own = _OWN_KEYWORDS.get(problem.op, ())
         self._keeps_integers = problem.dtype is DataType.INT8
+        self._dtypes = f"{problem.dtype} (the problem's dtype)", f"{problem.result_dtype} (the problem's out_dtype)"
 
     def read(
         self, operands: tuple[Any, ...], out: Any, named: dict[str, Any]
@@ -79,7 +80,7 @@ class Reader:
                 raise ArgumentError(f"{quote(name)} is not a keyword of this problem; {suggest(name, known)}")
         for name in self.names:
             if name not in named:
-                raise ArgumentError(f"{name}: the problem's expressions name it, and it was not passed")
+                raise ArgumentError(f"{name}: the problem's expressions name it, and it was not passed. Pass {name}=")
 
     def _read_other(self, value: Any, addresses: list[int], numbers: list[float]) -> list[Hashable]:
         """Any other number, a list, or an array of a new type. What `describe` will refuse has the kind None."""
@@ -118,7 +119,7 @@ class Reader:
         if accumulate and out is None:
             raise ArgumentError("accumulate: expected out=, the array to add into; got none")
         arrays, scalars = _Arrays(), 0
-        described = tuple(arrays.add(value, name) for name, value in zip(self.operands, operands, strict=True))
+        described = tuple(arrays.add(x, name, self._dtypes[0]) for name, x in zip(self.operands, operands, strict=True))
         keywords: dict[str, Argument] = {}
         for name in self.names:
             if not _is_number(value := named[name]):
@@ -128,9 +129,9 @@ class Reader:
                 raise ArgumentError(f"{name}: expected an integer that fits int32. Pass a float for fp32 arithmetic")
             keywords[name] = Scalar(scalars, self._is_integer(value))
             scalars += 1
-        offsets = None if named.get("offsets") is None else arrays.add(named["offsets"], "offsets")
+        offsets = None if named.get("offsets") is None else arrays.add(named["offsets"], "offsets", "int32")
         result_slot = arrays.count
-        result = None if out is None else arrays.add(out, "out", is_written=True)
+        result = None if out is None else arrays.add(out, "out", self._dtypes[1], is_written=True)
         assert arrays.first is not None
         return Arguments(described, keywords, result_slot, offsets, result, accumulate), *arrays.first[1:]
 
@@ -142,19 +143,22 @@ class _Arrays:
         self.count = 0
         self.first: tuple[str, Library, Device] | None = None
 
-    def add(self, value: Any, name: str, is_written: bool = False) -> Given | list[Given]:
+    def add(self, value: Any, name: str, wanted: str = "", is_written: bool = False) -> Given | list[Given]:
+        """`wanted` names its type, if only one will do."""
         if not isinstance(value, list | tuple):
-            return self._add_one(value, name, is_written)
+            return self._add_one(value, name, wanted, is_written)
+        if value and _is_number(value[0]):
+            raise ArgumentError(f"{name}: expected an array; got a {type(value).__name__} of numbers")
         if not 1 <= len(value) <= MAX_GROUPS:
             raise ArgumentError(
                 f"{name}: expected an array, or one for each of 1 to {MAX_GROUPS} groups; got {len(value)}"
             )
-        return [self._add_one(each, f"{name}[{group}]", is_written) for group, each in enumerate(value)]
+        return [self._add_one(each, f"{name}[{group}]", wanted, is_written) for group, each in enumerate(value)]
 
-    def _add_one(self, value: Any, name: str, is_written: bool) -> Given:
+    def _add_one(self, value: Any, name: str, wanted: str, is_written: bool) -> Given:
         value = adopt(value, name)
         library = library_of(value, name)
-        array, address = library.describe(value, name), library.address(value) | 16
+        array, address = library.describe(value, name, wanted), library.address(value) | 16
         self.first = first_name, _, device = self.first or (name, library, array.device)
         if array.device is not device:
             raise ArgumentError(f"{name}: expected an array on {device}, as {first_name} is; got one on {array.device}")

@@ -5,15 +5,19 @@ from typing import Annotated, Any
 
 import typer
 
+from ckbuilder.backends import compile_kernels
 from ckbuilder.bench.layer import resolve
 from ckbuilder.bench.rows import job_of
-from ckbuilder.bench.suite import build_all
-from ckbuilder.builder import ConvolutionBuilder
+from ckbuilder.bench.suite import in_parallel
 from ckbuilder.cli import options
 from ckbuilder.cli.output import say, show_json
 from ckbuilder.errors import CkBuilderError
 from ckbuilder.problem import Entry
 from ckbuilder.problem.spelling import printable
+from ckbuilder.selection import Choice, choose
+from ckbuilder.targets import Target
+from ckbuilder.tuning.declared import bind_expected, bind_usual, usual_form
+from ckbuilder.tuning.winners import ranked
 
 
 def list_kernels(
@@ -28,12 +32,17 @@ def list_kernels(
     """Show each problem's kernels, and why others were not chosen."""
     resolved = resolve(target)
     entries = variation.read(source)
-    listings = [_listing(entry, target) for entry in entries]
-    for listing, instance in zip(listings, build_all(entries, target) if verbose else (), strict=False):
-        if isinstance(instance, str):
-            listing["failure"] = instance
+    listings, choices = [], []
+    for entry in entries:
+        listing, choice = _listing(entry, resolved)
+        listings.append(listing)
+        choices += [(listing, choice)] if choice and verbose else []
+    compiled = in_parallel(lambda choice: compile_kernels(choice.kernels, resolved), [each for _, each in choices])
+    for (listing, _), codes in zip(choices, compiled, strict=True):
+        if isinstance(codes, str):
+            listing["failure"] = codes
         else:
-            listing["resources"] = [asdict(resources) for resources in instance.resources]
+            listing["resources"] = [asdict(code.resources) for code in codes]
     if as_json:
         show_json(target=resolved.name, problems=listings)
     else:
@@ -43,20 +52,21 @@ def list_kernels(
     raise typer.Exit(int(any(listing["failure"] for listing in listings)))
 
 
-def _listing(entry: Entry, target: str | None) -> dict[str, Any]:
+def _listing(entry: Entry, target: Target) -> tuple[dict[str, Any], Choice | None]:
+    """Experts are listed packed, as the other commands call them."""
     problem = entry.problem.model_dump(mode="json", exclude_none=True)
     listing: dict[str, Any] = {"name": entry.name, "count": entry.count, "problem": problem, "failure": ""}
     listing |= {"kernels": [], "candidates": []}
     try:
-        builder = ConvolutionBuilder(entry.problem, target)
+        bound = (bind_usual if usual_form(entry.problem) == "packed" else bind_expected)(entry.problem, target)
         listing["candidates"] = [
             {"family": each.family, "name": each.name, "cost": each.cost, "refusal": each.refusal}
-            for each in builder.candidates()
+            for each in ranked(bound.work, target)
         ]
-        listing["kernels"] = list(builder.kernel_names())
+        choice = choose(bound, target, ranking=ranked)
     except CkBuilderError as error:
-        listing["failure"] = str(error)
-    return listing
+        return listing | {"failure": str(error)}, None
+    return listing | {"kernels": choice.names}, choice
 
 
 def _show(entry: Entry, listing: dict[str, Any], verbose: bool) -> None:

@@ -6,6 +6,7 @@ import pkgutil
 
 from ckbuilder.families.base import Candidate, Decline, Family
 from ckbuilder.index.work import Work
+from ckbuilder.problem.spelling import quote, suggest
 from ckbuilder.targets import Target
 
 _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
@@ -15,6 +16,9 @@ FAMILIES: tuple[Family, ...] = tuple(module.FAMILY for module in _MODULES if has
 def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]:
     """Every configuration for this work, or `only` a family's: the usable ones from the cheapest, then the refused."""
     wanted = getattr(getattr(work.problem, "implementation", None), "family", None)
+    if wanted is not None and wanted.lower() not in (family.name.lower() for family in FAMILIES):
+        hint = suggest(wanted, (family.name for family in FAMILIES if family.serves(work)))
+        return [Candidate("implementation.family", "implementation.family", f"no family is {quote(wanted)}; {hint}")]
     serving = [family for family in FAMILIES if only in (None, family.name) and family.serves(work)]
     candidates: list[Candidate] = []
     for family in serving:

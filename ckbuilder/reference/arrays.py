@@ -20,15 +20,10 @@ Shape: TypeAlias = tuple[int, ...]
 _FP8_LARGEST = {Element.FP8_OCP: 448.0, Element.FP8_FNUZ: 240.0}
 
 
-def _numpy_dtype(name: str) -> Any:
-    """`ml_dtypes` is slow to import, so only its own types pay for it."""
-    return np.dtype(getattr(np, name, None) or getattr(import_module("ml_dtypes"), name))
-
-
 @cache
 def _fp8_values(element: Element) -> Array:
     """The value of each of the 256 codes."""
-    return np.arange(256, dtype=np.uint8).view(_numpy_dtype(element.value)).astype(np.float64)
+    return np.arange(256, dtype=np.uint8).view(element.numpy).astype(np.float64)
 
 
 class Arrays(ABC):
@@ -111,7 +106,7 @@ class NumpyArrays(Arrays):
         super().__init__(np, on_gpu=False)
 
     def dtype(self, name: str) -> Any:
-        return _numpy_dtype(name)
+        return np.dtype(name) if hasattr(np, name) else Element(name).numpy
 
     def zeros(self, shape: Shape, dtype: str = "float64") -> Array:
         return self.xp.zeros(shape, dtype)

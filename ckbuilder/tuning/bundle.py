@@ -135,7 +135,8 @@ def _stored_call(choice: Choice, arguments: Arguments) -> _Call:
 class Bundle:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         if not isinstance(folder, str | os.PathLike) or not os.path.isdir(folder):
-            raise ArgumentError(f"bundle: expected a folder that `ckbuilder compile` made; got {folder!r}")
+            given = os.fspath(folder) if isinstance(folder, os.PathLike) else folder
+            raise ArgumentError(f"bundle: expected a folder that `ckbuilder compile` made; got {given!r}")
         self.folder = Path(folder).absolute()
 
     def _path(self, subject: dict[str, Any]) -> Path:

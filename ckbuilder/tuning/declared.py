@@ -1,12 +1,17 @@
 """The calls that a problem's declared sizes stand for, without arrays or a device; and the way back."""
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ckbuilder.binding import Arguments, Bound, Given, bind
 from ckbuilder.binding.arguments import Argument, arrays_in
+from ckbuilder.binding.groups import TYPICAL_GROUPS
 from ckbuilder.binding.stand_ins import Role, stand_ins
 from ckbuilder.binding.storage import Storage
 from ckbuilder.elements import Element
+from ckbuilder.errors import ArgumentError
+from ckbuilder.families import rank
 from ckbuilder.index.work import Groups
 from ckbuilder.problem import GroupedGemmDescriptor, Problem
 from ckbuilder.reference.shapes import Form, Window, matrices
@@ -43,6 +48,18 @@ def dense_arguments(problem: Problem, target: Target, form: Form) -> Arguments:
 
 def bind_usual(problem: Problem, target: Target) -> Bound:
     return bind(problem, target.fp8, dense_arguments(problem, target, usual_form(problem)))
+
+
+def bind_expected(problem: Problem, target: Target) -> Bound:
+    """What a builder lists and compiles for. Groups are lists, unless `implementation` asks for what lists lack."""
+    bound = bind(problem, target.fp8)
+    is_particular = isinstance(problem, GroupedGemmDescriptor) and problem.implementation is not None
+    if is_particular and rank(bound.work, target)[0].refusal:
+        sized = problem if bound.is_declared else problem.model_copy(update={"sizes": TYPICAL_GROUPS})
+        with suppress(ArgumentError):  # The declared sizes may be such that only lists can have them.
+            arguments = dense_arguments(sized, target, "ragged" if problem.layout[0] == "C" else "packed")
+            return replace(bind(sized, target.fp8, arguments), is_declared=False)
+    return bound
 
 
 def even_shares(total: int, count: int) -> list[int]:

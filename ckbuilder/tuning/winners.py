@@ -22,9 +22,9 @@ from ckbuilder.backends import cache_folder
 from ckbuilder.backends.code import Stamp, stamps
 from ckbuilder.families.base import Candidate, Settings
 from ckbuilder.index.work import Work
-from ckbuilder.selection import rank_once
 from ckbuilder.targets import Target
 from ckbuilder.tuning.keys import Key, key_of
+from ckbuilder.tuning.token_classes import rank_once
 
 _UNSAVED: dict[Path, bytes] = {}
 """Lines that the disk refused. They serve until the process ends, and go along with the next write."""

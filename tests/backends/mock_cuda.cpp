@@ -108,7 +108,7 @@ static CUresult encode(const std::string& box, CUtensorMap* map, CUtensorMapData
                        CUtensorMapFloatOOBfill fill) {
   REQUIRE(current && long(map) % 64 == 0 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE);
   REQUIRE(promotion == CU_TENSOR_MAP_L2_PROMOTION_L2_128B && fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  const char* name = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32    ? "FP32"
+  const char* name = type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32   ? "FP32"
                      : type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16  ? "FP16"
                      : type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 ? "BF16"
                      : type == CU_TENSOR_MAP_DATA_TYPE_INT32    ? "INT32"

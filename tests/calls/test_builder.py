@@ -64,7 +64,8 @@ def test_candidates_are_ranked_and_refusals_say_why():
         ("gfx906", {"gemm": "xdl"}, 'no matrix instruction for float16: use gemm="auto" or "dl"'),
         ("gfx942", {"gemm": "wmma"}, "needs RDNA3 or RDNA4"),
         ("sm_80", {"gemm": "xdl", "dtype": "fp32"}, "implementation.tf32"),
-        ("host", {"implementation": {"family": "Winograd"}}, "implementation.family asks for 'Winograd'"),
+        ("host", {"implementation": {"family": "GroupedConvFwd_Wgmma"}}, "implementation.family asks for 'Grouped"),
+        ("host", {"implementation": {"family": "GroupedConvFwdMultipleABD_Xdl"}}, "no family is .* did you mean"),
         ("host", {"implementation": {"tile": [100, 100, 7]}}, "powers of two"),
     ],
 )

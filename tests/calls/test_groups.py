@@ -7,11 +7,12 @@ import pytest
 from kernels.guarded import Guarded
 
 from calls.small import GROUPS, build, ends, whole
-from ckbuilder import GroupedGemmDescriptor, selection
+from ckbuilder import ConvolutionBuilder, GroupedGemmDescriptor
 from ckbuilder.backends import current_device
 from ckbuilder.binding import Reader, bind
 from ckbuilder.families import rank
 from ckbuilder.targets import parse_target
+from ckbuilder.tuning import token_classes
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 
@@ -82,16 +83,26 @@ def test_thousands_of_packed_groups():
 def test_token_counts_that_are_ranked_once_get_what_their_own_ranking_gives(target, layout, monkeypatch):
     problem = GroupedGemmDescriptor(layout=layout, dtype="fp16", epilogue="acc * rows")
     target, reader, reused = parse_target(target), Reader(problem), 0
-    monkeypatch.setattr(selection, "_RANKED", {})
+    monkeypatch.setattr(token_classes, "_RANKED", {})
     for tokens in (1, 2, 3, 70, 72, 88, 127, 128, 250, 255, 257, 264, 280, 511, 1100, 1110, 1112, 1128):
         a, rows = np.empty((tokens, 256), np.float16), np.empty((tokens, 1), np.float16)
         b = np.empty((8, 512, 256) if layout[1] == "C" else (8, 256, 512), np.float16)
         if layout[0] == "C":
             a, rows = np.empty((256, tokens), np.float16), rows.T
         arguments = reader.describe((a, b), None, {"offsets": np.empty(8, np.int32), "rows": rows})[0]
-        work, classes = bind(problem, target.fp8, arguments).work, len(selection._RANKED)
-        got, expected = selection.rank_once(work, target), rank(work, target)
-        reused += len(selection._RANKED) == classes
+        work, classes = bind(problem, target.fp8, arguments).work, len(token_classes._RANKED)
+        got, expected = token_classes.rank_once(work, target), rank(work, target)
+        reused += len(token_classes._RANKED) == classes
         assert got == expected
         assert [each._plan() for each in got[:2]] == [each._plan() for each in expected[:2]]
     assert reused or layout[0] == "C"
+
+
+@pytest.mark.parametrize("sizes", [None, [[70, 128, 64], [150, 128, 64]]])
+@pytest.mark.parametrize(
+    ("dtype", "how"), [("bf16", {"family": "DeviceGroupedGemm_Wgmma"}), ("fp8", {"fast_sums": True})]
+)
+def test_a_request_that_only_packed_groups_meet_can_be_built(sizes, dtype, how):
+    problem = GroupedGemmDescriptor(layout="RCR", dtype=dtype, sizes=sizes, implementation=how)
+    builder = ConvolutionBuilder(problem, "sm_90")
+    assert builder.kernel_names() == builder.build().kernel_names() == ["DeviceGroupedGemm_Wgmma"]
