@@ -65,7 +65,7 @@ def test_candidates_are_ranked_and_refusals_say_why():
         ("gfx942", {"gemm": "wmma"}, "needs RDNA3 or RDNA4"),
         ("sm_80", {"gemm": "xdl", "dtype": "fp32"}, "implementation.tf32"),
         ("host", {"implementation": {"family": "GroupedConvFwd_Wgmma"}}, "implementation.family asks for 'Grouped"),
-        ("host", {"implementation": {"family": "GroupedConvFwdMultipleABD_Xdl"}}, "no family is .* did you mean"),
+        ("host", {"implementation": {"family": "GroupedConvFwdMultipleABD_Xdl"}}, "Xdl'; did you mean"),
         ("host", {"implementation": {"tile": [100, 100, 7]}}, "powers of two"),
     ],
 )

@@ -162,7 +162,7 @@ def test_a_workspace_that_overlaps():
         (r"a: expected one array; got a list", ([A], B), {"offsets": ends(2, 5)}),
         (r"offsets: expected int32 .* got float32", (A, B), {"offsets": whole(2)}),
         (r"offsets: .*int32.* got int64", (A, B), {"offsets": np.array([2, 5])}),
-        (r"offsets\[0\]: expected a NumPy, PyTorch or CuPy array; got int", (A, B), {"offsets": [2, 5]}),
+        (r"offsets: expected an array; got a list of numbers", (A, B), {"offsets": [2, 5]}),
         (r"offsets: expected a vector with one end for each group", (A, B), {"offsets": ends()}),
         (r"b: expected shape \(3, 4, 8\)", (A, B), {"offsets": ends(0, 2, 5)}),
         (r"'accumulate' is not a keyword", (A, B), {"offsets": ends(2, 5), "accumulate": True}),
