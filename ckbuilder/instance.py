@@ -81,7 +81,7 @@ class Instance:
 
     @property
     def target(self) -> str:
-        return self._shown.target.name
+        return (self._latest.target if self._latest else self._listed_for).name
 
     def kernel_names(self) -> list[str]:
         """The kernels, in launch order."""

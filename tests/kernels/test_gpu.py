@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ckbuilder import ArgumentError, ConvolutionBuilder, parse_problem
+from ckbuilder.call import Call
 from kernels.guarded import download, same_bits
 from kernels.trial import Arrangement, Trial
 
@@ -136,11 +137,13 @@ def test_work_goes_to_the_stream(job, library, how):
     job.expect(result if how == "current" else job.run(stream=stream), job.second)
 
 
-def test_the_callers_workspace(job):
+def test_the_callers_workspace(job, monkeypatch):
+    """Its contents cannot show that it was used, since L2 drops summed slices without writing them."""
+    monkeypatch.setattr(Call, "_new_workspace", lambda *_: pytest.fail("it allocated a workspace of its own"))
     size = job.instance.workspace_size(*job.first.operands, **job.first.named)
     workspace = job.first.place("workspace", np.full(size, -1, np.int8))
     job.expect(job.run(workspace=workspace.array))
-    assert (workspace.read("the workspace") != -1).any() == bool(size)
+    workspace.read("the workspace")  # It checks the guard bands.
 
 
 @pytest.mark.parametrize("warm", [False, True], ids=["first call", "repeated call"])

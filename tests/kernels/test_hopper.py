@@ -164,6 +164,11 @@ def test_drawn_problems_match_float64(gpu, number):
     check(drawn_trial(number), lambda each: each.family.endswith("Wgmma") and (number % 2 or each.settings["halo"]))
 
 
+def test_an_instance_of_a_packed_candidate_knows_its_target():
+    problem, candidate = candidate_for("few tokens", SM_90)
+    assert Instance(problem, SM_90, candidate).target == "sm_90"
+
+
 def test_only_what_tma_cannot_address_is_copied():
     def kernels(fields):
         return [name.partition("<")[0] for name in ConvolutionBuilder(parse_problem(fields), "sm_90").kernel_names()]
