@@ -22,5 +22,7 @@ MAX_LOG_BYTES = 2**30
 """An MIOpen log, which is read line by line."""
 MAX_LINE_LENGTH = 2**20
 """Characters in one line of an MIOpen log."""
+MAX_COMMANDS_LENGTH = 2**26
+"""Characters in all the different commands of an MIOpen log."""
 MAX_PROBLEMS = 100_000
-"""Entries in one file; in a log, different ones."""
+"""Entries in one file; in a log, different commands."""

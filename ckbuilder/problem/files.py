@@ -7,7 +7,7 @@ import re
 import tomllib
 import warnings
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import TextIO
 
@@ -85,7 +85,7 @@ def _read(path: Path) -> tuple[list[Entry], list[str]]:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ProblemFileError(f"expected a file of at most {MAX_FILE_BYTES} bytes")
-    document = json.loads(data, object_pairs_hook=normal_keys) if suffix == ".json" else _toml(data.decode("utf-8-sig"))
+    document = _json(data) if suffix == ".json" else _toml(data.decode("utf-8-sig"))
     level = [document]
     for _ in range(MAX_FILE_NESTING):
         below = (inner for outer in level for inner in _members(outer) if isinstance(inner, list | dict))
@@ -93,6 +93,17 @@ def _read(path: Path) -> tuple[list[Entry], list[str]]:
     if level:
         raise ProblemFileError(_TOO_DEEP)
     return entries_of(document, path.stem), []
+
+
+def _json(data: bytes) -> object:
+    tables = count()
+
+    def table(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        if next(tables) > 2 * MAX_PROBLEMS:  # A problem has its own, and perhaps its implementation's.
+            raise ProblemFileError(f"expected at most {MAX_PROBLEMS} problems")
+        return normal_keys(pairs)
+
+    return json.loads(data, object_pairs_hook=table)
 
 
 def _toml(text: str) -> object:

@@ -3,13 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from typing import Any
 
 from pydantic import ValidationError
 
 from ckbuilder.errors import ProblemFileError
-from ckbuilder.limits import MAX_LINE_LENGTH, MAX_PROBLEMS
+from ckbuilder.limits import MAX_COMMANDS_LENGTH, MAX_LINE_LENGTH, MAX_PROBLEMS
 from ckbuilder.problem.entries import Entry, explain
 from ckbuilder.problem.models import ProblemDescriptor
 from ckbuilder.problem.spelling import quote, suggest
@@ -59,26 +58,41 @@ def read_log(lines: Iterable[str], stem: str) -> tuple[list[Entry], list[str]]:
     counts: Counter[ProblemDescriptor] = Counter()
     names: dict[ProblemDescriptor, str] = {}
     refusals: dict[str, list[int]] = {}  # For each reason: its first line, and how many have it.
+    for (command, old_mask, logged), (number, count) in _commands(lines).items():
+        try:
+            problems = _problems(_words(command), old_mask, logged)
+        except (ProblemFileError, ValidationError) as error:
+            reason = explain(error) if isinstance(error, ValidationError) else str(error)
+            refusals.setdefault(reason, [number, 0])[1] += count
+            continue
+        for problem in problems:
+            counts[problem] += count
+            names.setdefault(problem, f"{stem}:{number}/{problem.direction}")
+    return [Entry(problem, names[problem], count) for problem, count in counts.items()], [
+        f"line {first}{f' and {count - 1} more' * (count > 1)}: {reason}" for reason, (first, count) in refusals.items()
+    ]
+
+
+def _commands(lines: Iterable[str]) -> dict[tuple[str, str | None, bool], list[int]]:
+    """Each different command, with the directions that an old log implies and whether MIOpen wrote it; and for each,
+    its first line and its count. This is far quicker than understanding them, so the limits come first."""
+    found: dict[tuple[str, str | None, bool], list[int]] = {}
+    held = 0
     for number, line in _joined(lines):
         if "miopendriver" not in line.lower():
             continue
         prefix, *commands = COMMAND.split(line)
         old_mask = next((mask for function, mask in _OLD_LOGS.items() if function in prefix), None)
         for command in commands:
-            try:
-                problems = _problems(_words(command), old_mask, logged="LogCmd" in prefix or old_mask is not None)
-            except (ProblemFileError, ValidationError) as error:
-                reason = explain(error) if isinstance(error, ValidationError) else str(error)
-                refusals.setdefault(reason, [number, 0])[1] += 1
-                continue
-            counts.update(problems)
-            for problem in problems:
-                names.setdefault(problem, f"{stem}:{number}/{problem.direction}")
-        if len(counts) + len(refusals) > MAX_PROBLEMS:
-            raise ProblemFileError(f"line {number}: expected at most {MAX_PROBLEMS} different problems")
-    return [Entry(problem, names[problem], count) for problem, count in counts.items()], [
-        f"line {first}{f' and {count - 1} more' * (count > 1)}: {reason}" for reason, (first, count) in refusals.items()
-    ]
+            tally = found.setdefault((command, old_mask, "LogCmd" in prefix or old_mask is not None), [number, 0])
+            held += 0 if tally[1] else len(command)
+            tally[1] += 1
+        if len(found) > MAX_PROBLEMS or held > MAX_COMMANDS_LENGTH:
+            raise ProblemFileError(
+                f"line {number}: expected at most {MAX_PROBLEMS} different commands, "
+                f"of {MAX_COMMANDS_LENGTH} characters together"
+            )
+    return found
 
 
 def _joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -192,12 +206,7 @@ def _problems(words: tuple[str, ...], old_mask: str | None, logged: bool) -> tup
     flags = {"forw": old_mask or "0"} | _flags(words[1:])
     if max(map(len, flags.values())) > 4096:
         raise ProblemFileError("expected values of at most 4096 characters")
-    return _described(_DTYPES[words[0].lower()], tuple(flags.items()), logged)
-
-
-@lru_cache(maxsize=1024)  # A log repeats each line thousands of times.
-def _described(dtype: str, flags: tuple[tuple[str, str], ...], logged: bool) -> tuple[ProblemDescriptor, ...]:
-    command = _Command(dict(flags))
+    dtype, command = _DTYPES[words[0].lower()], _Command(flags)
     command.choice("tensor_vect", ("0",))
     command.choice("vector_length", ("1",))
     for array in ("in", "wei", "out"):

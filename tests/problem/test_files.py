@@ -57,6 +57,7 @@ def test_forms_as_unix_and_windows_save_them(load, name, text):
         ("a.toml", "a = " + "[" * 10**5, "nested at most 16"),
         ("a.json", " " * (MAX_FILE_BYTES + 1), "at most 16777216 bytes"),
         ("a.json", json.dumps([0] * (MAX_PROBLEMS + 1)), "at most 100000 problems"),
+        ("a.json", "[" + "{}," * 10**6, "at most 100000 problems"),
         ("a.log", "x\\\n" * 10**6, "line 1: expected at most 1048576 characters"),
         ("a.txt", json.dumps(FIELDS), "end in .json or .toml"),
     ],

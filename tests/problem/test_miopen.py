@@ -114,6 +114,12 @@ def test_outside_log(shared):
     assert [reason.split(":")[0] for reason in skipped] == ["line 11"]  # Its output would have no pixels.
 
 
+def test_a_log_past_its_limit_is_refused_before_any_line_is_understood(monkeypatch):
+    monkeypatch.delattr("ckbuilder.problem.miopen._problems")
+    with pytest.raises(ProblemFileError, match="line 100001: expected at most 100000 different commands"):
+        read_log((f"MIOpenDriver conv -n {batch}" for batch in range(10**6)), "log")
+
+
 PAIRS = st.tuples(
     st.sampled_from([*FLAGS.split()[::2], "-m", "-z", "-F", "-_", "-Y", "-I"]),
     st.integers(-1, 4).map(str) | st.sampled_from(["trans", "same", "9" * 19, "NHWC"]) | st.text(max_size=3),
