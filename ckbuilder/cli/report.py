@@ -43,7 +43,8 @@ def present(machine: dict[str, str], rows: Sequence[Row], as_json: bool, picture
     else:
         say(title)
         rates = {f"copy {row.copy_rate / 1e6:.3g} TB/s" for row in rows if row.copy_rate}
-        rates |= {f"{row.dtype} matmul {row.matmul_rate / 1e6:.4g} TFLOP/s" for row in rows if row.matmul_rate}
+        kinds = (("tf32" if "+tf32" in row.set else row.dtype, row.matmul_rate) for row in rows)
+        rates |= {f"{kind} matmul {rate / 1e6:.4g} TFLOP/s" for kind, rate in kinds if rate}
         if rates:
             say(", ".join(sorted(rates)))
         for part in dict.fromkeys(row.part for row in rows if layers):
