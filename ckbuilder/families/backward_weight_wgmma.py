@@ -15,11 +15,16 @@ from ckbuilder.families.hopper.maps import LARGEST_BOX
 from ckbuilder.families.hopper.placement import PLANE_STEP, place
 from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Halo, Scheme
 from ckbuilder.families.parts.estimates import Sizes, size_class
-from ckbuilder.index.values import Value, ceil_div, most
+from ckbuilder.index.values import Dynamic, Value, ceil_div, most
 from ckbuilder.index.views import Dim, Side
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem import Direction
 from ckbuilder.targets import Target
+
+_STACKS = (8, (8, 14, 12, 10, 6)), (16, (7, 5, 4, 3))
+"""Counts of images, each with the widths that it may have."""
+_OPEN_STACKS = (8, (14,)), (16, (7,))
+"""Every width is another kernel, and open sizes are to share a few."""
 
 
 class WeightSearch(Search):
@@ -65,7 +70,7 @@ class WeightSearch(Search):
             heights = [rows for rows in (8, 16, 12, 10, 14, 6, 4) if above[-1].places % rows == 0]
             if heights:
                 return [(halo, rows * PATCH_WIDTH) for rows in heights[:2]]
-        for images, widths in ((8, (8, 14, 12, 10, 6)), (16, (7, 5, 4, 3))):
+        for images, widths in _OPEN_STACKS if isinstance(last.places, Dynamic) else _STACKS:
             fitting = [width for width in widths if last.places % width == 0]
             if above and fitting and last.stride <= 2 and -window.batch % images * 8 <= window.batch:
                 stack = halo._replace(form="stack", images=images, stride=last.stride)

@@ -8,13 +8,14 @@ import pytest
 
 from ckbuilder import ConvolutionBuilder, UnsupportedProblem, parse_problem
 from ckbuilder.backends import CPU, compile_kernel
-from ckbuilder.binding import bind
+from ckbuilder.binding import Reader, bind
 from ckbuilder.elements import Element
 from ckbuilder.families import rank
 from ckbuilder.families.hopper.packing import Copies
 from ckbuilder.families.hopper.placement import place
 from ckbuilder.instance import Instance
 from ckbuilder.reference import make_case
+from ckbuilder.selection import choose
 from ckbuilder.targets import HOST, parse_target
 from ckbuilder.tuning.declared import dense_arguments, usual_form
 from kernels.trial import Trial, check
@@ -167,6 +168,16 @@ def test_drawn_problems_match_float64(gpu, number):
 def test_an_instance_of_a_packed_candidate_knows_its_target():
     problem, candidate = candidate_for("few tokens", SM_90)
     assert Instance(problem, SM_90, candidate).target == "sm_90"
+
+
+def test_open_image_sizes_share_a_few_weight_gradients():
+    problem = parse_problem(THREE | WEIGHT | {"dtype": "fp16", "batch": None, "input_size": None})
+    kernels = set()
+    for size in range(16, 65, 2):
+        x = np.empty((32, size, size, 64), np.float16)
+        bound = bind(problem, SM_90.fp8, Reader(problem).describe((x, x), None, {})[0])
+        kernels.add(tuple(choose(bound, SM_90).kernels))
+    assert len(kernels) <= 10
 
 
 def test_only_what_tma_cannot_address_is_copied():
