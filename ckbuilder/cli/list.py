@@ -59,11 +59,12 @@ def _listing(entry: Entry, target: Target) -> tuple[dict[str, Any], Choice | Non
     listing |= {"kernels": [], "candidates": []}
     try:
         bound = (bind_usual if usual_form(entry.problem) == "packed" else bind_expected)(entry.problem, target)
+        candidates = ranked(bound.work, target)
         listing["candidates"] = [
             {"family": each.family, "name": each.name, "cost": each.cost, "refusal": each.refusal}
-            for each in ranked(bound.work, target)
+            for each in candidates
         ]
-        choice = choose(bound, target, ranking=ranked)
+        choice = choose(bound, target, ranking=lambda *_: candidates)
     except CkBuilderError as error:
         return listing | {"failure": str(error)}, None
     return listing | {"kernels": choice.names}, choice

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ckbuilder.families.base import Candidate, Decline, Plan, printed
 from ckbuilder.families.parts.depthwise_launch import LATENCY, DepthwiseFamily, Grid, launch_clocks
 from ckbuilder.families.parts.depthwise_strips import INPUT, OUTPUT, Frame, Sizes, Slide, Strips
-from ckbuilder.families.parts.estimates import CLOCKS_PER_US
+from ckbuilder.families.parts.estimates import CLOCKS_PER_US, overlapped
 from ckbuilder.families.parts.tiled_plan import write_matrix_op
 from ckbuilder.index.values import ceil_div, most, round_up
 from ckbuilder.index.views import View
@@ -127,8 +127,8 @@ class Bands:
         start = 1000 + LATENCY * ceil_div(frame.taps, 4 * target.wave)
         latency = ceil_div(on_unit, self.resident) * (start + turns * (2 * LATENCY + busy))
         memory = 2 * tasks * frame.channel_count * 2 * tile / target.units / target.memory_bytes
-        total = ((on_unit * turns * busy) ** 3 + latency**3 + memory**3) ** (1 / 3)
-        return float(total + launch_clocks(frame, ceil_div(tasks, turns), target))
+        total = overlapped(3, on_unit * turns * busy, latency, memory)
+        return total + launch_clocks(frame, ceil_div(tasks, turns), target)
 
     def plan(self, entry: str) -> Plan:
         grid = Grid(self.strips, self.target, self.group, 1, self._turns(int(most(self.strips.tasks.extent))))

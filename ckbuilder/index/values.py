@@ -6,7 +6,7 @@ a problem leaves open never reach the source. Branching on one is safe: it only 
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -92,6 +92,15 @@ def product(values: Iterable[Value]) -> Value:
     for value in values:
         result = result * value
     return result
+
+
+def digits(extents: Sequence[Value], index: Value) -> list[Value]:
+    """An index split along so many extents, of which the last is the fastest."""
+    found: list[Value] = []
+    for extent in extents[:0:-1]:
+        found.insert(0, index % extent)
+        index = index // extent
+    return [index, *found]
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -41,6 +41,14 @@ class Window:
     axes: tuple[Axis, ...]
 
     @property
+    def extents(self) -> dict[str, int]:
+        """Of every logical axis, by its letter."""
+        extents = {"n": self.batch, "g": self.groups, "c": self.c, "k": self.k}
+        for axis in self.axes:
+            extents |= {axis.image: axis.size, axis.output: axis.places, axis.filter: axis.taps}
+        return extents
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether the filter is one tap that never meets padding."""
         return all(a.taps == 1 and a.before == 0 and (a.places - 1) * a.stride < a.size for a in self.axes)

@@ -43,15 +43,12 @@ def key_of(work: Work) -> Key:
     words = [str(getattr(problem, "direction", problem.op)), f"{problem.dtype}>{problem.result_dtype}"]
     sizes: Sequence[Value]
     if not isinstance(work, Groups):
-        window, axes = work.window, work.window.axes
-        extents = {"g": window.groups, "c": window.c, "k": window.k}
-        words += [f"{axis}{extent}" for axis, extent in extents.items()]
+        window, axes, extents = work.window, work.window.axes, work.window.extents
+        words += [f"{axis}{extents[axis]}" for axis in "gck"]
         for letter, field in (("f", "taps"), ("s", "stride"), ("d", "dilation")):
             words.append(letter + "x".join(str(getattr(axis, field)) for axis in axes))
         same = work.problem.padding == "same" and any(axis.stride > 1 for axis in axes)  # It varies with the image.
         words.append("psame" if same else "p" + "x".join(str(int(axis.before)) for axis in axes))
-        for axis in axes:
-            extents |= {axis.image: axis.size, axis.output: axis.places, axis.filter: axis.taps}
         arrays = (work.image, work.weight, work.output) if isinstance(work, Convolution) else (work.image, work.columns)
         words.append(f"inner={_innermost(arrays, extents | {'n': 1})}")
         sizes = [window.batch, *(axis.size for axis in axes)]

@@ -4,13 +4,13 @@ from functools import cache
 from typing import NamedTuple
 
 from ckbuilder import Direction, load_problems, parse_problem
-from ckbuilder.binding import Arguments, Given, bind
-from ckbuilder.elements import Element
+from ckbuilder.binding import bind
 from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS, Sizes
 from ckbuilder.families.parts.tiling import Tiling
 from ckbuilder.folders import PROBLEM_SPECS
 from ckbuilder.selection import select
 from ckbuilder.targets import parse_target
+from ckbuilder.tuning.declared import dense_arguments
 
 ARCHS = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 DL_ONLY = ("gfx906", "gfx1030")
@@ -28,15 +28,6 @@ def workloads():
             else:
                 found[entry.name] = fields
     return found
-
-
-def _packed(problem, target):
-    """The arguments of a mixture of experts' call, without their gigabytes."""
-    assert problem.layout == "RCR"
-    element, (_, n, k) = problem.dtype.element(target.fp8), problem.sizes[0]
-    groups, rows = len(problem.sizes), sum(size[0] for size in problem.sizes)
-    operands = Given.dense("a", (rows, k), element, 0), Given.dense("b", (groups, n, k), element, 1)
-    return Arguments(operands, {}, 3, Given.dense("offsets", (groups,), Element.INT32, 2))
 
 
 class Choice(NamedTuple):
@@ -60,7 +51,8 @@ class Choice(NamedTuple):
 
 def choose(fields, arch, packed=False):
     problem, target = parse_problem(fields), parse_target(arch)
-    best = select(bind(problem, target.fp8, _packed(problem, target) if packed else None).work, target)
+    arguments = dense_arguments(problem, target, "packed") if packed else None
+    best = select(bind(problem, target.fp8, arguments).work, target)
     tiling = next((each for each in getattr(best._plan, "args", ()) if isinstance(each, Tiling)), None)
     kernels = list(dict.fromkeys(launch.kernel for launch in best._plan().launches))
     return Choice(best.name, dict(best.settings), kernels, tiling)

@@ -45,11 +45,7 @@ class Access:
 
     @cached_property
     def extents(self) -> dict[str, int]:
-        window = self.work.window
-        extents = {"n": window.batch, "g": window.groups, "c": window.c, "k": window.k}
-        for axis in window.axes:
-            extents |= {axis.image: axis.size, axis.output: axis.places, axis.filter: axis.taps}
-        return extents
+        return self.work.window.extents
 
     @property
     def axes(self) -> tuple[Axis, ...]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckbuilder.families.hopper.config import Config, Memory, line_bytes
-from ckbuilder.families.parts.estimates import Sizes
+from ckbuilder.families.parts.estimates import Sizes, overlapped
 from ckbuilder.targets import Target
 
 
@@ -85,11 +85,6 @@ RATES = Rates()
 _L2_KEEPS = 16 << 20
 
 
-def _slowest(power: int, *times: float) -> float:
-    """Parts that work side by side hold one another up a little, even when none is the limit."""
-    return float(sum(time**power for time in times) ** (1 / power))
-
-
 def _multiplying(config: Config) -> float:
     m, n = config.tile
     return m * n * config.depth_bytes * RATES.flop
@@ -112,7 +107,7 @@ def clocks(config: Config, load: Load, traffic: Traffic, memory: Memory, sizes: 
     read = m * n / 64 / config.part_cols * (64 + config.part_cols) * config.depth_bytes
     is_stacked = config.halo is not None and config.halo.form == "stack"
     promoting = config.blocks_m * (rates.promotion + config.part_cols / 2 * rates.promoted_sum)
-    step = _slowest(
+    step = overlapped(
         6,
         _multiplying(config) + rates.lone_step * (config.consumers == 1),
         (_multiplying(config) / config.parts_m / config.parts_n + promoting) * config.promotes,
@@ -137,4 +132,4 @@ def clocks(config: Config, load: Load, traffic: Traffic, memory: Memory, sizes: 
     summing = rates.second_stage + 4 * m * n * load.tiles * config.phases / target.units * rates.partial_byte
     # Nothing hides the last tile's epilogue.
     alone = rates.launch + rates.cluster * bool(config.multicast) + storing + summing * config.two_stage
-    return alone + _slowest(5, computing, moving, merging * load.rounds) * traffic.lockstep
+    return alone + overlapped(5, computing, moving, merging * load.rounds) * traffic.lockstep

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from ckbuilder.families.base import Decline
 from ckbuilder.index.tensors import Tensor
-from ckbuilder.index.values import Value, is_constant
+from ckbuilder.index.values import Value, digits, is_constant
 from ckbuilder.index.views import Side
 from ckbuilder.kernel import TensorMap
 
@@ -40,9 +40,9 @@ def coordinates(side: Side, index: Value) -> dict[str, Value]:
     """Where an index of a side lies on each logical axis."""
     found: dict[str, Value] = {}
     dims = [dim for position, dim in enumerate(side.dims) if not position or not is_constant(dim.extent, 1)]
-    for position, (extent, steps) in reversed(list(enumerate(dims))):
-        digit, index = (index % extent, index // extent) if position else (index, 0)
-        for axis, step in steps.items():
+    split = digits([dim.extent for dim in dims], index)
+    for dim, digit in zip(reversed(dims), reversed(split), strict=False):
+        for axis, step in dim.steps.items():
             found[axis] = found.get(axis, 0) + digit * step
     return found
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from ckbuilder.families.parts.depthwise_launch import LATENCY, launch_clocks
 from ckbuilder.families.parts.depthwise_sliding import THREADS, Sliding
 from ckbuilder.families.parts.depthwise_strips import OUTPUT, Sizes
+from ckbuilder.families.parts.estimates import overlapped
 from ckbuilder.index.values import ceil_div
 
 _OVERLAP = 1.8
-"""The norm by which issue, latency and memory add up: 1 would be no overlap, and infinity a perfect one."""
+"""The norm by which issue, latency and memory add up."""
 
 
 class Schedule(NamedTuple):
@@ -69,7 +70,7 @@ class Estimate:
         issue = on_unit * instructions * THREADS / target.lanes
         waits = 4 if kernel.staged else 1 + (passes - 1) * (1 if frame.looped else 0.55) / kernel.ahead
         latency = ceil_div(on_unit, self.resident) * (instructions + (2 + turns * waits) * LATENCY)
-        clocks = (issue**_OVERLAP + latency**_OVERLAP + self.memory**_OVERLAP) ** (1 / _OVERLAP)
+        clocks = overlapped(_OVERLAP, issue, latency, self.memory)
         clocks *= 1 + 0.1 / max(on_unit / self.resident, 1)  # Units finish unevenly, by a share of one block's time.
         return Schedule(clocks + launch_clocks(frame, blocks, target), steps, turns)
 

@@ -13,6 +13,11 @@ SIMDS = 4
 _LARGEST_CLASS = 4**10
 
 
+def overlapped(norm: float, *clocks: float) -> float:
+    """How long parts take side by side. Each holds the others up: wholly at norm 1, and less the higher it is."""
+    return float(sum([each**norm for each in clocks]) ** (1 / norm))
+
+
 def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
     """How many such blocks a unit holds at once; 0 if one does not fit."""
     waves = min(target.registers // registers, 8) * SIMDS

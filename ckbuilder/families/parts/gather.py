@@ -47,9 +47,8 @@ class Gather:
     @staticmethod
     def choose(job: Sum, target: Target) -> "Gather":
         source_vector, result_vector = job.source.vector(True), job.result.vector(True)
-        if (
-            job.of_slices
-        ):  # They outweigh the result, so a wave's loads are to be adjacent, and its stores may be narrow.
+        # Slices outweigh the result, so a wave's loads are to be adjacent, and its stores may be narrow.
+        if job.of_slices:
             result_vector = min(result_vector, _SLICE_VECTOR)
         width, extent = max(source_vector, result_vector), job.source.cols.extent
         pieces, terms = width // source_vector, size_class(most(extent), target, smallest=4)

@@ -2,7 +2,7 @@
 
 import math
 
-from ckbuilder.families.parts.estimates import SIMDS
+from ckbuilder.families.parts.estimates import SIMDS, overlapped
 from ckbuilder.families.parts.patch_block import Block, Shape, Tiling
 from ckbuilder.families.parts.patch_stencil import CHUNK, SIDE
 from ckbuilder.index.values import ceil_div, round_up
@@ -55,7 +55,7 @@ class Estimate:
         for each in (tiling.patch, tiling.results):
             instructions += ceil_div(each.items, block.threads) * ((8 if shape.hoisted else 24) + 6 * each.pieces) + 30
         issue = 1.12 * instructions * waves * target.wave / target.lanes
-        return float((matrix**3 + shared**3 + issue**3 + self.cache**3) ** (1 / 3))
+        return overlapped(3, matrix, shared, issue, self.cache)
 
     def clocks(self, block: Block) -> float:
         layout, target = self.tiling.layout, self.tiling.target
@@ -82,7 +82,7 @@ class Estimate:
 
         first_tile = 0.9 * self.tile_bytes / tiling.target.memory_bytes
         filters = 0.015 * tiling.layout.filter_elements * (1 + tiling.accesses.filter_pieces)
-        return _overlapped(4, memory, together, alone) + 0.02 * alone, 1500 + on_unit * (first_tile + filters)
+        return overlapped(4, memory, together, alone) + 0.02 * alone, 1500 + on_unit * (first_tile + filters)
 
     def _gradient(self, block: Block, on_unit: int, rounds: int, crew: int) -> tuple[float, float]:
         """The same. Its ends have the first tiles, the sums' way to a slice, and the second kernel."""
@@ -99,7 +99,7 @@ class Estimate:
         alone = rounds * (1560 + 0.76 * busy) / (buffers if is_copied else min(buffers, 2))
         tile = on_unit * self.tile_bytes / target.memory_bytes
         halos = 0.08 * max(rounds * tile - self.least_memory, 0)
-        steady = _overlapped(7, _overlapped(4, memory, alone), together) + halos
+        steady = overlapped(7, overlapped(4, memory, alone), together) + halos
 
         slices = crew * stencil.groups * stencil.outputs * stencil.filter_weights / target.units
         sums = 24 * on_unit * shape.waves * shape.m * shape.n
@@ -109,8 +109,3 @@ class Estimate:
 def _skew(shape: Shape) -> float:
     """The share of a tile's time that a unit loses at its barriers."""
     return (0.4 + 0.6 / (shape.m * shape.n)) / shape.waves
-
-
-def _overlapped(norm: int, *clocks: float) -> float:
-    """The higher the norm, the better they hide behind the longest."""
-    return float(sum([each**norm for each in clocks]) ** (1 / norm))

@@ -4,18 +4,9 @@ import math
 from collections.abc import Sequence
 
 from ckbuilder.families.parts.patch_stencil import CHUNK, SIDE, Stencil
-from ckbuilder.index.values import Value, ceil_div, round_up
+from ckbuilder.index.values import Value, ceil_div, digits, round_up
 
 _BANKS = 8 * CHUNK
-
-
-def digits(extents: Sequence[Value], index: Value) -> list[Value]:
-    """The last is the fastest."""
-    found: list[Value] = []
-    for extent in extents[:0:-1]:
-        found.insert(0, index % extent)
-        index = index // extent
-    return [index, *found]
 
 
 def position(dims: Sequence[tuple[Value, Value]], index: Value) -> Value:

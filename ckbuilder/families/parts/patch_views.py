@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckbuilder.families.parts.patch_layout import Layout, digits, position
+from ckbuilder.families.parts.patch_layout import Layout, position
 from ckbuilder.families.parts.patch_stencil import CHUNK, SIDE, Stencil, adjoins
 from ckbuilder.index.sums import in_memory_order
-from ckbuilder.index.values import Dynamic, Expr, Value, ceil_div, most, named, product, round_up, variable
+from ckbuilder.index.values import Dynamic, Expr, Value, ceil_div, digits, most, named, product, round_up, variable
 from ckbuilder.index.views import Dim, Side, View, along
 
 _SHARED = "shared"

@@ -3,7 +3,7 @@
 import math
 
 from ckbuilder.elements import Element
-from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS, SIMDS, Sizes
+from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS, SIMDS, Sizes, overlapped
 from ckbuilder.families.parts.tiling import Tiling
 from ckbuilder.index.values import ceil_div
 
@@ -33,7 +33,7 @@ def step_clocks(tiling: Tiling) -> float:
             products = flops / (2 * tiling.instruction.size**2 * tiling.instruction.k) / SIMDS
             arithmetic += max(issue - 4 * 2.5 * products, 0) * 2
     fetching /= target.shared_ports
-    return float((arithmetic**3 + sharing**3 + fetching**3) ** (1 / 3)) * _beside_wgmma(tiling)
+    return overlapped(3, arithmetic, sharing, fetching) * _beside_wgmma(tiling)
 
 
 def _beside_wgmma(tiling: Tiling) -> float:
@@ -58,12 +58,11 @@ def launch_clocks(tiling: Tiling, step: float, sizes: Sizes, tiles: float, slice
     blocks = math.ceil(tiles * slices / target.units)
     # Past four waves a SIMD, further ones hide nothing on AMD.
     hiding = min(tiling.resident, 4 * SIMDS * target.wave / tiling.threads) if target.is_amd else tiling.resident
-    computing = (blocks * busy) ** 3 + (max(blocks / hiding, 1) * alone) ** 3
+    computing = [blocks * busy, max(blocks / hiding, 1) * alone]
     if target.is_amd and tiling.resident * tiling.threads < 2 * SIMDS * target.wave:
-        computing *= 4**3  # A last resort: nothing hides the stalls of a wave that is alone on its SIMD.
+        # A last resort: nothing hides the stalls of a wave that is alone on its SIMD.
+        computing = [4 * each for each in computing]
     moving = (sizes.least_bytes + 4 * (slices > 1) * slices * sizes.m * sizes.n * sizes.batches) / target.units
-    return float(
-        LAUNCH_CLOCKS
-        + (computing + (moving / target.memory_bytes) ** 3) ** (1 / 3)
-        + sizes.summing_clocks(slices, target)
+    return (
+        LAUNCH_CLOCKS + overlapped(3, *computing, moving / target.memory_bytes) + sizes.summing_clocks(slices, target)
     )
