@@ -89,6 +89,7 @@ def convolve(tensors: Tensors, *form: Any) -> Request:
 def convolve_fused(tensors: Tensors, epilogue: str, *form: Any) -> Request:
     """After the operands come the values of the epilogue's names, in the order in which these first appear."""
     x, weight, *arrays = tensors
+    arrays = [each if each.dim() in (1, x.dim()) else each[None] for each in arrays]
     named = dict(zip(parse_expression(epilogue, "acc").names, arrays, strict=True))
     return _convolution(x, weight, Form("forward", *form), epilogue), (x, weight), named
 

@@ -40,7 +40,7 @@ def _why_not(module: nn.Module, kind: type[nn.Module]) -> str | None:
 def convert(model: M, fuse: bool = False) -> M:
     """Move the model's convolutions, `Fold` and `Unfold` onto our kernels, in place, and return it.
 
-    With `fuse`, inference also takes batch norms, activations and residuals into the convolutions' epilogues.
+    With `fuse`, inference also takes batch norms, activations, scales and residuals into the convolutions' epilogues.
     `report(model)` tells what became of each layer.
     """
     check_model(model)

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from ckbuilder.torch.chains import find_chains
 from ckbuilder.torch.fused import Fused
 from ckbuilder.torch.kinds import is_transformed
-from ckbuilder.torch.modules import Conv, Layer, Mixin, extend
+from ckbuilder.torch.modules import Layer, Mixin, extend, has_conv
 from ckbuilder.torch.tracing import Assumption, Trace, Untraceable
 
 _TRACED_LAYERS = (
@@ -32,7 +32,7 @@ class Plan:
     function: Callable[..., Any]
     fused: tuple[Fused, ...]
     steps: dict[nn.Module, list[str]]
-    """What each convolution takes into its epilogue."""
+    """What each layer takes into its epilogue."""
 
     def fits(self, module: nn.Module, arguments: tuple[Any, ...]) -> bool:
         if module is not self.module or len(arguments) != self.arity or torch.is_grad_enabled():
@@ -67,36 +67,35 @@ class _Holder:
         self.module = module
 
 
-def _has_conv(module: nn.Module) -> bool:
-    return any(isinstance(each, Conv) for each in module.modules())
-
-
 def _plan(module: nn.Module, whole: Trace, traceable: Collection[nn.Module]) -> Plan | None:
     """A chain belongs to the smallest module that holds all of it, and only what it passes through is inlined."""
     crossed: set[nn.Module] = set()
     is_owner = False
     for chain in find_chains(whole):
-        stacks = [whole.stacks[node] for node in chain.nodes]
+        stacks = [whole.stacks[node] for node in (chain.origin, *chain.nodes)]
         if not stacks[0] or any(stack[:1] != stacks[0][:1] for stack in stacks):
             crossed.update(*stacks)
             is_owner = True
     if not is_owner:
         return None
-    trace = Trace(module, [each for each in traceable if each in crossed or not _has_conv(each)])
+    trace = Trace(module, [each for each in traceable if each in crossed or not has_conv(each)])
     graph, chains = trace.graph, find_chains(trace)
     assumptions = [Assumption.about(each, with_settings=True) for each in trace.entered]
-    assumptions += [Assumption.about(chain.conv, with_settings=False) for chain in chains]
+    assumptions += [Assumption.about(chain.layer, with_settings=False) for chain in chains]
     fused = tuple(chain.fused() for chain in chains)
     with graph.inserting_before(None):
         table = graph.placeholder("fused")
+    calls = []
     for index, chain in enumerate(chains):
         with graph.inserting_before(chain.nodes[-1]):
-            step = graph.call_function(operator.getitem, (table, index))
-            chain.nodes[-1].replace_all_uses_with(graph.call_method("run", (step, *chain.arguments())))
-        for node in reversed(chain.nodes):
-            graph.erase_node(node)
+            entry = graph.call_function(operator.getitem, (table, index))
+            calls.append(graph.call_method("run", (entry, *chain.arguments())))
+    for chain, call in zip(chains, calls, strict=True):  # Only now, since one chain's value may be another's array.
+        chain.nodes[-1].replace_all_uses_with(call)
+    for node in reversed([node for node in graph.nodes if any(node in chain.nodes for chain in chains)]):
+        graph.erase_node(node)
     function = type(fx.GraphModule(trace.root, graph)).forward
-    return Plan(module, trace.arity, tuple(assumptions), function, fused, {each.conv: each.steps for each in chains})
+    return Plan(module, trace.arity, tuple(assumptions), function, fused, {each.layer: each.names for each in chains})
 
 
 def _plans(model: nn.Module) -> dict[nn.Module, Plan]:
@@ -120,7 +119,7 @@ def _plans(model: nn.Module) -> dict[nn.Module, Plan]:
             if plan := _plan(module, whole, traceable):
                 plans[module] = plan
         except Untraceable as reason:
-            if _has_conv(module):
+            if has_conv(module):
                 REFUSALS[module] = str(reason)
 
     visit(model)

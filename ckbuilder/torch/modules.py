@@ -55,6 +55,10 @@ class Conv(Layer):
         return input, (geometry.forward, len(self.kernel_size), self.groups, self.stride, padding, self.dilation)
 
 
+def has_conv(module: nn.Module) -> bool:
+    return any(isinstance(each, Conv) for each in module.modules())
+
+
 class ConvTranspose(Layer):
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         rank, stride, padding, dilation = len(self.kernel_size), self.stride, self.padding, self.dilation

@@ -14,6 +14,7 @@ from ckbuilder.torch.modules import Mixin
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _IDLE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_STOCHASTIC_DEPTH = "torchvision.ops.stochastic_depth"  # Idle too, but it hides its work from torch.fx.
 _SETTINGS = (bool, int, float, str, type(None))
 
 # A trace would lose these, or answer them once and for all.
@@ -156,7 +157,7 @@ class Trace(fx.Tracer):
 
     def call_module(self, m: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_norm = type(m) in BATCH_NORMS and m._buffers["running_mean"] is not None and not kwargs
-        is_idle = type(m) in _IDLE and not kwargs
+        is_idle = (type(m) in _IDLE or type(m).__module__ == _STOCHASTIC_DEPTH) and not kwargs
         has_hooks = self._stack and (m._forward_hooks or m._forward_pre_hooks)
         if has_hooks or not (is_norm or is_idle or m in self._inlined):
             return self.create_proxy("call_module", self.path_of_module(m), args, kwargs)

@@ -139,6 +139,85 @@ def test_activations(activation, launches):
     assert not launches[0].epilogue.startswith("(acc")
 
 
+class Mixer(nn.Module):
+    """ConvNeXt's block, whose scale comes before or after the channels go back. The width equals the channels."""
+
+    def __init__(self, scale=(4, 1, 1)):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 3, padding=1), nn.LayerNorm(4)
+        self.mlp = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4))
+        self.shape, self.scale = scale, nn.Parameter(torch.randn(4))
+
+    def branch(self, x):
+        return self.mlp(self.norm(self.conv(x).permute(0, 2, 3, 1)))
+
+    def forward(self, x):
+        return x + torch.permute(self.branch(x), [0, 3, 1, 2]).mul(self.scale.view(self.shape))
+
+
+class ScalesFirst(Mixer):
+    def forward(self, x):
+        return (self.scale.view(self.shape) * self.branch(x)).permute(0, 3, 1, 2) + x
+
+
+GELU, WHOLE = "gelu(acc + bias)", "(acc + bias) * scale + residual"
+
+
+@pytest.mark.parametrize(
+    ("model", "last"),
+    [
+        (lambda: Mixer((4, 1, 1)), WHOLE),
+        (lambda: Mixer((1, 4, 1, 1)), WHOLE),
+        (lambda: ScalesFirst((4,)), WHOLE),
+        (lambda: Mixer((4,)), "acc + bias"),  # These run along the width.
+        (lambda: ScalesFirst((4, 1)), "acc + bias"),
+        (lambda: ScalesFirst((1, 4, 1, 1)), "acc + bias"),  # And this along the height.
+    ],
+)
+def test_linear_layers_on_pixels_are_pointwise_convolutions(model, last, launches):
+    model, exact = fused_and_exact(model().half())
+    assert details(model) == {"conv": "", "mlp.0": "gelu", "mlp.2": "scale, residual"}
+    assert_same_inference(model, exact, image(size=(4, 4)).half())
+    assert [each.epilogue for each in launches] == ["acc + bias", GELU, last]
+
+
+def test_linear_layers_in_fp32_stay_pytorchs(launches):
+    model, exact = fused_and_exact(Mixer())
+    assert_same_inference(model, exact)
+    assert len(launches) == 1
+
+
+def test_a_scale_that_promotes_stays_pytorchs(launches):
+    model, exact = fused_and_exact(Mixer())
+    x = image()
+    with torch.no_grad(), torch.autocast("cpu", torch.float16):
+        y = model(x)
+    assert y.dtype == torch.float32
+    assert_close(y, exact(x.double()), torch.float16)
+    assert [each.epilogue for each in launches[1:]] == [GELU, "acc + bias"]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_compiled_linear_layers(backend, launches):
+    model, exact = fused_and_exact(Mixer().half())
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
+    assert_same_inference(compiled, exact, image().half())
+    assert [each.epilogue for each in launches[1:]] == [GELU, WHOLE]
+
+
+def test_other_linear_layers_are_not_taken():
+    head = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(140, 4), nn.ReLU())
+    assert details(ck.convert(head, fuse=True)) == {"0": ""}
+    without_conv = Mixer()
+    without_conv.conv = nn.Identity()
+    assert details(ck.convert(without_conv, fuse=True)) == {}
+
+
+class InAnotherOrder(Custom):
+    def forward(self, x):
+        return self.bn(x + self.conv(x).relu()).tanh() + x
+
+
 class Broadcasts(Custom):
     def forward(self, x):
         return (self.bn(self.conv(x)).relu() + x.mean((2, 3), True)[None]).tanh()
@@ -188,6 +267,7 @@ class AsksTheType(Custom):
 @pytest.mark.parametrize(
     ("kind", "name", "detail"),
     [
+        (InAnotherOrder, "conv", "relu, residual, batch norm, tanh"),
         (Broadcasts, "conv", "batch norm, relu"),
         (AddsANumber, "conv", "batch norm, relu, residual"),
         (ReadsTwice, "conv", ""),
