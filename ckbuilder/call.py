@@ -1,5 +1,6 @@
 """One kind of call, prepared: arguments checked and kernels chosen. Only addresses and numbers still vary."""
 
+import ctypes
 import struct
 from collections.abc import Hashable, Sequence
 from functools import cached_property
@@ -15,10 +16,12 @@ from ckbuilder.index.work import Groups
 from ckbuilder.overlap import Overlaps, check_distinct_elements
 from ckbuilder.selection import Choice
 
-Step: TypeAlias = tuple[Function, int, bytes, list[tuple[int, int, bytes]]]
-"""A launch's function, blocks and constants; and each tensor map's slot, its offset, and what follows its address."""
+Step: TypeAlias = tuple[Function, int, bytes, list[tuple[int, int, int]]]
+"""A launch's function, blocks and parameters; and for each tensor map, its first word, its slot and its offset."""
+Ready: TypeAlias = tuple[list[Start], list[tuple[memoryview, list[tuple[int, int, int]]]]]
+"""The launches on one stream; and their parameters as words, which still lack addresses, with their tensor maps."""
 
-_ADDRESS = struct.Struct("<Q").pack
+_MOST_STREAMS = 16
 
 _KEPT_FOR_GRAPHS: list[object] = []
 """Workspaces of captured calls. A graph may be replayed at any time, even after its instance is gone."""
@@ -38,9 +41,9 @@ class Call:
         self._is_list = bound.is_list
         self._allocators = [] if results else [library.allocator(each, bound.element, device) for each in bound.shapes]
         self._allocate_workspace = library.allocator((self.workspace_bytes,), Element.INT8, device)
-        self._pack = struct.Struct(f"{bound.work.signature.format}Q").pack  # The stream comes last.
+        self._head = struct.Struct(bound.work.signature.format)
         self._steps: list[Step] = []
-        self._latest: tuple[bytes, list[Start]] = b"", []
+        self._ready: dict[int, Ready] = {}
         self._is_empty = not any(launch.blocks for launch in choice.plan.launches)
         self._passed_workspace: Hashable = None
 
@@ -96,19 +99,28 @@ class Call:
         table = b""
         if self._is_list:
             table, addresses = self._table(addresses), []
-        key = self._pack(*addresses, workspace, *numbers, stream)
-        latest, starts = self._latest
-        if key != latest:
-            addresses, head, starts = [*addresses, workspace], key[:-8], []
-            for function, blocks, constants, maps in self._steps or self._load(addresses):
-                parameters = head + constants
-                for slot, offset, rest in maps:
-                    parameters += _ADDRESS(addresses[slot] + offset) + rest
-                starts.append(function.bind(blocks, parameters, stream))
-            self._latest = key, starts
+        addresses = [*addresses, workspace]
+        # Taken out while in use, so that another thread makes its own. The runtime copies parameters as it launches.
+        ready = self._ready.pop(stream, None)
+        starts, parameters = ready = ready or self._bind(addresses, stream)
+        for words, maps in parameters:
+            self._head.pack_into(words, 0, *addresses, *numbers)
+            for word, slot, offset in maps:
+                words[word] = addresses[slot] + offset
         if table:
             self.device.upload(workspace, table, stream)
         self.device.submit(starts)
+        self._ready[stream] = ready
+
+    def _bind(self, addresses: list[int], stream: int) -> Ready:
+        if len(self._ready) >= _MOST_STREAMS:
+            self._ready = {}
+        starts, parameters = [], []
+        for function, blocks, blank, maps in self._steps or self._load(addresses):
+            buffer = ctypes.create_string_buffer(blank, len(blank))
+            starts.append(function.bind(blocks, buffer, stream))
+            parameters.append((memoryview(buffer).cast("B").cast("Q"), maps))
+        return starts, parameters
 
     def _load(self, addresses: list[int]) -> list[Step]:
         """Compiles the kernels if need be. The driver is slow to encode a tensor map, so it does that only once."""
@@ -116,8 +128,11 @@ class Call:
         functions = {kernel: device.load(kernel, self.choice.target) for kernel in self.choice.kernels}
         for launch in self.choice.plan.launches:
             if launch.blocks:
-                maps = [(slot, at, device.encode(each, addresses[slot] + at)[8:]) for each, slot, at in launch.maps]
-                steps.append((functions[launch.kernel], launch.blocks, launch.constants, maps))
+                blank, maps = bytes(self._head.size) + launch.constants, []
+                for tensor_map, slot, offset in launch.maps:
+                    maps.append((len(blank) // 8, slot, offset))
+                    blank += device.encode(tensor_map, addresses[slot] + offset)
+                steps.append((functions[launch.kernel], launch.blocks, blank, maps))
         self._steps = steps
         return steps
 

@@ -1,13 +1,13 @@
 """NVIDIA GPUs, through the driver. Constants and structs are those of `cuda.h`."""
 
 import ctypes
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p, pointer
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from ckbuilder.backends.code import CodeObject
-from ckbuilder.backends.device import Function, Start
+from ckbuilder.backends.device import Function, Parameters, Start
 from ckbuilder.backends.gpu import Calls, Gpu, grid
 from ckbuilder.elements import Element
 from ckbuilder.errors import DeviceError
@@ -54,19 +54,12 @@ class _CudaFunction(Function):
             self._attributes.append(_LaunchAttribute(_CLUSTER_DIMENSION, 0, (kernel.cluster, 1, 1)))
         if kernel.overlaps:
             self._attributes.append(_LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
-        # A configuration is never changed once made, so threads can share it.
-        self._config = lru_cache(maxsize=64)(self._configure)
 
-    def _configure(self, blocks: int, stream: int) -> Any:
-        attributes = self._attributes
+    def bind(self, blocks: int, parameters: Parameters, stream: int) -> Start:
+        attributes = _array(_LaunchAttribute, self._attributes) if self._attributes else None
         shape = (*grid(blocks), 1), (self.kernel.threads, 1, 1), self.kernel.shared_bytes
-        pointer = _array(_LaunchAttribute, attributes) if attributes else None
-        return byref(_LaunchConfig(*shape, stream, pointer, len(attributes)))
-
-    def bind(self, blocks: int, parameters: bytes, stream: int) -> Start:
-        return partial(
-            self.device.launch, self._config(blocks, stream), self._handle, byref(c_char_p(parameters)), None
-        )
+        config = _LaunchConfig(*shape, stream, attributes, len(self._attributes))
+        return partial(self.device.launch, byref(config), self._handle, byref(pointer(parameters)), None)
 
 
 class _CudaDevice(Gpu):

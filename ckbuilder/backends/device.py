@@ -1,5 +1,6 @@
 """What the rest of the library sees of a processor, and of a kernel loaded on it."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
@@ -10,6 +11,8 @@ from ckbuilder.errors import ArgumentError, DeviceError
 from ckbuilder.kernel import Kernel, TensorMap
 from ckbuilder.targets import Target
 
+Parameters: TypeAlias = "ctypes.Array[ctypes.c_char]"
+"""A kernel's one struct."""
 Start: TypeAlias = Callable[[], int | None]
 """A launch with all its arguments, for `Device.submit`. It gives the runtime's status."""
 
@@ -21,12 +24,12 @@ class Function(ABC):
         self.kernel, self.code, self.device = kernel, code, device
 
     @abstractmethod
-    def bind(self, blocks: int, parameters: bytes, stream: int) -> Start:
-        """A launch of one or more blocks on the kernel's one struct. It may be submitted any number of times."""
+    def bind(self, blocks: int, parameters: Parameters, stream: int) -> Start:
+        """A launch of one or more blocks. It may be submitted any number of times, and reads `parameters` each time."""
 
     def launch(self, blocks: int, parameters: bytes, stream: int) -> None:
         if blocks:
-            self.device.submit([self.bind(blocks, parameters, stream)])
+            self.device.submit([self.bind(blocks, ctypes.create_string_buffer(parameters, len(parameters)), stream)])
 
 
 class Device(ABC):

@@ -2,13 +2,13 @@
 
 import ctypes
 import struct
-from ctypes import byref, c_char_p, c_int, c_void_p
+from ctypes import byref, c_char_p, c_int, c_void_p, pointer
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
 from ckbuilder.backends.code import CodeObject
-from ckbuilder.backends.device import Function, Start
+from ckbuilder.backends.device import Function, Parameters, Start
 from ckbuilder.backends.gpu import Calls, Gpu, grid
 from ckbuilder.errors import DeviceError
 from ckbuilder.kernel import Kernel
@@ -25,9 +25,9 @@ class _HipFunction(Function):
         super().__init__(kernel, code, device)
         self._handle = handle
 
-    def bind(self, blocks: int, parameters: bytes, stream: int) -> Start:
+    def bind(self, blocks: int, parameters: Parameters, stream: int) -> Start:
         shape = *grid(blocks), 1, self.kernel.threads, 1, 1, 0  # LDS is static in the code object: none is asked for.
-        return partial(self.device.launch, self._handle, *shape, c_void_p(stream), byref(c_char_p(parameters)), None)
+        return partial(self.device.launch, self._handle, *shape, c_void_p(stream), byref(pointer(parameters)), None)
 
 
 class _HipDevice(Gpu):

@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from time import perf_counter
 
 from ckbuilder.backends.code import CodeObject, cores
-from ckbuilder.backends.device import Device, Function, Start
+from ckbuilder.backends.device import Device, Function, Parameters, Start
 from ckbuilder.errors import ArgumentError, DeviceError
 from ckbuilder.kernel import Kernel
 from ckbuilder.targets import HOST, Target
@@ -92,10 +92,10 @@ class _HostFunction(Function):
         self._block_seconds = _INLINE_SECONDS
         weakref.finalize(self, _dlclose, library._handle).atexit = False
 
-    def bind(self, blocks: int, parameters: bytes, stream: int) -> Start:
+    def bind(self, blocks: int, parameters: Parameters, stream: int) -> Start:
         return partial(self._run, blocks, parameters)
 
-    def _run(self, blocks: int, parameters: bytes) -> None:
+    def _run(self, blocks: int, parameters: Parameters) -> None:
         setting = os.environ.get("CKBUILDER_HOST_ORDER", "")
         order = _ORDERS.get(setting.strip().lower())
         if order is None:

@@ -67,7 +67,7 @@ class Runtime:
             start = bind(function, blocks, parameters, stream)
 
             def noted():
-                self._sent = function.kernel, parameters
+                self._sent = function.kernel, parameters.raw
                 return start()
 
             return noted

@@ -19,9 +19,11 @@ def test_tensor_maps_are_encoded_once_and_follow_the_addresses():
     choice, encoded, submitted = choose(bind(problem, target.fp8, arguments), target), [], []
     descriptor = lambda each, address: struct.pack("<Qq112x", address, hash(each))  # noqa: E731
     device = SimpleNamespace(
-        load=lambda kernel, target: SimpleNamespace(bind=lambda *given: given),
+        load=lambda kernel, target: SimpleNamespace(
+            bind=lambda blocks, parameters, stream: lambda: (blocks, parameters.raw, stream)
+        ),
         encode=lambda each, address: encoded.append(each) or descriptor(each, address),
-        submit=submitted.extend,
+        submit=lambda starts: submitted.extend(start() for start in starts),
     )
     call, (launch,) = Call(choice, arguments, library, device), choice.plan.launches
     for step, stream in ((1, 0), (2, 0), (1, 0), (1, 7)):
