@@ -1,6 +1,11 @@
-"""The short way from tensors to a launch: all that depends only on their kind is done once for each kind."""
+"""The short way from tensors to a launch: all that depends only on their kind is done once for each kind.
 
-from collections.abc import Callable, Hashable
+Between PyTorch's own calls this code finds the processor's caches cold, so each call that it spares is a microsecond.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
@@ -25,6 +30,8 @@ Run: TypeAlias = Callable[[Tensors], Tensor]
 
 MOST_KINDS = 4096
 _PLAIN = (Tensor, torch.nn.Parameter)
+_ABSENT = torch.empty(0, device="meta")
+_numel = Tensor.numel
 
 
 def is_transformed() -> bool:
@@ -32,43 +39,66 @@ def is_transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def _is_plain(tensor: Any) -> bool:
+    if type(tensor) not in _PLAIN or tensor.layout != torch.strided or not torch._C._has_storage(tensor):
+        return False
+    return not (tensor.is_meta or tensor.is_nested or tensor.is_neg()) and bool(tensor.data_ptr())
+
+
+def _guard(tensors: Tensors, casts: bool) -> Callable[..., bool]:
+    """Tells whether other tensors are of these ones' kind."""
+    # One call compares types, sizes, strides, devices, and the dispatch keys of the tensors and of the thread.
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    fits: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    dtype, device = casts and autocast_dtype(tensors[0]), tensors[0].device.type
+    if dtype:
+        return lambda *others: fits(*others) and torch.get_autocast_dtype(device) is dtype
+    if tensors[0].dtype is torch.float32:
+        tf32 = permits_tf32(tensors[0])
+        return lambda *others: fits(*others) and permits_tf32(others[0]) == tf32
+    return fits
+
+
+def _copied(value: Any) -> Any:
+    """The caller may change its lists later."""
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
+
+
 class Kinds(Generic[T]):
     """Remembers `prepare(tensors, *constants)`, which must keep no tensor.
 
     A kind is the constants, the TF32 settings, autocast's type if the call `casts`, and all that there is to the
-    tensors but their values and their addresses' high bits.
+    tensors but their values and addresses.
     """
 
     def __init__(self, prepare: Callable[..., T], casts: bool = False) -> None:
         self._prepare, self._casts = prepare, casts
-        self._known: dict[Hashable, T] = {}
+        # Constants are compared, not hashed: that is quicker, and sizes come as lists.
+        self._known: dict[Any, list[tuple[tuple[Any, ...], Callable[..., bool], T]]] = {}
+        self._count = 0
 
     def find(self, tensors: Tensors, constants: tuple[Any, ...]) -> T | None:
         """None if the call has to go through PyTorch's dispatcher: something is watching, or a tensor is unusual."""
-        if is_compiling() or _len_torch_dispatch_stack() or _is_torch_function_mode_enabled():
+        if is_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0:
             return None
-        if _get_tracing_state() or is_transformed():
-            return None
-        parts: list[Hashable] = [constants]
+        given = [_ABSENT if tensor is None else tensor for tensor in tensors]
         try:
-            for tensor in tensors:
-                if tensor is None:
-                    parts.append(None)
-                elif type(tensor) in _PLAIN and (address := tensor.data_ptr()) and not tensor.is_neg():
-                    parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15
-                else:
-                    return None
-            kind = *parts, permits_tf32(tensors[0]), self._casts and autocast_dtype(tensors[0])
-            return self._known[kind]
-        except KeyError:
-            pass
-        except (RuntimeError, TypeError, AttributeError):  # No memory or strides, no hash, or no first tensor.
+            key = tuple(map(_numel, given[:2]))
+            for known, fits, prepared in self._known.get(key, ()):
+                if known == constants and fits(*given):
+                    return prepared
+        except (RuntimeError, ValueError, TypeError):  # No tensor, or an array among the constants.
             return None
-        if any(tensor is not None and tensor.is_meta for tensor in tensors):
+        if _len_torch_dispatch_stack() or _get_tracing_state() or is_transformed() or tensors[0] is None:
             return None
-        if len(self._known) >= MOST_KINDS:
-            self._known.clear()
-        prepared = self._known[kind] = self._prepare(tensors, *constants)
+        if not all(tensor is None or _is_plain(tensor) for tensor in tensors):
+            return None
+        if self._count >= MOST_KINDS:
+            self._known, self._count = {}, 0
+        constants = _copied(constants)
+        prepared = self._prepare(tensors, *constants)
+        self._known.setdefault(key, []).append((constants, _guard(given, self._casts), prepared))
+        self._count += 1
         return prepared
 
 
@@ -78,19 +108,25 @@ class Launcher:
     def __init__(self, empty: Callable[..., Tensor], request: Callable[..., Request], constants: tuple[Any, ...]):
         self._empty, self._request, self._constants = empty, request, constants
         self._call: Call | None = None
+        self._allocate: Callable[[], Any]
 
     def run(self, tensors: Tensors) -> Tensor:
-        call = self._call or self._prepare(tensors)
-        out: Tensor = self._allocate()
-        addresses = [tensor.data_ptr() for tensor in (*tensors, out) if tensor is not None]
+        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
+        is_usual = not reduce(or_, addresses) & 15 and 0 not in addresses  # Others need other kernels, or none.
+        call = self._call
+        if call and is_usual:
+            out: Tensor = self._allocate()
+        else:
+            call, out = self._prepare(tensors)
+            if is_usual:
+                self._allocate = PyTorch().allocator_like(out)
+                self._call = call
+        addresses.append(out.data_ptr())
         call.launch(addresses, (), None, call.current_stream())
         return out
 
-    def _prepare(self, tensors: Tensors) -> Call:
+    def _prepare(self, tensors: Tensors) -> tuple[Call, Tensor]:
         """A new result overlaps nothing, so no check is left that depends on addresses."""
         out = self._empty(tensors, *self._constants)
         instance, operands, named = self._request(tensors, *self._constants)
-        call = instance._prepare(operands, out, named)[0]
-        self._allocate = PyTorch().allocator_like(out)
-        self._call = call
-        return call
+        return instance._prepare(operands, out, named)[0], out

@@ -74,11 +74,11 @@ class Operator:
         return lambda tensors: self(*tensors, *constants)
 
     def split(self, arguments: tuple[Any, ...]) -> tuple[Tensors, tuple[Any, ...]]:
-        """The tensors and the constants. The dispatcher gives sizes as lists, which have no hash."""
+        """The tensors and the constants."""
         tensors = arguments[: self._count]
         if type(tensors[-1]) is list:
             tensors = (*tensors[:-1], *tensors[-1])
-        return tensors, tuple([tuple(each) if type(each) is list else each for each in arguments[self._count :]])
+        return tensors, arguments[self._count :]
 
     def _run(self, *arguments: Any) -> Tensor:
         tensors, constants = self.split(arguments)

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import ckbuilder.torch as ck
 from ckbuilder import ArgumentError, Instance
@@ -40,6 +41,33 @@ def test_equal_settings_of_another_type_are_still_refused():
     ours(*tensors, stride=1)
     with pytest.raises(ArgumentError, match="stride: expected a whole number"):
         ours(*tensors, stride=1.0)
+
+
+def test_a_list_of_settings_may_change_between_calls():
+    tensors, stride = conv_arguments(), [1, 1]
+    assert ours(*tensors, stride=stride).shape == (2, 4, 7, 5)
+    stride[0] = 2
+    assert ours(*tensors, stride=stride).shape == (2, 4, 4, 5)
+
+
+def test_a_known_kind_still_notices_its_surroundings():
+    tensors = conv_arguments()
+    for _ in range(2):
+        assert ours(*tensors).dtype is torch.float32
+        for dtype in (torch.bfloat16, torch.float16):
+            with torch.autocast("cpu", dtype):
+                assert ours(*tensors).dtype is dtype
+        with FlopCounterMode(display=False, custom_mapping={torch.ops.ckbuilder.convolve: lambda *_, **__: 7}) as mode:
+            ours(*tensors)
+        assert mode.get_total_flops() == 7
+
+
+def test_a_tensor_of_a_known_kind_that_lost_its_memory_is_refused():
+    tensors = conv_arguments()
+    ours(*tensors)
+    tensors[1].untyped_storage().resize_(0)
+    with pytest.raises(ArgumentError, match="with no storage"):
+        ours(*tensors)
 
 
 def test_saved_tensors_may_come_back_with_other_strides():
