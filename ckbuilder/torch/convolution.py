@@ -155,9 +155,5 @@ def _traced(tensors: Tensors, staging: Staging) -> Tensor:
     """In PyTorch's operators and ours, each with its own derivative."""
     (input, weight, bias), form = tensors, staging.form
     input, weight = staging.input(input), weight.to(staging.dtype)
-    if not form.channels_last and torch.compiler.is_compiling() and input.is_cuda and input.dim() > 3:
-        # The compiler merges these copies into their neighbours, as it does around PyTorch's own convolutions.
-        result = convolve(arranged(input, True), arranged(weight, True), bias, *form[:-2], True).contiguous()
-    else:
-        result = convolve(input, arranged(weight, form.channels_last), bias, *form)
+    result = convolve(input, arranged(weight, form.channels_last), bias, *form)
     return result if staging.is_batched else result.squeeze(0)
