@@ -64,7 +64,7 @@ template <class Config> struct Depthwise {
   // and a second copy of the window for packed products.
   template <class T> static DEVICE void obscure([[maybe_unused]] T& value) {
 #if defined(__HIP__)
-    asm volatile("" : "+v"(value));
+    value = afresh(value);
 #endif
   }
 

@@ -66,12 +66,6 @@ template <int pending> DEVICE void wait_products() { asm volatile("wgmma.wait_gr
 DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
-// Hides a value, so that what is derived from it is computed here and not held in registers through the main loop.
-DEVICE u32 opaque(u32 value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 // How wgmma finds an operand: `stride` bytes between sets of 8 lines, `leading` between blocks of the swizzle's width.
 // The swizzle goes by absolute address, so an operand may start at any line.
 DEVICE u64 matrix_descriptor(u32 address, int leading, int stride, int swizzle) {

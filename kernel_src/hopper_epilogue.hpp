@@ -84,7 +84,7 @@ template <class Config> struct HopperEpilogue {
   // What TMA cannot store: boxes that end inside the array, phases of a stride, and unaligned lines.
   static DEVICE void drain(const Parameters& p, const Tile& t, index_t row, index_t col, int base) {
     constexpr int together = Config::stores_by_tma ? 1 : smaller(items, 4);
-    const u32 own = opaque(thread());
+    const u32 own = afresh(thread());
     NO_UNROLL for (int first = 0; first < items; first += together)
       UNROLL for (int i = first; i < first + together; ++i) {
         const auto spot = in_lines(p, t, row, col, item_line(own, i), item_element(own));
@@ -94,7 +94,7 @@ template <class Config> struct HopperEpilogue {
   }
 
   DEVICE void store_in_place(const Parameters& p, const Tile& t, index_t row, index_t col, const Sum* sums) {
-    const u32 own = opaque(thread()), lane = lane_index(), warp = thread() / 32;
+    const u32 own = afresh(thread()), lane = lane_index(), warp = thread() / 32;
     Spot<E> spots[box_cols / 2 / E::vector];
     typename E::Inputs inputs[box_cols / 2 / E::vector] = {};
     UNROLL for (int i = 0; i < box_cols / 2; i += E::vector) {
@@ -147,7 +147,7 @@ template <class Config> struct HopperEpilogue {
     constexpr int ahead = items > 2 ? 1 : 2;
     Spot<Drain> spots[boxes][items];
     typename Drain::Inputs inputs[boxes][items] = {};
-    const u32 own = opaque(thread());
+    const u32 own = afresh(thread());
     UNROLL for (int box = -ahead; box < boxes; ++box) {
       if (const int next = box + ahead; next < boxes) {
         UNROLL for (int i = 0; i < items; ++i) {

@@ -6,26 +6,12 @@
 #include "indexing.hpp"
 #include "matrix.hpp"
 
-// Ends the products that made these sums. AMD's compiler would read all of an unrolled loop's fragments first, or
-// on RDNA put the products off until the next branch, and spill.
-template <class Sums, int m, int n> DEVICE void hold_order(const Sums (&sums)[m][n]) {
+// AMD's compiler would read all of an unrolled loop's fragments first, and spill.
+template <class Sums> DEVICE void hold_order(const Sums& sums) {
+  settle(sums);
 #if defined(__HIP__)
-  if constexpr (CK_WAVE == 32) {
-    UNROLL for (int i = 0; i < m; ++i)
-      UNROLL for (int j = 0; j < n; ++j) asm volatile("" ::"v"(sums[i][j][0]));
-  }
   __builtin_amdgcn_sched_barrier(0);
 #endif
-}
-
-// The same value, but one that no compiler can lift out of a loop: what follows from it would fill the registers.
-DEVICE int afresh(int value) {
-#if defined(__CUDACC_RTC__)
-  asm volatile("" : "+r"(value));
-#elif defined(__HIP__)
-  asm volatile("" : "+v"(value));
-#endif
-  return value;
 }
 
 DEVICE int thread_index_afresh() {

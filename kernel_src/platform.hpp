@@ -24,5 +24,23 @@
 #define CK_INLINE
 #endif
 
+// The same value, but one that no compiler can lift out of a loop: what follows from it would fill the registers.
+template <class T> DEVICE T afresh(T value) {
+#if defined(__CUDACC_RTC__)
+  asm volatile("" : "+r"(value));
+#elif defined(__HIP__)
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
+// Ends the products that made these sums. RDNA's compiler would put them off until after the next branch, and spill.
+template <class Sums, int m, int n> DEVICE void settle([[maybe_unused]] const Sums (&sums)[m][n]) {
+#if defined(__HIP__) && CK_WAVE == 32
+  UNROLL for (int i = 0; i < m; ++i)
+    UNROLL for (int j = 0; j < n; ++j) asm volatile("" ::"v"(sums[i][j][0]));
+#endif
+}
+
 DEVICE int lane_index() { return u32(thread_index()) % CK_WAVE; }
 DEVICE int wave_index() { return uniform(u32(thread_index()) / CK_WAVE); }

@@ -47,16 +47,6 @@ template <class Config> struct TiledGemm {
 #endif
   }
 
-  // If a view's code has a branch, RDNA's compiler would put products off until after it, and spill their fragments.
-  static DEVICE void settle(const Sums& sums) {
-#if defined(__HIP__)
-    if constexpr (CK_WAVE == 32 && Op::sums > 1) {
-      UNROLL for (int i = 0; i < m; ++i)
-        UNROLL for (int j = 0; j < n; ++j) asm volatile("" ::"v"(sums[i][j][0]));
-    }
-#endif
-  }
-
   // The one main loop. A step's operands wait in one of `prefetch` sets of registers, and reach shared memory `ahead`
   // steps early. A plain step loads, multiplies and stores in turn. An overlapped step has products to hide every
   // access behind: it reads all its fragments during the last products of the step before, and refills during its own.
@@ -106,7 +96,7 @@ template <class Config> struct TiledGemm {
         fetch(next + prefetch, slot + ahead, writing);
         UNROLL for (int k = 0; k < fragments - 1; ++k) multiply(sums, f[k]);
         schedule<(fragments - 1) * products, reads, LoaderA::stores + LoaderB::stores, LoaderA::loads + LoaderB::loads>();
-        settle(sums);
+        if constexpr (Op::sums > 1) settle(sums);
       } else {
         fetch(next + prefetch - 1, slot + ahead + prefetch - 1, writing);
         schedule();
@@ -119,7 +109,7 @@ template <class Config> struct TiledGemm {
             multiply(sums, f);
             if constexpr (sizeof(typename Op::Fragment) > 16) schedule();  // Reading these further ahead would spill.
           }
-        settle(sums);
+        if constexpr (Op::sums > 1) settle(sums);
         schedule();
         if constexpr (buffers == 1) barrier();
         commit(next, slot + ahead, writing);
