@@ -1,5 +1,6 @@
 """Finding and reading problem files: JSON, TOML, MIOpen logs, and the bundled workloads."""
 
+import gc
 import io
 import json
 import os
@@ -7,7 +8,7 @@ import re
 import tomllib
 import warnings
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import TextIO
 
@@ -86,10 +87,10 @@ def _read(path: Path) -> tuple[list[Entry], list[str]]:
     if len(data) > MAX_FILE_BYTES:
         raise ProblemFileError(f"expected a file of at most {MAX_FILE_BYTES} bytes")
     document = _json(data) if suffix == ".json" else _toml(data.decode("utf-8-sig"))
-    level = [document]
+    level = [document]  # A sample is enough, as this only words the refusal: no valid problem is so deep.
     for _ in range(MAX_FILE_NESTING):
-        below = (inner for outer in level for inner in _members(outer) if isinstance(inner, list | dict))
-        level = list(islice(below, MAX_PROBLEMS))  # This only words the refusal: no valid problem is so deep.
+        members = islice(chain.from_iterable(map(_members, level)), MAX_PROBLEMS)
+        level = [each for each in members if isinstance(each, list | dict)]
     if level:
         raise ProblemFileError(_TOO_DEEP)
     return entries_of(document, path.stem), []
@@ -103,7 +104,13 @@ def _json(data: bytes) -> object:
             raise ProblemFileError(f"expected at most {MAX_PROBLEMS} problems")
         return normal_keys(pairs)
 
-    return json.loads(data, object_pairs_hook=table)
+    collects = gc.isenabled()
+    gc.disable()  # With millions of lists, collections would take three quarters of the time.
+    try:
+        return json.loads(data, object_pairs_hook=table)
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _toml(text: str) -> object:

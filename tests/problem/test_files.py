@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 
@@ -81,6 +82,14 @@ def test_toml_past_a_limit_is_refused_unparsed(load, monkeypatch, text, message)
     monkeypatch.delattr("tomllib.loads")
     with pytest.raises(ProblemFileError, match=message):
         load("a.toml", text())
+
+
+def test_millions_of_json_lists_are_refused_without_collecting_garbage(load):
+    text, collections = "[" + "[]," * 10**6 + "[]]", lambda: gc.get_stats()[0]["collections"]
+    before = collections()
+    with pytest.raises(ProblemFileError, match="at most 100000 problems"):
+        load("a.json", text)
+    assert collections() - before < 20 and gc.isenabled()
 
 
 @pytest.mark.parametrize("quotes", ['"', "'", '"""', "'''"])
