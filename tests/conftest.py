@@ -62,7 +62,7 @@ def shared(request):
     """The folder of outside test files."""
     folder = request.config.getoption("--shared")
     if folder is None:
-        pytest.skip("needs outside test files: pass --shared DIR")
+        pytest.skip("needs outside test files: pass --shared=DIR")
     return folder.resolve()
 
 

@@ -117,7 +117,7 @@ class CkConvolution(torch.autograd.Function):
             weight.detach().copy_(saved)
         tensors = input, weight, arranged(gradient, layer.form.channels_last)
         constants = layer.form, layer.weight_dtype
-        adjoints = None if is_recorded else _BACKWARD.find(tensors, constants)
+        adjoints = None if is_recorded else _BACKWARD.find(tensors, constants, layer)
         (for_input, a, b), (for_weight, c, d) = adjoints or _adjoints(tensors, convolve.caller, *constants)
         return (
             for_input((tensors[a], tensors[b], None)) if needed[0] else None,
@@ -135,7 +135,7 @@ def convolution(tensors: Tensors, *settings: Any) -> Tensor:
     """Takes the arguments of `Staging`."""
     if torch.compiler.is_compiling():
         return _traced(tensors, Staging(tensors, *settings))
-    layer, apply = _LAYERS.find(tensors, (settings, *map(type, settings))), _apply_plainly
+    layer, apply = _LAYERS.find(tensors, (settings, *map(type, settings)), tensors[1]), _apply_plainly
     if layer is None:
         if is_transformed() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return _traced(tensors, Staging(tensors, *settings))

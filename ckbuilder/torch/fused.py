@@ -94,7 +94,7 @@ class Fused:
         """Also the steps that are left, and their arrays."""
         tensors = x, weight, self.layer.bias, *[each if isinstance(each, Tensor) else None for each in arrays]
         constants = self.steps, *settings
-        kernel = _KERNELS.find(tensors, constants) or _Kernel(tensors, _caller, *constants)
+        kernel = _KERNELS.find(tensors, constants, self) or _Kernel(tensors, _caller, *constants)
         return kernel.run(tensors), kernel.rest, arrays[kernel.count - 3 :]
 
 

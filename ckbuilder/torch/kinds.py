@@ -27,6 +27,8 @@ from ckbuilder.torch.calls import Request, Tensors, permits_tf32
 T = TypeVar("T")
 Run: TypeAlias = Callable[[Tensors], Tensor]
 """An operator that has its constants."""
+Entry: TypeAlias = tuple[tuple[Any, ...], Callable[..., bool], T]
+"""A kind's constants, which are compared because sizes come as lists; its guard; and what was prepared."""
 
 MOST_KINDS = 4096
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -43,6 +45,12 @@ def _is_plain(tensor: Any) -> bool:
     if type(tensor) not in _PLAIN or tensor.layout != torch.strided or not torch._C._has_storage(tensor):
         return False
     return not (tensor.is_meta or tensor.is_nested or tensor.is_neg()) and bool(tensor.data_ptr())
+
+
+def _are_plain(tensors: Tensors) -> bool:
+    if _len_torch_dispatch_stack() or _get_tracing_state() or is_transformed() or tensors[0] is None:
+        return False
+    return all(tensor is None or _is_plain(tensor) for tensor in tensors)
 
 
 def _guard(tensors: Tensors, casts: bool) -> Callable[..., bool]:
@@ -73,33 +81,41 @@ class Kinds(Generic[T]):
 
     def __init__(self, prepare: Callable[..., T], casts: bool = False) -> None:
         self._prepare, self._casts = prepare, casts
-        # Constants are compared, not hashed: that is quicker, and sizes come as lists.
-        self._known: dict[Any, list[tuple[tuple[Any, ...], Callable[..., bool], T]]] = {}
+        self._by_size: dict[tuple[int, ...], list[Entry[T]]] = {}
+        self._by_site: dict[int, Entry[T]] = {}
         self._count = 0
 
-    def find(self, tensors: Tensors, constants: tuple[Any, ...]) -> T | None:
-        """None if the call has to go through PyTorch's dispatcher: something is watching, or a tensor is unusual."""
+    def find(self, tensors: Tensors, constants: tuple[Any, ...], site: object = None) -> T | None:
+        """None if the call has to go through PyTorch's dispatcher: something is watching, or a tensor is unusual.
+
+        The kind that a `site`, such as a layer, had last is tried first.
+        """
         if is_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0:
             return None
         given = [_ABSENT if tensor is None else tensor for tensor in tensors]
         try:
-            key = tuple(map(_numel, given[:2]))
-            for known, fits, prepared in self._known.get(key, ()):
-                if known == constants and fits(*given):
-                    return prepared
+            if (entry := self._by_site.get(id(site))) and entry[0] == constants and entry[1](*given):
+                return entry[2]
+            sizes = tuple(map(_numel, given[:2]))
+            for entry in self._by_size.get(sizes, ()):
+                if entry[0] == constants and entry[1](*given):
+                    break
+            else:
+                entry = None
         except (RuntimeError, ValueError, TypeError):  # No tensor, or an array among the constants.
             return None
-        if _len_torch_dispatch_stack() or _get_tracing_state() or is_transformed() or tensors[0] is None:
-            return None
-        if not all(tensor is None or _is_plain(tensor) for tensor in tensors):
-            return None
-        if self._count >= MOST_KINDS:
-            self._known, self._count = {}, 0
-        constants = _copied(constants)
-        prepared = self._prepare(tensors, *constants)
-        self._known.setdefault(key, []).append((constants, _guard(given, self._casts), prepared))
-        self._count += 1
-        return prepared
+        if entry is None:
+            if not _are_plain(tensors):
+                return None
+            constants = _copied(constants)
+            entry = constants, _guard(given, self._casts), self._prepare(tensors, *constants)
+            self._by_size.setdefault(sizes, []).append(entry)
+            self._count += 1
+        if site is not None:
+            self._by_site[id(site)] = entry
+        if self._count > MOST_KINDS or len(self._by_site) > MOST_KINDS:
+            self._by_size, self._by_site, self._count = {}, {}, 0
+        return entry[2]
 
 
 class Launcher:

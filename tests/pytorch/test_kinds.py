@@ -99,8 +99,10 @@ def test_under_autocast_a_weights_gradient_is_never_rounded_to_16_bits(device):
 def test_kinds_are_forgotten(monkeypatch):
     monkeypatch.setattr(kinds, "MOST_KINDS", 3)
     sizes = kinds.Kinds(lambda tensors: len(tensors[0]))
-    assert [sizes.find([torch.ones(size)], ()) for size in range(1, 9)] == list(range(1, 9))
-    assert len(sizes._known) <= 3
+    assert [sizes.find([torch.ones(size)], (), site=1) for size in range(1, 9)] == list(range(1, 9))
+    assert len(sizes._by_size) <= 3
+    assert [sizes.find([torch.ones(1)], (), site) for site in range(1, 9)] == [1] * 8
+    assert len(sizes._by_site) <= 3
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
