@@ -21,7 +21,7 @@ from ckbuilder.problem.spelling import printable
 from ckbuilder.torch import convert, precompile
 
 _WARM_UP = 2
-_ROUNDS = 7
+_ROUNDS = 11
 
 
 class Library(StrEnum):
@@ -150,7 +150,7 @@ def main(
     kinds: Annotated[list[Step] | None, typer.Option("--step", help="Default: both.")] = None,
     batch: Annotated[int, typer.Option(min=1)] = 128,
     size: Annotated[int, typer.Option(min=1, help="The images' height and width.")] = 224,
-    steps: Annotated[int, typer.Option(min=1, help="Steps in each of seven timed rounds.")] = 5,
+    steps: Annotated[int, typer.Option(min=1, help="Steps in each of the timed rounds.")] = 5,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
 ) -> None:
     """Time whole steps in bf16, with random weights, on our kernels and on PyTorch's own."""
