@@ -58,6 +58,9 @@ def places(image: Sizes, filter_size: Sizes, stride: Sizes, padding: Sizes, dila
 def check_axes(tensor: Any, name: str, allowed: Sequence[int]) -> None:
     if not isinstance(tensor, Tensor):
         raise ArgumentError(f"{name}: expected a tensor; got {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "a nested one" if tensor.is_nested else tensor.layout
+        raise ArgumentError(f"{name}: expected a dense tensor; got {kind}")
     if tensor.dim() not in allowed:
         expected = " or ".join(map(str, allowed))
         raise ArgumentError(f"{name}: expected a tensor of {expected} axes; got shape {tuple(tensor.shape)}")

@@ -1,6 +1,6 @@
 """The short way from tensors to a launch: all that depends only on their kind is done once for each kind.
 
-Between PyTorch's own calls this code finds the processor's caches cold, so each call that it spares is a microsecond.
+Between PyTorch's own calls this code finds the processor's caches cold, so each function costs a microsecond.
 """
 
 from collections.abc import Callable

@@ -50,12 +50,15 @@ def test_a_list_of_settings_may_change_between_calls():
     assert ours(*tensors, stride=stride).shape == (2, 4, 4, 5)
 
 
-def test_a_known_kind_still_notices_its_surroundings():
-    tensors = conv_arguments()
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_a_known_kind_still_notices_its_surroundings(device, is_inference):
+    with torch.inference_mode(is_inference):
+        tensors = conv_arguments(device=device)
     for _ in range(2):
         assert ours(*tensors).dtype is torch.float32
         for dtype in (torch.bfloat16, torch.float16):
-            with torch.autocast("cpu", dtype):
+            with torch.autocast(device, dtype):
                 assert ours(*tensors).dtype is dtype
         with FlopCounterMode(display=False, custom_mapping={torch.ops.ckbuilder.convolve: lambda *_, **__: 7}) as mode:
             ours(*tensors)
@@ -68,6 +71,14 @@ def test_a_tensor_of_a_known_kind_that_lost_its_memory_is_refused():
     tensors[1].untyped_storage().resize_(0)
     with pytest.raises(ArgumentError, match="with no storage"):
         ours(*tensors)
+
+
+def test_a_sparse_tensor_is_refused():
+    x, weight, _ = conv_arguments()
+    ours(x, weight)
+    for call in (lambda: ours(x.to_sparse(), weight), lambda: ck.unfold(x.to_sparse(), 2)):
+        with pytest.raises(ArgumentError, match="input: expected a dense tensor"):
+            call()
 
 
 def test_saved_tensors_may_come_back_with_other_strides():
