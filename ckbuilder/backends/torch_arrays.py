@@ -37,10 +37,13 @@ class PyTorch(Library):
         except RuntimeError:
             return 0, None  # `describe` says why.
 
-    def _memory(self, array: Any, name: str) -> Memory:
+    def check_dense(self, array: Any, name: str) -> None:
         if array.is_nested or array.layout != self._torch.strided:
             kind = "a nested one" if array.is_nested else array.layout
             raise ArgumentError(f"{name}: expected a dense tensor; got {kind}")
+
+    def _memory(self, array: Any, name: str) -> Memory:
+        self.check_dense(array, name)
         if not (array.is_cpu or array.is_cuda):
             raise ArgumentError(f"{name}: expected a tensor on the CPU or a GPU; got one on {array.device}")
         if array.is_neg():

@@ -7,11 +7,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ckbuilder.backends.torch_arrays import PyTorch
 from ckbuilder.errors import ArgumentError
 from ckbuilder.torch.calls import Sizes
 
 PerAxis: TypeAlias = int | Sequence[int]
 
+PYTORCH = PyTorch()
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -58,9 +60,7 @@ def places(image: Sizes, filter_size: Sizes, stride: Sizes, padding: Sizes, dila
 def check_axes(tensor: Any, name: str, allowed: Sequence[int]) -> None:
     if not isinstance(tensor, Tensor):
         raise ArgumentError(f"{name}: expected a tensor; got {type(tensor).__name__}")
-    if tensor.is_nested or tensor.layout != torch.strided:
-        kind = "a nested one" if tensor.is_nested else tensor.layout
-        raise ArgumentError(f"{name}: expected a dense tensor; got {kind}")
+    PYTORCH.check_dense(tensor, name)
     if tensor.dim() not in allowed:
         expected = " or ".join(map(str, allowed))
         raise ArgumentError(f"{name}: expected a tensor of {expected} axes; got shape {tuple(tensor.shape)}")

@@ -9,8 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ckbuilder.backends.torch_arrays import PyTorch
-from ckbuilder.torch.arguments import check_axes, check_dtype, product_dtype
+from ckbuilder.torch.arguments import PYTORCH, check_axes, check_dtype, product_dtype
 from ckbuilder.torch.calls import Form, Tensors
 from ckbuilder.torch.geometry import Geometry
 from ckbuilder.torch.kinds import Kinds, Run, is_transformed
@@ -76,7 +75,7 @@ class _Layer(Staging):
         self.summed_axes = summed_axes(self.form)
         self._allocate: Callable[[], Tensor] | None = None
         if is_plain and not self.weight_is_ready:
-            self._allocate = PyTorch().allocator_like(super().weight(weight))
+            self._allocate = PYTORCH.allocator_like(super().weight(weight))
 
     def weight(self, weight: Tensor) -> Tensor:
         """`Tensor.to` takes twice as long."""

@@ -92,8 +92,8 @@ def _plan(module: nn.Module, whole: Trace, traceable: Collection[nn.Module]) -> 
             calls.append(graph.call_method("run", (entry, *chain.arguments())))
     for chain, call in zip(chains, calls, strict=True):  # Only now, since one chain's value may be another's array.
         chain.nodes[-1].replace_all_uses_with(call)
-    for node in reversed([node for node in graph.nodes if any(node in chain.nodes for chain in chains)]):
-        graph.erase_node(node)
+        for node in reversed(chain.nodes):
+            graph.erase_node(node)
     function = type(fx.GraphModule(trace.root, graph)).forward
     return Plan(module, trace.arity, tuple(assumptions), function, fused, {each.layer: each.names for each in chains})
 

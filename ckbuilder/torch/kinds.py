@@ -19,9 +19,8 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from ckbuilder.backends.torch_arrays import PyTorch
 from ckbuilder.call import Call
-from ckbuilder.torch.arguments import autocast_dtype
+from ckbuilder.torch.arguments import PYTORCH, autocast_dtype
 from ckbuilder.torch.calls import Request, Tensors, permits_tf32
 
 T = TypeVar("T")
@@ -135,7 +134,7 @@ class Launcher:
         else:
             call, out = self._prepare(tensors)
             if is_usual:
-                self._allocate = PyTorch().allocator_like(out)
+                self._allocate = PYTORCH.allocator_like(out)
                 self._call = call
         addresses.append(out.data_ptr())
         call.launch(addresses, (), None, call.current_stream())

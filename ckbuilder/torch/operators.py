@@ -1,6 +1,5 @@
 """The operators in `torch.ops.ckbuilder`. Each one's derivatives are calls of itself, so they go to any order."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,11 +31,6 @@ def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
 
 
 def _empty_convolved(tensors: Tensors, *constants: Any) -> Tensor:
-    if "torch._inductor.lowering" in sys.modules:  # It takes seconds to import, and asks for shapes before it lowers.
-        from ckbuilder.torch import lowering
-
-        lowering.register(convolve.op)
-        lowering.register(convolve_fused.op)
     a, form = tensors[0], Form(*constants)
     return torch.empty(form.shape, dtype=form.out_dtype or a.dtype, device=a.device, memory_format=memory_format(form))
 
@@ -85,7 +79,7 @@ convolve: Operator = Operator(
     _product_tangent,
 )
 
-convolve_fused: Operator = Operator(
+convolve_fused = Operator(
     f"convolve_fused(Tensor x, Tensor weight, Tensor[] arrays, str epilogue, {_FORM}) -> Tensor",
     3,
     lambda tensors, epilogue, *form: _empty_convolved(tensors, "forward", *form),

@@ -1,5 +1,6 @@
 """Registers an operator with PyTorch, and gives each call the shortest path that is correct for it."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +45,7 @@ class Operator:
         OPERATORS[self.op] = self
         self._names = tuple(argument.name for argument in self.op._schema.arguments)
         library.impl(name, self._run, "CompositeExplicitAutograd")
-        torch.library.register_fake(self.op, lambda *given: empty(given[:tensors], *given[tensors:]), lib=library)
+        torch.library.register_fake(self.op, self._fake, lib=library)
         self._recorded = self._transformed = self._dispatch
         if backward and tangent:
             self._differentiate(name, backward, tangent)
@@ -53,6 +54,14 @@ class Operator:
         is_wrapped = not torch.compiler.is_compiling() and is_transformed()
         result: Tensor = (self._transformed if is_wrapped else self.op)(*arguments)
         return result
+
+    def _fake(self, *arguments: Any) -> Tensor:
+        # Inductor takes seconds to import, and asks for an operator's shapes before it lowers it.
+        if "channels_last" in self._names and "torch._inductor.lowering" in sys.modules:
+            from ckbuilder.torch import lowering
+
+            lowering.register(self.op)
+        return self.empty(arguments[: self._count], *arguments[self._count :])
 
     def _shortcut(self, *arguments: Any, **keywords: Any) -> Any:
         if keywords and tuple(keywords) == self._names[len(arguments) :]:  # Inductor names those that have defaults.

@@ -11,18 +11,27 @@ def repeatable():
 
 
 @pytest.fixture
-def launches(monkeypatch):
-    """The problem of each launched call: proof that our kernels did the work, and in how many calls."""
+def watch(monkeypatch):
+    """Gives a list that gains `describe(call)` for each launched call."""
     from ckbuilder.call import Call
 
-    seen, launch = [], Call.launch
+    def start(describe):
+        seen, launch = [], Call.launch
 
-    def spy(self, *arguments):
-        seen.append(self.choice.bound.work.problem)
-        launch(self, *arguments)
+        def spy(self, *arguments):
+            seen.append(describe(self))
+            launch(self, *arguments)
 
-    monkeypatch.setattr(Call, "launch", spy)
-    return seen
+        monkeypatch.setattr(Call, "launch", spy)
+        return seen
+
+    return start
+
+
+@pytest.fixture
+def launches(watch):
+    """The problem of each launched call: proof that our kernels did the work, and in how many calls."""
+    return watch(lambda call: call.choice.bound.work.problem)
 
 
 @pytest.fixture(autouse=True)

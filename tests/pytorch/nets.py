@@ -2,8 +2,11 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 # Relative to the largest expected value: a few roundings of the type.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

@@ -12,10 +12,9 @@ import ckbuilder.torch as ck
 from ckbuilder import ArgumentError
 from ckbuilder.backends import cache_info
 
-from .nets import assert_close, assert_same_function, conv_arguments, image
+from .nets import DEVICES, assert_close, assert_same_function, conv_arguments, image
 
 full = partial(pytest.param, marks=pytest.mark.full)
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ours, theirs = partial(ck.conv2d, padding=1), partial(F.conv2d, padding=1)
 
 

@@ -12,9 +12,8 @@ from ckbuilder import ArgumentError, Instance
 from ckbuilder.torch import convolution, kinds, operators
 from ckbuilder.torch.registration import OPERATORS
 
-from .nets import assert_close, assert_same_function, conv_arguments, image
+from .nets import DEVICES, assert_close, assert_same_function, conv_arguments, image
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ours, theirs = partial(ck.conv2d, padding=1), partial(F.conv2d, padding=1)
 
 

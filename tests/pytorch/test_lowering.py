@@ -5,11 +5,8 @@ import torch
 from torch import nn
 
 import ckbuilder.torch as ck
-from ckbuilder.call import Call
 
-from .nets import Block, assert_close, image, in_float64, with_statistics
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+from .nets import DEVICES, Block, assert_close, image, in_float64, with_statistics
 
 
 class Net(nn.Module):
@@ -23,17 +20,10 @@ class Net(nn.Module):
 
 
 @pytest.fixture
-def formats(monkeypatch):
+def formats(watch):
     """For each call, whether its arrays are all channels-last."""
-    seen, launch = [], Call.launch
-
-    def spy(self, *arguments):
-        seen.append(all(each.strides[1] == 1 for each in self._arrays if len(each.shape) == 4))
-        launch(self, *arguments)
-
-    monkeypatch.setattr(Call, "launch", spy)
     with torch._inductor.config.patch(fx_graph_cache=False, layout_optimization=True):
-        yield seen
+        yield watch(lambda call: all(each.strides[1] == 1 for each in call._arrays if len(each.shape) == 4))
 
 
 @pytest.mark.parametrize("device", DEVICES)
