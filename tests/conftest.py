@@ -57,6 +57,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """The folder of entries of a cache that this test has to itself."""
+    monkeypatch.setenv("CKBUILDER_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache/kernels"
+
+
 @pytest.fixture(scope="session")
 def shared(request):
     """The folder of outside test files."""

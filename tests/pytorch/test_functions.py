@@ -71,8 +71,7 @@ def test_autocast_and_channels_last(device):
         assert y.stride() == theirs(*tensors).stride() == (140, 1, 20, 4)
 
 
-def test_new_sizes_compile_nothing(monkeypatch, tmp_path):
-    monkeypatch.setenv("CKBUILDER_CACHE_DIR", str(tmp_path))  # Other test processes write to the common one.
+def test_new_sizes_compile_nothing(empty_cache):
     assert_same_function(ours, theirs, image(5, (7, 11)), *conv_arguments()[1:])
     before = cache_info()
     assert before.entries
