@@ -1,9 +1,9 @@
 """Each architecture as data: wave size, shared memory, matrix and dot instructions."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal
 
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
@@ -110,6 +110,29 @@ class Target:
     def capability(self) -> int:
         """NVIDIA's compute capability times ten; 0 elsewhere."""
         return int(self.arch[3:]) if self.backend == "cuda" else 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the name, so that stored instances depend on none of the fields above.
+
+        A real device's target differs from the named one, as in its count of units. It is pickled only for a worker
+        process of the same release, and takes those differences along.
+        """
+        named = parse_target(self.name)
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        differences = {name: value for name, value in values.items() if value != getattr(named, name)}
+        return _unpickle_target, (self.name, differences)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 pickled every field. Such a pickle loads as today's target of the same name."""
+        name = state["arch"] + state["features"]
+        if state["on_host"]:
+            name = f"host:{name}" if name.startswith("gfx") else "host"
+        vars(self).update(vars(parse_target(name)))
+
+
+def _unpickle_target(name: str, differences: dict[str, Any]) -> Target:
+    """Stored pickles name this function, `Target` and `MatrixInstruction`, so all three must stay in this module."""
+    return replace(parse_target(name), **differences)
 
 
 def _mfma(element: Element, suffix: str, k: int, word: str, tf32: bool = False) -> tuple[MatrixInstruction, ...]:

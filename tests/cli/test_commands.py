@@ -119,7 +119,7 @@ def test_a_record_resumes_and_is_reported(command, tmp_path):
 
 
 def test_a_record_of_version_1_is_reported(command, tmp_path):
-    record = Path(__file__).with_name("record-1.jsonl")
+    record = Path(__file__).parents[1] / "released/record.jsonl"
     status, out, _ = command("report", str(record), "--layers")
     assert status == 0 and "sweep, seed 0" in out
     shutil.copy(__file__, tmp_path / "other")

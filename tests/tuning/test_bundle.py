@@ -51,7 +51,7 @@ def test_it_runs_with_no_compiler_and_no_family(bundle, monkeypatch, problem, fo
     if age != "new":
         if platform.machine() != "x86_64":
             pytest.skip("needs x86-64")
-        bundle = Path(__file__).with_name("bundle-1")
+        bundle = Path(__file__).parents[1] / "released/bundle-host"
     lose_compilers(monkeypatch)
     monkeypatch.setattr(families, "FAMILIES", ())
     instance = pickle.loads(pickle.dumps(ConvolutionBuilder(problem, "host").build(bundle=bundle)))

@@ -20,7 +20,7 @@ from ckbuilder.tuning.keys import key_of
 from ckbuilder.tuning.winners import Winner, find, store, unreadable_lines
 from tuning.problems import CONV, EXPERTS, UNFOLD
 
-VERSION_1 = Path(__file__).with_name("tuning-1.jsonl")
+VERSION_1 = Path(__file__).parents[1] / "released/tuning-measured.jsonl"
 WORK = bind_usual(CONV, HOST).work
 
 
