@@ -56,7 +56,7 @@ def select(work: Work, target: Target, wanted: Candidate | None = None, ranking:
     """The first usable candidate, or the one that has the settings of `wanted`."""
     candidates = rank(work, target, wanted.family) if wanted else ranking(work, target)
     for candidate in candidates:
-        if candidate.refusal is None and (wanted is None or candidate.settings == wanted.settings):
+        if candidate.refusal is None and (wanted is None or candidate.has_settings(wanted.settings)):
             return candidate
     what, listed = (f"{wanted.name} does not fit", rank(work, target)) if wanted else ("no kernel fits", candidates)
     raise UnsupportedProblem(f"{what} this {work.problem.op} problem on {target.name}:{_reasons(listed)}")

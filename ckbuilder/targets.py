@@ -26,6 +26,16 @@ class MatrixInstruction:
     word: str = "int"
     """The C++ type of which AMD's builtin takes one, or a vector, for each operand."""
     tf32: bool = False
+    converts_to: Element | None = None
+    """Set if the instruction multiplies another type than `element`, to which operands are converted in registers."""
+    fast_sums: bool = False
+    """Whether its accumulator has fewer bits than fp32, so that only `implementation.fast_sums` may select it."""
+
+    @property
+    def relative_time(self) -> float:
+        """How long its products take, if as many 16-bit ones take 1."""
+        multiplied = self.converts_to or self.element
+        return 8 if multiplied is FP32 and not self.tf32 else multiplied.bytes / 2
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,8 @@ class Target:
     dots: tuple[tuple[Element, str], ...] = ()
     """Packed dot products, as `kernel_src/dot.hpp` names them."""
     fp8: Element = OCP
+    flushes_subnormals: bool = False
+    """Whether its 16-bit matrix instructions and dot products take subnormal operands for zero."""
     dies: int = 1
     """Dies with an L2 cache each, to which blocks are dealt in turn."""
     buffer_flags: int = 0
@@ -157,7 +169,9 @@ _MFMA_FP16 = _mfma(FP16, "f16", 16, "_Float16")
 _MFMA_BF16 = _mfma(BF16, "bf16_1k", 16, "short")
 _MFMA_INT8 = _mfma(INT8, "i8", 16, "int")
 _CDNA1 = _MFMA_FP32 + _MFMA_FP16 + _mfma(BF16, "bf16", 8, "short") + _MFMA_INT8
-_CDNA2 = _MFMA_FP32 + _MFMA_FP16 + _MFMA_BF16 + _MFMA_INT8
+# CDNA2's fp16 MFMAs flush subnormal operands. fp32 holds those exactly, and bf16 as normal numbers with fewer bits.
+_FP16_CONVERTED = tuple(replace(each, element=FP16, converts_to=each.element) for each in _MFMA_FP32 + _MFMA_BF16)
+_CDNA2 = _MFMA_FP32 + _MFMA_FP16 + _MFMA_BF16 + _MFMA_INT8 + _FP16_CONVERTED
 _CDNA3 = (
     _MFMA_FP32
     + _mfma(FP32, "_xf32", 8, "float", tf32=True)
@@ -181,7 +195,11 @@ _AMPERE = (
     MatrixInstruction("m16n8k32.row.col.s32.s8.s8.s32", "MmaSync", INT8, 16, 32),
     MatrixInstruction("m16n8k8.row.col.f32.tf32.tf32.f32", "MmaSync", FP32, 16, 8, tf32=True),
 )
-_ADA = (*_AMPERE, MatrixInstruction("m16n8k32.row.col.f32.e4m3.e4m3.f32", "MmaSync", OCP, 16, 32))
+# fp16 holds every fp8 value, and its instruction accumulates in fp32. The fp8 instruction keeps only 13 bits.
+_FP8_AS_FP16 = replace(_AMPERE[0], element=OCP, converts_to=FP16)
+_FP8 = MatrixInstruction("m16n8k32.row.col.f32.e4m3.e4m3.f32", "MmaSync", OCP, 16, 32)
+_HOPPER = (*_AMPERE, _FP8_AS_FP16)
+_ADA = (*_HOPPER, replace(_FP8, fast_sums=True))
 
 _GCN_DOTS = ((FP16, "Fdot2"), (INT8, "Sdot4"))
 _RDNA_DOTS = ((FP16, "Fdot2"), (BF16, "Fdot2Bf16"), (INT8, "Sudot4"))
@@ -193,13 +211,13 @@ _GFX942 = replace(_GFX90A, units=304, matrix_flops=2048, memory_bytes=8.0, matri
 _GFX11 = Target("gfx1100", 32, 64 * _KIB, 1536, 48, 1024, 8.0, _RDNA3, _RDNA_DOTS, buffer_flags=0x31004000)
 _SM80 = Target("sm_80", 32, 163 * _KIB, 512, 108, 2048, 12.0, _AMPERE, ((INT8, "Dp4a"),))
 _SM89 = replace(_SM80, shared_bytes=99 * _KIB, units=128, matrix_flops=512, memory_bytes=3.0, matrix=_ADA)
-_SM90 = replace(_SM80, shared_bytes=227 * _KIB, units=132, matrix_flops=2600, memory_bytes=13.0, matrix=_ADA)
+_SM90 = replace(_SM80, shared_bytes=227 * _KIB, units=132, matrix_flops=2600, memory_bytes=13.0, matrix=_HOPPER)
 
 # The first pattern that matches the whole name wins.
 _ARCHITECTURES = {
     "gfx906": _GFX9,
     "gfx908": replace(_GFX9, units=120, matrix_flops=1024, memory_bytes=7.0, matrix=_CDNA1),
-    "gfx90a": _GFX90A,
+    "gfx90a": replace(_GFX90A, flushes_subnormals=True),
     "gfx942": _GFX942,
     "gfx950": replace(
         _GFX942,
@@ -226,7 +244,7 @@ _KNOWN = (
 )
 
 # The plain host models NVIDIA's lanes and asynchronous copies, and adds the true fp32 product that they lack.
-HOST = replace(_SM80, on_host=True, units=8, matrix=(*_ADA, MatrixInstruction("fp32", "MmaSync", FP32, 16, 8)))
+HOST = replace(_SM80, on_host=True, units=8, matrix=(*_AMPERE, _FP8, MatrixInstruction("fp32", "MmaSync", FP32, 16, 8)))
 
 
 @lru_cache(maxsize=256)

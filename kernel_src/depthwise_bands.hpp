@@ -120,7 +120,7 @@ template <class Config> struct DepthwiseBands {
     typename Op::Fragment fragment;
     UNROLL for (int e = 0; e < Op::elements; ++e) {
       const int own = Op::b_element(e, Op::per_lane);
-      const int offset = Op::by_ldmatrix ? Op::k(lane, own, Op::per_lane) - Op::row(lane, own, Op::per_lane)
+      const int offset = Op::by_ldmatrix ? Op::k_index(lane, own) - Op::row(lane, own, Op::per_lane)
                                          : Op::chunk(lane) * Op::elements + e - Op::b_line(lane);
       fragment.put(e, load_shared<2>(at<Taps>(wave_index(), y, x + offset)).word[0]);
     }

@@ -36,6 +36,13 @@ template <class Element, DotInstruction instruction> struct DotProducts {
   static DEVICE int sum_col(int lane, int) { return b_line(lane); }
   static DEVICE Fragment prepare(const Fragment& fragment) { return fragment; }
 
+  static DEVICE Sum operand(const Fragment& fragment, int e) {
+#if defined(CK_HOST)
+    if constexpr (instruction != NoDot) return as_hardware_operand<Element>(fragment[e]);
+#endif
+    return fragment[e];
+  }
+
   template <int m, int n> static DEVICE void multiply(Sums (&sums)[m][n], const Fragment (&a)[m], const Fragment (&b)[n]) {
 #if !defined(CK_HOST)
     if constexpr (instruction != NoDot) {
@@ -47,9 +54,9 @@ template <class Element, DotInstruction instruction> struct DotProducts {
 #endif
     UNROLL for (int e = 0; e < elements; ++e) {
       Sum column[n];
-      UNROLL for (int j = 0; j < n; ++j) column[j] = b[j][e];
+      UNROLL for (int j = 0; j < n; ++j) column[j] = operand(b[j], e);
       UNROLL for (int i = 0; i < m; ++i) {
-        const Sum x = a[i][e];
+        const Sum x = operand(a[i], e);
         UNROLL for (int j = 0; j < n; ++j) {
           if constexpr (same<Sum, int>) sums[i][j][0] = fn::add(sums[i][j][0], x * column[j]);
           else sums[i][j][0] = native::fma(x, column[j], sums[i][j][0]);

@@ -23,18 +23,22 @@ template <int side, int lane_groups> struct SquareLanes {
 };
 
 template <int side> struct Cdna : SquareLanes<side, 64 / side> {
-  static DEVICE int k(int lane, int e, int per_lane) { return lane / side * per_lane + e; }
+  template <class Element> static DEVICE int k(int lane, int e, int per_lane) { return lane / side * per_lane + e; }
   static DEVICE int sum_row(int lane, int r) { return 8 * (r / 4) + 4 * (lane / side) + r % 4; }
 };
 
 // The second half of the wave repeats the first.
 template <int side> struct Rdna3 : SquareLanes<side, 1> {
-  static DEVICE int k(int, int e, int) { return e; }
+  template <class Element> static DEVICE int k(int, int e, int) { return e; }
   static DEVICE int sum_row(int lane, int r) { return 2 * r + lane / side; }
 };
 
+// The halves of the wave alternate along K, each taking 8 bytes at a time.
 template <int side> struct Rdna4 : SquareLanes<side, 2> {
-  static DEVICE int k(int lane, int e, int) { return 8 * (e / 4) + 4 * (lane / side) + e % 4; }
+  template <class Element> static DEVICE int k(int lane, int e, int) {
+    constexpr int run = 8 / sizeof(Element);
+    return 2 * run * (e / run) + run * (lane / side) + e % run;
+  }
   static DEVICE int sum_row(int lane, int r) { return 8 * (lane / side) + r; }
 };
 
@@ -43,7 +47,7 @@ template <int side> struct MmaSync : SquareLanes<side, 2> {
   static constexpr int run = 2;
   static constexpr bool by_ldmatrix = true;
   static DEVICE int row(int lane, int e, int per_lane) { return lane / 4 + 8 * (e / (per_lane / 4) % 2); }
-  static DEVICE int k(int lane, int e, int per_lane) {
+  template <class Element> static DEVICE int k(int lane, int e, int per_lane) {
     const int per_word = per_lane / 4;
     return (e / per_word / 2 * 4 + lane % 4) * per_word + e % per_word;
   }

@@ -5,13 +5,19 @@
 #include "functions.hpp"
 #include "lanes.hpp"
 
-template <class Lanes, class Element, int depth, bool tf32> struct MatrixCores : Lanes {
+// Fragments hold `Element`, and the instruction multiplies `Multiplied`, `depth` elements of K at a time. With
+// `short_accumulator` the instruction keeps too few bits for a long sum, so each of its results is added in fp32.
+template <class Lanes, class Element, int depth, bool tf32, class Multiplied = Element, bool short_accumulator = false>
+struct MatrixCores : Lanes {
   using Sum = Wide<Element>;
   static constexpr int per_lane = depth / Lanes::groups;  // elements that one instruction takes from a lane
   static constexpr int elements = larger(per_lane, int(16 / sizeof(Element)));
   static constexpr int instructions = elements / per_lane;
   using Fragment = Pack<Element, elements>;
   using Sums = Sum[Lanes::sums];
+
+  // Which k of one instruction element e of a lane's operand is.
+  static DEVICE int k_index(int lane, int e) { return Lanes::template k<Element>(lane, e, per_lane); }
 
   // The hardware would truncate.
   static DEVICE Fragment prepare(Fragment fragment) {
@@ -27,7 +33,21 @@ template <class Lanes, class Element, int depth, bool tf32> struct MatrixCores :
     return fragment;
   }
 
+  // Element e of a fragment as the float that is converted to `Multiplied`. bf16 takes the upper half of that float,
+  // so it is first scaled up by about half a bf16 ulp. That rounds to within 2^-8 of the value in one instruction, and
+  // leaves alone infinity, NaN and every value that bf16 holds.
+  static DEVICE float unconverted(const Fragment& fragment, int e) {
+    return same<Multiplied, bf16> ? fragment[e] * (1 + 3.0f / 1024) : fragment[e];
+  }
+
 #if defined(CK_HOST)
+  // Element e of a fragment as the instruction sees it.
+  static Sum multiplied(const Fragment& fragment, int e) {
+    if constexpr (same<Multiplied, Element>) return as_hardware_operand<Element>(fragment[e]);
+    else if constexpr (same<Multiplied, bf16>) return widen<bf16>(bit_cast<u32>(unconverted(fragment, e)) >> 16);
+    else return fragment[e];
+  }
+
   template <int m, int n> static void multiply(Sums (&sums)[m][n], const Fragment (&a)[m], const Fragment (&b)[n]) {
     constexpr int side = Lanes::rows, ks = depth * instructions, copies = CK_WAVE / side / Lanes::groups;
     struct Operands { Sum a[copies][ks][m * side], b[copies][ks][n * side]; };
@@ -39,9 +59,9 @@ template <class Lanes, class Element, int depth, bool tf32> struct MatrixCores :
     const int lane = lane_index(), copy = lane / (CK_WAVE / copies);
     for (int e = 0; e < elements; ++e) {
       const int row = Lanes::row(lane, e % per_lane, per_lane);
-      const int k = e / per_lane * depth + Lanes::k(lane, e % per_lane, per_lane);
-      for (int i = 0; i < m; ++i) in.a[copy][k][i * side + row] = a[i][e];
-      for (int j = 0; j < n; ++j) in.b[copy][k][j * side + row] = b[j][Lanes::b_element(e, per_lane)];
+      const int k = e / per_lane * depth + k_index(lane, e % per_lane);
+      for (int i = 0; i < m; ++i) in.a[copy][k][i * side + row] = multiplied(a[i], e);
+      for (int j = 0; j < n; ++j) in.b[copy][k][j * side + row] = multiplied(b[j], Lanes::b_element(e, per_lane));
     }
     meet(wave.meeting, CK_WAVE, [&] {
       // Lanes that must repeat others do so exactly.
@@ -75,21 +95,51 @@ template <class Lanes, class Element, int depth, bool tf32> struct MatrixCores :
   asm("mma.sync.aligned." CK_TEXT(__VA_ARGS__) " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3])                                                     \
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[2 * half]), "r"(b.word[2 * half + 1]))
-  static DEVICE void issue(Sums& sums, const Fragment& a, const Fragment& b, int) {
+  // The operand of instruction `part`. fp8 takes two fp16 instructions, for the low and the high pair of each word.
+  static DEVICE Words<16> operand(const Fragment& fragment, int part) {
+    Words<16> words = fragment;
+    if constexpr (!same<Multiplied, Element>) {
+      UNROLL for (u32& word : words.word) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(u16(word >> 16 * part)));
+    }
+    return words;
+  }
+
+  static DEVICE void issue(Sums& sums, const Fragment& a_fragment, const Fragment& b_fragment, int part) {
+    const Words<16> a = operand(a_fragment, part), b = operand(b_fragment, part);
     UNROLL for (int half = 0; half < 2; ++half) {
-      Sum* d = sums + 4 * half;
+      Sum partial[4] = {};
+      Sum* d = short_accumulator ? partial : sums + 4 * half;
       if constexpr (same<Sum, int>) CK_MMA("+r", CK_MATRIX_NAME);
       else CK_MMA("+f", CK_MATRIX_NAME);
+      if constexpr (short_accumulator) {
+        UNROLL for (int r = 0; r < 4; ++r) sums[4 * half + r] += partial[r];
+      }
     }
   }
 #elif defined(__HIP__)
 #define CK_JOIN(a, b) a##b
 #define CK_BUILTIN(name) CK_JOIN(__builtin_amdgcn_, name)
+  static constexpr int words = per_lane * sizeof(Multiplied) / sizeof(CK_MATRIX_WORD);
+  using Operand = Either<words == 1, CK_MATRIX_WORD, NativeVector<CK_MATRIX_WORD, words>>;
+
+  // The operand of instruction `part`.
+  static DEVICE Operand operand(const Fragment& fragment, int part) {
+    if constexpr (same<Multiplied, Element>) {
+      struct Operands { Operand part[instructions]; };
+      return bit_cast<Operands>(fragment).part[part];
+    } else if constexpr (same<Multiplied, fp32>) {
+      return unconverted(fragment, part);
+    } else {
+      constexpr u32 upper_halves = 0x07060302;
+      const auto bits = [&](int e) CK_INLINE { return bit_cast<u32>(unconverted(fragment, part * per_lane + e)); };
+      Words<sizeof(Operand)> pairs;
+      UNROLL for (int e = 0; e < per_lane; e += 2) pairs.word[e / 2] = permute_bytes(bits(e + 1), bits(e), upper_halves);
+      return bit_cast<Operand>(pairs);
+    }
+  }
+
   static DEVICE void issue(Sums& sums, const Fragment& a, const Fragment& b, int part) {
-    constexpr int words = per_lane * sizeof(Element) / sizeof(CK_MATRIX_WORD);
-    using Operand = Either<words == 1, CK_MATRIX_WORD, NativeVector<CK_MATRIX_WORD, words>>;
-    struct Operands { Operand part[instructions]; };
-    const Operand x = bit_cast<Operands>(a).part[part], y = bit_cast<Operands>(b).part[part];
+    const Operand x = operand(a, part), y = operand(b, part);
     NativeVector<Sum, Lanes::sums> d;
     UNROLL for (int r = 0; r < Lanes::sums; ++r) d[r] = sums[r];
     d = CK_BUILTIN(CK_MATRIX_NAME)(CK_MATRIX_ARGUMENTS(x, y, d));

@@ -64,6 +64,16 @@ template <class T> DEVICE Wide<T> widen(u32 bits) {
   else return decode<T>(bits);
 }
 
+#if defined(CK_HOST)
+// A value of type T as the modelled chip's matrix instructions and packed dot products read it.
+template <class T> Wide<T> as_hardware_operand(Wide<T> value) {
+#if defined(CK_FLUSHES_SUBNORMALS)
+  if constexpr (sizeof(T) == 2) return __builtin_fabsf(value) < power_of_two(same<T, fp16> ? -14 : -126) ? 0 : value;
+#endif
+  return value;
+}
+#endif
+
 // Rounds to nearest even. Integers and fp8 saturate, and NaN becomes the integer 0.
 template <class T> DEVICE u32 narrow(float value) {
   if constexpr (same<T, fp32>) return bit_cast<u32>(value);

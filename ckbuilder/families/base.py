@@ -49,6 +49,13 @@ class Candidate:
     _kernels: tuple[str, ...] = field(default=(), repr=False)
     _plan: Callable[[], Plan] | None = field(default=None, repr=False, compare=False)
 
+    def has_settings(self, stored: Settings) -> bool:
+        """Whether it is the configuration that a tuning file, a bundle or a pickle names.
+
+        The matrix instruction follows from the other settings, and a later release may use a more exact one.
+        """
+        return {**self.settings, "instruction": None} == {**stored, "instruction": None}
+
 
 class Decline(Exception):
     """Raised by a family with the reason why none of its kernels can run a problem, and what would let it."""

@@ -10,7 +10,7 @@ from ckbuilder.families.base import Candidate, Decline, Plan, printed
 from ckbuilder.families.parts.depthwise_launch import LATENCY, DepthwiseFamily, Grid, launch_clocks
 from ckbuilder.families.parts.depthwise_strips import INPUT, OUTPUT, Frame, Sizes, Slide, Strips
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US, overlapped
-from ckbuilder.families.parts.tiled_plan import write_matrix_op
+from ckbuilder.families.parts.mma import matrix_instructions, write_matrix_op
 from ckbuilder.index.values import ceil_div, most, round_up
 from ckbuilder.index.views import View
 from ckbuilder.index.work import Work
@@ -169,9 +169,9 @@ class DepthwiseBands(DepthwiseFamily):
         axes = work.window.axes
         probe = Frame(work, flat=len(axes) == 1)
         element = probe.element
-        instruction = next((each for each in target.matrix if (each.element, each.size) == (element, _SIDE)), None)
-        if instruction is None or element.bytes != 2:
+        if element.bytes != 2 or not target.matrix:
             raise Decline("it needs matrix instructions for fp16 or bf16")
+        instruction = next(each for each in matrix_instructions(work.problem, target) if each.size == _SIDE)
         if len(axes) > 2 or probe.layer_count > 1 or any(axis.stride > 1 or axis.dilation > 1 for axis in axes):
             raise Decline("it takes 1-D and 2-D filters without stride or dilation, and no multiplier in backward data")
         if probe.taps < _FEWEST_TAPS:

@@ -9,8 +9,8 @@ from ckbuilder.families.base import Decline
 from ckbuilder.families.hopper.config import Config, Option, tile_shapes
 from ckbuilder.families.hopper.cost import Traffic
 from ckbuilder.families.hopper.family import HopperFamily, Search
-from ckbuilder.families.hopper.maps import Map, attempt
-from ckbuilder.families.hopper.schemes import Boxed, Scheme
+from ckbuilder.families.hopper.maps import Map
+from ckbuilder.families.hopper.schemes import Boxed, Scheme, storable
 from ckbuilder.families.parts.estimates import Sizes
 from ckbuilder.index.products import Product, multiply
 from ckbuilder.index.values import ceil_div, most
@@ -32,7 +32,7 @@ def _ragged_rows(work: Groups, product: Product, extents: dict[str, int]) -> Sch
         product,
         Boxed(Map.of("a", work.a.tensor, ["k", "m"], extents), True, "m"),
         Boxed(Map.of("b", work.b.tensor, b_dims, extents), b_dims[0] == "k", b_dims[1]),
-        attempt(lambda: Boxed(Map.of("the result", work.e.tensor, ["n", "m"], extents), True, "m")),
+        storable(lambda: Boxed(Map.of("the result", work.e.tensor, ["n", "m"], extents), True, "m")),
     )
 
 
@@ -51,7 +51,7 @@ def _ragged_depth(work: Groups, product: Product, extents: dict[str, int]) -> Sc
         return replace(view, origin=origin), Boxed(mapped, False, "k")
 
     (a, boxed_a), (b, boxed_b) = operand("a", product.a, "m"), operand("b", product.b, "n")
-    e = attempt(lambda: Boxed(Map.of("the result", work.e.tensor, ["n", "m", "g"], extents), True, "m"))
+    e = storable(lambda: Boxed(Map.of("the result", work.e.tensor, ["n", "m", "g"], extents), True, "m"))
     return Scheme(replace(product, a=a, b=b), boxed_a, boxed_b, e)
 
 

@@ -65,5 +65,10 @@ class Model(BaseModel):
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return self.model_validate({**given, **(update or {})})
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle from an earlier release lacks the fields that were added since, which take their defaults."""
+        defaults = {name: field.default for name, field in type(self).model_fields.items()}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+
     def __repr_args__(self) -> list[tuple[str | None, Any]]:
         return [(name, value.value if hasattr(value, "value") else value) for name, value in self if value is not None]

@@ -18,8 +18,11 @@ from ckbuilder.problem.spelling import quote, squash, suggest
 _Op = BeforeValidator(lambda op: _op_name(op))
 
 
+Subnormals: TypeAlias = Literal["keep", "flush", "bf16"]
+
+
 class Implementation(Model):
-    """How to compute a problem. Each value that is given changes the kernel or is refused."""
+    """How to compute a problem. Each value that is given is honoured or refused."""
 
     family: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     tile: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(plain)] | None = None
@@ -30,6 +33,7 @@ class Implementation(Model):
     split_k: Positive | None = None
     merged_groups: Positive | None = None
     algorithm: Annotated[Literal["implicit", "explicit"], AnyCase] | None = None
+    subnormals: Annotated[Subnormals, AnyCase] | None = None
 
     if TYPE_CHECKING:
 
@@ -284,3 +288,9 @@ def parse_problem(data: Mapping[str, Any]) -> Problem:
             "Problem", [{"type": "value_error", "loc": ("op",), "input": op, "ctx": {"error": error}}]
         ) from None
     return model.model_validate(data)
+
+
+def subnormal_mode(problem: Problem) -> Subnormals:
+    """`implementation.subnormals`, or its default: every problem that may carry gradients keeps them."""
+    how: Implementation = getattr(problem, "implementation", None) or Implementation()
+    return how.subnormals or ("flush" if getattr(problem, "direction", None) is Direction.FORWARD else "keep")

@@ -12,6 +12,8 @@ from ckbuilder.problem.expression import INTEGER_FUNCTIONS, Name, Node, Number
 from ckbuilder.reference.arrays import Array, Arrays
 
 FP32_ROUNDING = 2.0**-24
+FP16_TINY = 2.0**-14
+"""The smallest normal fp16 number."""
 _CORRECTLY_ROUNDED = INTEGER_FUNCTIONS | {"div", "sqrt", "leaky_relu", "round"}
 _TURNING_POINTS = {
     "abs": 0.0,
@@ -72,10 +74,12 @@ class Sum:
         self.total = arrays.zeros(shape)
         self.squares = arrays.zeros(shape)
         self.doubt: Array = None
-        """What comes of operands whose `a_op` or `b_op` lands too near a tie to say how it rounds."""
+        """What comes of operands whose `a_op` or `b_op` lands too near a tie, or that the chip may flush."""
 
     def add_product(self, a: Bounded, b: Bounded) -> None:
         """Add the matrix product `a @ b`."""
+        if self.how.subnormals == "flush":
+            a, b = self._maybe_flushed(a), self._maybe_flushed(b)
         self.terms += a.value.shape[-1]
         self.total += a.value @ b.value
         if not self.integer:
@@ -84,6 +88,13 @@ class Sum:
             a_width, b_width = (self.arrays.xp.nan_to_num(each.high - each.low) for each in (a, b))
             doubt = a_width @ (abs(b.value) + b_width) + abs(a.value) @ b_width
             self.doubt = doubt if self.doubt is None else self.doubt + doubt
+
+    def _maybe_flushed(self, operand: Bounded) -> Bounded:
+        """Widens each subnormal operand's interval to zero. Kernels that use no matrix instruction keep them."""
+        xp = self.arrays.xp
+        low = xp.where((operand.low > 0) & (operand.low < FP16_TINY), 0.0, operand.low)
+        high = xp.where((operand.high < 0) & (operand.high > -FP16_TINY), 0.0, operand.high)
+        return Bounded(operand.value, low, high)
 
     def add_terms(self, terms: Array, axis: int) -> None:
         self.terms += terms.shape[axis]
@@ -107,6 +118,8 @@ class Sum:
         relative = FP32_ROUNDING * (4 + 2 * math.sqrt(self.terms) + self.terms / 4)
         if self.how.tf32:
             relative += 2 * 2.0**-10  # Each operand keeps ten bits of its fraction.
+        if self.how.subnormals == "bf16":
+            relative += 2 * 2.0**-8  # Each operand is rounded to seven bits of fraction.
         if self.how.fast_sums:  # Runs of up to 256 terms are summed with 13 bits of fraction.
             relative += 2.0**-13 * (4 + 1.5 * math.sqrt(min(self.terms, 256)))
         error = relative * (abs(total) + 3 * xp.sqrt(self.squares))

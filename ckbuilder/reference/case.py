@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ckbuilder.elements import Element
-from ckbuilder.problem import GroupedGemmDescriptor, Implementation, Problem
+from ckbuilder.problem import DataType, GroupedGemmDescriptor, Implementation, Problem
+from ckbuilder.problem.models import subnormal_mode
 from ckbuilder.reference.arrays import Array, Arrays
 from ckbuilder.reference.bounds import Bounded
 from ckbuilder.reference.operations import Block, Formula, Operand, Sliding, multiply_groups
@@ -43,6 +44,8 @@ class Case:
     form: Form = "list"
     initial: Array | None = field(default=None, repr=False)
     """What `out` holds before a column-to-image call with `accumulate=True`."""
+    flushes_subnormals: bool = False
+    """Whether the chip is one on which `implementation.subnormals` changes fp16 results."""
 
     @cached_property
     def _is_list(self) -> bool:
@@ -135,6 +138,8 @@ class Case:
             for subject, storage, array in zip("ab", inputs, self.operands, strict=False)
         ]
         how = getattr(problem, "implementation", None) or Implementation()
+        is_affected = self.flushes_subnormals and problem.dtype is DataType.FP16
+        how = how.model_copy(update={"subnormals": subnormal_mode(problem) if is_affected else None})
 
         def epilogue(arguments: dict[str, Any]) -> Formula:
             return Formula(arrays, getattr(problem, "epilogue", None), "acc", result, arguments)

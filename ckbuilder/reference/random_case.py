@@ -11,6 +11,7 @@ from ckbuilder.elements import Element
 from ckbuilder.problem import DataType, GroupedGemmDescriptor, Problem
 from ckbuilder.problem.expression import parse_expression
 from ckbuilder.reference.arrays import Array, Arrays, Shape, arrays_for
+from ckbuilder.reference.bounds import FP16_TINY
 from ckbuilder.reference.case import Case, Verdict
 from ckbuilder.reference.shapes import Form, Storage, Window, matrices
 from ckbuilder.targets import parse_target
@@ -18,6 +19,7 @@ from ckbuilder.targets import parse_target
 Kind: TypeAlias = Literal["number", "vector", "array"]
 
 _INTEGER_SPREAD = 48
+_SUBNORMAL_DRAWS = 2.0**-5
 _NUMBERS = ("alpha", "beta", "scale", "slope", "lo", "hi")
 
 
@@ -29,9 +31,12 @@ class Draws:
 
     def __call__(self, shape: Shape, element: Element, spread: float = 1.0) -> Array:
         def values(count: int) -> Array:
-            drawn = self._normal(count) * (_INTEGER_SPREAD if element.is_integer else spread)
-            # Some matrix cores flush fp16's subnormal numbers, so none is drawn.
-            return drawn * (abs(drawn) >= 2.0**-14) if element is Element.FP16 else drawn
+            normal = self._normal(count)
+            drawn = normal * (_INTEGER_SPREAD if element.is_integer else spread)
+            if element is not Element.FP16:
+                return drawn
+            # The draws nearest to zero, one in forty, are spread over the subnormal numbers, which a chip may flush.
+            return self.arrays.xp.where(abs(normal) < _SUBNORMAL_DRAWS, normal * (FP16_TINY / _SUBNORMAL_DRAWS), drawn)
 
         return self.arrays.filled(shape, element, values)
 
@@ -104,7 +109,9 @@ def make_case(
         else:  # A factor that requantises to int8 has to bring the sums into its range.
             requantises = role == -1 and result_element is Element.INT8 and name in ("scale", "alpha")
             arguments[name] = (0.7 + 0.1 * position) * (_INTEGER_SPREAD / sum_spread if requantises else 1.0)
-    return Case(problem, arrays, result_element, operands, arguments, form)
+    return Case(
+        problem, arrays, result_element, operands, arguments, form, flushes_subnormals=parsed.flushes_subnormals
+    )
 
 
 def check(instance: Any, problem: Problem, **options: Any) -> Verdict:

@@ -49,7 +49,7 @@ class Winner(BaseModel, frozen=True, defer_build=True, allow_inf_nan=False):
 
     def among(self, candidates: Sequence[Candidate]) -> Candidate | None:
         usable = (each for each in candidates if each.refusal is None and each.family == self.family)
-        return next((each for each in usable if each.settings == self.settings), None)
+        return next((each for each in usable if each.has_settings(self.settings)), None)
 
 
 def bare_name(target: Target) -> str:

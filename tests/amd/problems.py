@@ -3,7 +3,7 @@
 import pytest
 
 from ckbuilder import DataType, Direction
-from ckbuilder.targets import FNUZ, OCP, parse_target
+from ckbuilder.targets import BF16, FNUZ, FP32, OCP, parse_target
 
 # Odd sizes leave partial tiles, and the reduction has enough steps to go round the deepest pipeline.
 CONV = {
@@ -78,6 +78,7 @@ def using(instruction):
     """A problem whose kernel has this instruction: 32 rows need a large wave tile, and a step of two fragments."""
     tile = [32 * 4 if instruction.size == 32 else 32] * 2 + [64 // instruction.element.bytes]
     how = {"tile": tile, "pipeline": "v3", "tf32": instruction.tf32}
+    how |= {"subnormals": {FP32: "keep", BF16: "bf16"}[instruction.converts_to]} if instruction.converts_to else {}
     return implemented(FAMILIES["forward_xdl"], **how) | {"dtype": dtype_of(instruction.element)}
 
 

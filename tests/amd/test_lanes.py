@@ -49,7 +49,7 @@ KERNEL(probe, 1) {{
   for (int r = 0; r < Op::sums; ++r) p.d->of[lane][r] = int(sums[0][0][r]);
   for (int e = 0; e < Op::per_lane; ++e) {{
     p.row->of[lane][e] = Op::row(lane, e, Op::per_lane);
-    p.k->of[lane][e] = Op::k(lane, e, Op::per_lane);
+    p.k->of[lane][e] = Op::k_index(lane, e);
   }}
 }}
 """
@@ -69,6 +69,20 @@ def read_table(shared, instruction):
     return table
 
 
+def probe(arch, instruction, registers):
+    target = parse_target(f"host:{arch}")
+    source = PROBE.format(**vars(instruction) | {"element": instruction.element.cpp, "wave": target.wave})
+    function = CPU.load(Kernel("probe", source, target.wave, 0), target)
+    function.launch(1, struct.pack("5P", *(each.ctypes.data for each in registers)), 0)
+
+
+@pytest.mark.parametrize("instruction", [each for each in parse_target("gfx1201").matrix if each.element.bytes == 1])
+def test_rdna4_gives_each_half_of_a_wave_eight_adjacent_bytes(instruction):
+    *_, ks = registers = np.zeros((5, 32, 16), np.int32)
+    probe("gfx1201", instruction, registers)
+    np.testing.assert_array_equal(ks[:, :8], 8 * (np.arange(32)[:, None] // 16) + np.arange(8))
+
+
 @pytest.mark.parametrize(("arch", "instruction"), CASES)
 def test_model_agrees_with_the_table(shared, arch, instruction):
     target, table = parse_target(f"host:{arch}"), read_table(shared, instruction)
@@ -77,9 +91,7 @@ def test_model_agrees_with_the_table(shared, arch, instruction):
     registers = in_a, in_b, in_d, rows, ks = np.zeros((5, target.wave, 16), np.int32)
     in_a[table["A"][1]], in_b[table["B"][1]] = a[table["A"][0]], b[table["B"][0]]
 
-    source = PROBE.format(**vars(instruction) | {"element": instruction.element.cpp, "wave": target.wave})
-    probe = CPU.load(Kernel("probe", source, target.wave, 0), target)
-    probe.launch(1, struct.pack("5P", *(each.ctypes.data for each in registers)), 0)
+    probe(arch, instruction, registers)
 
     np.testing.assert_array_equal(in_d[table["D"][1]], (a @ b)[table["D"][0]])
     np.testing.assert_array_equal([rows[table["A"][1]], ks[table["A"][1]]], table["A"][0])

@@ -7,7 +7,7 @@ import numpy as np
 
 from ckbuilder.reference import NumpyArrays
 
-VIEWS = ("dense", "misaligned", "sliced", "stepped", "permuted", "reversed", "broadcast")
+VIEWS = ("dense", "misaligned", "sliced", "padded", "stepped", "permuted", "reversed", "broadcast")
 BAND = 4096
 """Bytes before and after each array."""
 
@@ -24,6 +24,8 @@ def _arrange(shape, view, random):
     elif view == "sliced":
         pitches[axis] += random.choice([1, 3, 8, 64])
         pitches[-1] += random.choice([0, 0, 8])
+    elif view == "padded":  # Rows start at multiples of 16 bytes, as the fast paths need, but may end anywhere.
+        pitches[-1] = (shape[-1] // 64 + 1) * 64
     elif view == "stepped":
         steps[axis], pitches[axis] = 2, 2 * shape[axis]
     elif view == "permuted":

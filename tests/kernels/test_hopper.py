@@ -18,7 +18,7 @@ from ckbuilder.reference import make_case
 from ckbuilder.selection import choose
 from ckbuilder.targets import HOST, parse_target
 from ckbuilder.tuning.declared import dense_arguments, usual_form
-from kernels.trial import Trial, check
+from kernels.trial import Trial, check, reaches
 
 SM_90 = parse_target("sm_90")
 LAYER = {"layout": "NHWC", "dtype": "bf16", "batch": 32, "in_channels": 64, "out_channels": 64, "input_size": 56}
@@ -121,9 +121,8 @@ def test_a_trait_matches_float64(gpu, name):
     assert verdict, verdict.complaint
 
 
-def drawn_trial(number):
+def drawn_trial(number, random):
     """The whole space's draws are mostly too small or too odd to reach these traits."""
-    random = Random(number)
     pick = lambda *values: random.choice(values)  # noqa: E731
     dtype = pick("bf16", "bf16", "fp16", "fp16", "fp8", "int8", "fp32")
     how = {"fp32": {"tf32": True}, "fp8": pick({}, {"fast_sums": True})}.get(dtype, {})
@@ -157,12 +156,35 @@ def drawn_trial(number):
     return Trial(problem, "sm_90", "torch:cuda", open=left_open, wildcard=True, seed=number)
 
 
+def reaching_trial(number):
+    """A draw and its filter: a Hopper family must be able to run it, for a third of the numbers with a halo."""
+
+    def is_wanted(candidate):
+        return candidate.family.endswith("Wgmma") and (number % 3 != 1 or candidate.settings["halo"] is not None)
+
+    random = Random(number)
+    draws = (drawn_trial(number, random) for _ in range(200))
+    return next(trial for trial in draws if reaches(trial, is_wanted)), is_wanted
+
+
+def test_a_trial_fails_if_it_cannot_reach_what_it_asks_for():
+    with pytest.raises(AssertionError, match="no candidate is of the wanted kind"):
+        check(Trial(ONE | {"batch": 1, "input_size": 2}), lambda each: each.family.endswith("Wgmma"))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("number", range(180))
 def test_drawn_problems_match_float64(gpu, number):
     if gpu != "sm_90":
         pytest.skip("needs a Hopper GPU")
-    check(drawn_trial(number), lambda each: each.family.endswith("Wgmma") and (number % 2 or each.settings["halo"]))
+    assert check(*reaching_trial(number))
+
+
+@pytest.mark.parametrize(("channels", "is_by_tma"), [(72, True), (76, False)])
+def test_tma_stores_only_rows_of_whole_16_bytes(channels, is_by_tma):
+    fields = ONE | {"batch": 1, "input_size": 1, "out_channels": channels}
+    instance = Instance(parse_problem(fields | {"implementation": {"family": "GroupedConvFwd_Wgmma"}}), SM_90, None)
+    assert (len(instance._expected.plan.launches[0].maps) == 3) == is_by_tma
 
 
 def test_an_instance_of_a_packed_candidate_knows_its_target():

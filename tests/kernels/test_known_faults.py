@@ -53,6 +53,13 @@ def test_an_image_too_large_for_immediate_offsets_compiles(needs):
     assert used.scratch_bytes == 0
 
 
+@pytest.mark.parametrize(("target", "dtype"), [("gfx1030", "int8"), ("gfx1100", "fp8"), ("gfx906", "fp8")])
+def test_small_tiles_serve_where_all_large_ones_are_refused(target, dtype):
+    for channels in (1, 3, 5, 17, 70, 127):
+        fields = layer("NCHW", dtype, 256, (channels, 128), 57, 3, padding=1)
+        assert ConvolutionBuilder(fields, target).candidates()[0].refusal is None
+
+
 PLAIN = layer("NHWC", "fp16", 32, (128, 128), 56, 3, padding="same")
 # Each has as much useful arithmetic as PLAIN.
 SLOW = {

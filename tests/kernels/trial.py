@@ -7,7 +7,7 @@ import json
 import math
 import os
 import sys
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from random import Random
 from unittest import mock
@@ -15,9 +15,11 @@ from unittest import mock
 import numpy as np
 
 from ckbuilder import ConvolutionBuilder, DataType, Instance, UnsupportedProblem, parse_problem
+from ckbuilder.binding import Reader, bind
 from ckbuilder.families import rank
 from ckbuilder.reference import Case, NumpyArrays, make_case
 from ckbuilder.reference.random_case import Draws
+from ckbuilder.selection import choose
 from ckbuilder.targets import parse_target
 from kernels.guarded import Guarded, download, same_bits
 
@@ -144,10 +146,9 @@ class Arrangement:
 
 def _usable(problem, target, arrangement):
     """The candidates for this very call. `builder.candidates()` has those for dense arrays and typical arguments."""
-    instance = Instance(problem, target, None)
-    instance.check(*arrangement.operands, **arrangement.named, out=arrangement.fresh_out()[1])
-    choice = instance._latest
-    return [each for each in rank(choice.bound.work, choice.target) if each.refusal is None]
+    arguments, _, _ = Reader(problem).describe(arrangement.operands, arrangement.fresh_out()[1], arrangement.named)
+    choice = choose(bind(problem, target.fp8, arguments), target)
+    return [each for each in rank(choice.bound.work, target) if each.refusal is None]
 
 
 def _granted(told, target, arrangement):
@@ -165,14 +166,32 @@ def _granted(told, target, arrangement):
                 raise
 
 
+def _told(trial):
+    return {name: value for name, value in trial.problem.items() if name not in trial.open}
+
+
+def reaches(trial, is_wanted):
+    """Whether a wanted candidate can run the trial as it stands, with none of its requests dropped."""
+    try:
+        usable = _usable(
+            parse_problem(_told(trial)), parse_target(trial.target), Arrangement(replace(trial, library="numpy"))
+        )
+    except UnsupportedProblem:
+        return False
+    return any(map(is_wanted, usable))
+
+
 def check(trial, is_wanted=None):
-    """Check the best candidate of every family that can run the trial, or of those wanted. Returns the candidates."""
+    """Check the best candidate of every family that can run the trial, and return those candidates.
+
+    With `is_wanted`, only candidates that it accepts are checked, and there must be one.
+    """
     candidate = None
     try:
         target, arrangement = parse_target(trial.target), Arrangement(trial)
-        told = {name: value for name, value in trial.problem.items() if name not in trial.open}
-        problem, usable = _granted(told, target, arrangement)
-        usable = list(filter(is_wanted, usable)) or usable
+        problem, usable = _granted(_told(trial), target, arrangement)
+        usable = list(filter(is_wanted, usable))
+        assert usable, "no candidate is of the wanted kind, so the trial would not test what it asks for"
         chosen = list({each.family: each for each in reversed(usable)}.values())
         others = [each for each in usable if each not in chosen]
         if trial.wildcard and others:

@@ -16,7 +16,7 @@ from ckbuilder.families.hopper.results import large_inputs, staged_input
 from ckbuilder.families.hopper.schemes import Halo, Scheme
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US, Sizes
 from ckbuilder.families.parts.gather import SUM_SLICES
-from ckbuilder.families.parts.tiled import matrix_instructions
+from ckbuilder.families.parts.mma import matrix_instructions
 from ckbuilder.index.products import Product
 from ckbuilder.index.tensors import Signature
 from ckbuilder.index.values import ceil_div, limits
@@ -131,9 +131,7 @@ class HopperFamily(Family):
         if target.arch != "sm_90":
             raise Decline(f"wgmma and TMA need sm_90, and the target is {target.name}")
         element = work.problem.dtype.element(target.fp8)
-        matrix_instructions(element, work.problem.gemm, how, target)
-        if how.fast_sums and element is not Element.FP8_OCP:
-            raise Decline("implementation.fast_sums goes with fp8 operands: leave it out")
+        matrix_instructions(work.problem, target)  # wgmma takes the types that mma.sync takes.
         if element is Element.FP8_OCP and not how.fast_sums:
             element = Element.FP16  # It holds every fp8 value, and its wgmma sums in fp32.
         is_oversplit = (how.split_k or 1) > (_MOST_SLICES if isinstance(work, Convolution) else 1)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ckbuilder.families.hopper.maps import Map
+from ckbuilder.families.hopper.maps import Map, attempt
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import Value
 
@@ -63,6 +63,17 @@ class Boxed:
     """The logical axis that lines follow one another on, or those of a `Halo`'s tile."""
     halo: Halo | None = None
     """Set if it is a patch."""
+
+
+def storable(make: Callable[[], Boxed]) -> Boxed | None:
+    """The result's map, or None if TMA cannot store through it.
+
+    A TMA store writes whole 16-byte chunks of the innermost axis, so it would run past a row that ends inside one.
+    """
+    result = attempt(make)
+    if result is None or result.map.sizes[0] * result.map.tensor.element.bytes % 16:
+        return None
+    return result
 
 
 @dataclass(frozen=True)

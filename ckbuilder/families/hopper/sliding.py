@@ -11,9 +11,9 @@ from ckbuilder.families.hopper.config import Config, Option, tile_shapes
 from ckbuilder.families.hopper.convolution import blocked
 from ckbuilder.families.hopper.cost import Traffic
 from ckbuilder.families.hopper.family import HopperFamily, Search
-from ckbuilder.families.hopper.maps import LARGEST_BOX, attempt, coordinates
+from ckbuilder.families.hopper.maps import LARGEST_BOX, coordinates
 from ckbuilder.families.hopper.placement import place
-from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Scheme
+from ckbuilder.families.hopper.schemes import PATCH_WIDTH, Scheme, storable
 from ckbuilder.families.parts.estimates import Sizes, size_class
 from ckbuilder.index.values import Dynamic, Value, ceil_div, most, multiple
 from ckbuilder.index.views import Dim, Side, View
@@ -120,13 +120,17 @@ class SlidingSearch(Search):
             e_view = replace(base.e, rows=rows, bounds={last: math.prod(access.extents[x] for x in result.spatial)})
             whole = replace(base, a=replace(base.a, rows=rows, cols=depth), b=b_view, e=e_view)
             return Scheme(
-                whole, access.planes(access.sliding), access.weight(), attempt(lambda: access.planes(result)), read_once
+                whole,
+                access.planes(access.sliding),
+                access.weight(),
+                storable(lambda: access.planes(result)),
+                read_once,
             )
         (a, flat), e, e_view = access.windows, None, base.e
         is_flat = (access.has_unit_stride or not access.is_backward_data) and access.is_dense(
             result, f"n{result.spatial}"
         )
-        if is_flat and (e := attempt(lambda: access.flat(result))):
+        if is_flat and (e := storable(lambda: access.flat(result))):
             e_view = replace(base.e, rows=access.flat_side(result), bounds={})
         return Scheme(
             replace(base, a=replace(base.a, rows=flat or base.a.rows, cols=depth), b=b_view, e=e_view),
@@ -156,7 +160,7 @@ class SlidingSearch(Search):
             e=View(result.operand, rows, base.e.cols, origin, {axis: access.extents[axis] for axis in result.spatial}),
         )
         patch = access.pixels(access.sliding, config.halo)
-        scheme = Scheme(whole, patch, access.weight(), attempt(partial(access.stored_pixels, result, config.halo)))
+        scheme = Scheme(whole, patch, access.weight(), storable(partial(access.stored_pixels, result, config.halo)))
         if not self._skips_planes(config):
             return scheme
         name, per_plane = access.sliding.spatial[0], most(Side(depth.dims[1:]).extent) // self.tile_k

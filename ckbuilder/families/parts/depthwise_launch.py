@@ -31,7 +31,7 @@ class DepthwiseFamily(Family):
         gemm, how = work.problem.gemm, work.problem.implementation or Implementation()
         if gemm is not Gemm.AUTO:
             raise Decline(f'gemm="{gemm.value}" asks for a GEMM, and this is a direct kernel: use gemm="auto"')
-        if asked := [name for name in how.model_dump(exclude_defaults=True) if name != "family"]:
+        if asked := [name for name in how.model_dump(exclude_defaults=True) if name not in ("family", "subnormals")]:
             raise Decline(f"implementation.{asked[0]} describes a GEMM, and this is a direct kernel: leave it out")
         return work
 

@@ -6,10 +6,10 @@ from functools import partial
 from ckbuilder.families.base import Candidate, Decline, Family, Settings, printed
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US
 from ckbuilder.families.parts.gather import SUM_SLICES
+from ckbuilder.families.parts.mma import matrix_instructions
 from ckbuilder.families.parts.patch_plan import plan
 from ckbuilder.families.parts.patch_search import cheapest
 from ckbuilder.families.parts.patch_stencil import CHUNK, SIDE, Stencil
-from ckbuilder.families.parts.tiled import matrix_instructions
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem import Implementation
 from ckbuilder.targets import MatrixInstruction, Target
@@ -45,8 +45,8 @@ def _instruction(work: Convolution, target: Target) -> MatrixInstruction:
     how, element = work.problem.implementation or Implementation(), work.problem.dtype.element(target.fp8)
     if element.bytes != 2:
         raise Decline(f"it multiplies fp16 and bf16; got {work.problem.dtype}")
-    instructions = matrix_instructions(element, work.problem.gemm, how, target)
-    if how != Implementation(family=how.family):
+    instructions = matrix_instructions(work.problem, target)
+    if how != Implementation(family=how.family, subnormals=how.subnormals):
         raise Decline("it is no tiled GEMM: of implementation's fields it takes only family")
     if not work.window.batch:
         raise Decline("the batch is empty")

@@ -7,9 +7,9 @@ from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_view
 from ckbuilder.families.base import Launch, Plan
 from ckbuilder.families.parts.gather import SUM_SLICES, gather_launch
+from ckbuilder.families.parts.mma import write_matrix_op
 from ckbuilder.families.parts.patch_block import Block, Traffic
 from ckbuilder.families.parts.patch_views import Views, shared_place
-from ckbuilder.families.parts.tiled_plan import write_matrix_op
 from ckbuilder.index.products import Product
 from ckbuilder.index.sums import Slices
 from ckbuilder.index.values import Expr, Value, derived, most, variable

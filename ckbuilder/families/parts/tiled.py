@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from ckbuilder.elements import Element
 from ckbuilder.families.base import Candidate, Decline, Family, Settings, printed
 from ckbuilder.families.parts.estimates import CLOCKS_PER_US, Sizes, split_counts
 from ckbuilder.families.parts.gather import IMAGE_TO_COLUMN, SUM_SLICES
+from ckbuilder.families.parts.mma import dot_instruction, matrix_instructions
 from ckbuilder.families.parts.tiled_cost import launch_clocks, step_clocks
 from ckbuilder.families.parts.tiled_plan import plan_tiled
 from ckbuilder.families.parts.tiling import Tiling
@@ -26,28 +26,6 @@ LARGEST_TILE = (256, 256)  # Only CDNA has the registers for it.
 DEPTH_BYTES = (128, 64)
 MOST_SLICES = 4096
 _SIDES = (16, 32, 64, 128, 256)
-
-
-def matrix_instructions(
-    element: Element, gemm: Gemm, how: Implementation, target: Target
-) -> tuple[MatrixInstruction, ...]:
-    """Those that an XDL family may use. Raises `Decline` if there is none."""
-    if gemm is Gemm.DL:
-        raise Decline('gemm="dl" asks for no matrix cores')
-    if gemm is Gemm.WMMA and not any(each.lanes.startswith("Rdna") for each in target.matrix):
-        raise Decline(
-            f'gemm="wmma" needs RDNA3 or RDNA4 (gfx11, gfx12), and the target is {target.name}: use gemm="auto"'
-        )
-    if how.tf32 and element is not Element.FP32:
-        raise Decline("implementation.tf32 goes with fp32 operands: leave it out")
-    found = tuple(each for each in target.matrix if each.element is element and each.tf32 == how.tf32)
-    if not found:
-        kind = "tf32" if how.tf32 else element.value
-        remedy = "leave out implementation.tf32" if how.tf32 else 'use gemm="auto" or "dl"'
-        if not how.tf32 and any(each.tf32 and each.element is element for each in target.matrix):
-            remedy += ", or allow TF32 with implementation.tf32"
-        raise Decline(f"{target.name} has no matrix instruction for {kind}: {remedy}")
-    return found
 
 
 class TiledFamily(Family):
@@ -73,24 +51,32 @@ class TiledFamily(Family):
         return (tiling.tile_k, *tiling.op_shape, tiling.product.a.width, tiling.product.b.width)
 
     def _instructions(
-        self, element: Element, gemm: Gemm, how: Implementation, target: Target
+        self, work: Convolution | Groups, how: Implementation, target: Target
     ) -> tuple[MatrixInstruction, ...]:
-        if self.uses_matrix_cores:
-            return matrix_instructions(element, gemm, how, target)
-        if gemm in (Gemm.XDL, Gemm.WMMA) or how.tf32:
-            raise Decline(f"{'implementation.tf32' if how.tf32 else f'gemm={gemm.value!r}'} asks for matrix cores")
-        return ()
+        gemm = work.problem.gemm
+        if not self.uses_matrix_cores:
+            if how.tf32 or how.fast_sums:
+                raise Decline(f"implementation.{'tf32' if how.tf32 else 'fast_sums'} asks for matrix cores")
+            if gemm in (Gemm.XDL, Gemm.WMMA):
+                raise Decline(f"gemm={gemm.value!r} asks for matrix cores")
+            return ()
+        found = tuple(each for each in matrix_instructions(work.problem, target) if each.fast_sums == how.fast_sums)
+        if not found:
+            raise Decline(
+                "implementation.fast_sums asks for the fp8 wgmma of sm_90 or the fp8 mma.sync of sm_89 and sm_120: "
+                "leave it out"
+            )
+        return found
 
     def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
         assert isinstance(work, Convolution | Groups)
         how = work.problem.implementation or Implementation()
-        if how.fast_sums:
-            raise Decline("implementation.fast_sums asks for the fp8 wgmma of sm_90: leave it out")
         product = self.product(work, how)
-        instructions = self._instructions(product.a.tensor.element, work.problem.gemm, how, target)
+        instructions = self._instructions(work, how, target)
         # Matrix cores never lose to dot products, though on a tiny problem the estimates are too close to say so.
         has_better = any(each.element is product.a.tensor.element and not each.tf32 for each in target.matrix)
         handicap = 2 if has_better and not instructions and work.problem.gemm is Gemm.AUTO else 1
+        dot = dot_instruction(work.problem, target)
         sizes, columns = Sizes.of(product, target), None
         first = (IMAGE_TO_COLUMN,) if how.algorithm == "explicit" else ()
         oriented = product.oriented
@@ -103,7 +89,7 @@ class TiledFamily(Family):
         shapes: tuple[tuple[int, int], ...] = (LARGEST_TILE, *TILES) if instructions and target.wave == 64 else TILES
         if handicap > 1 and how.family is None:  # They cannot win, so a few will do.
             shapes = tuple((m, n) for m, n in TILES if m == n)
-        for tile, tiling in _tilings(oriented, sizes, target, instructions, how, shapes):
+        for tile, tiling in _tilings(oriented, sizes, target, instructions, dot, how, shapes):
             tiles, steps = sizes.tiles(*tile), ceil_div(sizes.k, tiling.tile_k)
             counts = [how.split_k or 1]
             if how.split_k is None and isinstance(work, Convolution) and not tiling.refusal:
@@ -175,25 +161,35 @@ def _tilings(
     sizes: Sizes,
     target: Target,
     instructions: tuple[MatrixInstruction, ...],
+    dot: str | None,
     how: Implementation,
     tiles: tuple[tuple[int, int], ...],
 ) -> Iterator[tuple[tuple[int, int], Tiling]]:
     """Each with its tile in the problem's own orientation."""
     size = product.a.tensor.element.bytes
-    if how.tile:
-        if how.tile[0] not in _SIDES or how.tile[1] not in _SIDES or how.tile[2] not in (8, *_SIDES):
-            raise Decline(f"implementation.tile takes powers of two, from 16 (8 for K) to 256; got {how.tile}")
-        shapes = [how.tile]
-    else:
-        # A tile twice as large as the problem, or half as large as it could be, never wins.
-        fitting = [(m, n) for m, n in tiles if m < max(2 * sizes.m, 33) and n < max(2 * sizes.n, 33)]
-        busy = [m * n for m, n in fitting if sizes.tiles(m, n) * max(sizes.k // 512, 1) >= 2 * target.units]
-        depths = [depth // size for depth in DEPTH_BYTES if depth < 2 * sizes.k * size or depth == DEPTH_BYTES[-1]]
-        shapes = [(m, n, k) for m, n in fitting if m * n * 8 >= max(busy, default=0) for k in depths]
     rate = target.matrix_flops * 2 / size if instructions else 2 * target.lanes
     intensity = 2 * sizes.m * sizes.n * sizes.k * sizes.batches / max(sizes.least_bytes, 1)
     is_compute_bound = intensity > rate / target.memory_bytes
-    for m, n, k in shapes:
-        for pipeline, interwave in _pipelines(target, how, ceil_div(sizes.k, k), is_compute_bound, bool(instructions)):
-            sides = (n, m) if product.is_transposed else (m, n)
-            yield (m, n), Tiling(product, target, instructions, *sides, k, pipeline, interwave)
+
+    def configure(shapes: list[tuple[int, int, int]]) -> Iterator[tuple[tuple[int, int], Tiling]]:
+        for m, n, k in shapes:
+            steps = ceil_div(sizes.k, k)
+            for pipeline, interwave in _pipelines(target, how, steps, is_compute_bound, bool(instructions)):
+                sides = (n, m) if product.is_transposed else (m, n)
+                yield (m, n), Tiling(product, target, instructions, dot, *sides, k, pipeline, interwave)
+
+    if how.tile:
+        if how.tile[0] not in _SIDES or how.tile[1] not in _SIDES or how.tile[2] not in (8, *_SIDES):
+            raise Decline(f"implementation.tile takes powers of two, from 16 (8 for K) to 256; got {how.tile}")
+        yield from configure([how.tile])
+        return
+    # A tile twice as large as the problem never wins.
+    fitting = [(m, n) for m, n in tiles if m < max(2 * sizes.m, 33) and n < max(2 * sizes.n, 33)]
+    depths = [depth // size for depth in DEPTH_BYTES if depth < 2 * sizes.k * size or depth == DEPTH_BYTES[-1]]
+    # Nor does one with under an eighth of the largest area that still fills the chip, unless all larger are refused.
+    busy = [m * n for m, n in fitting if sizes.tiles(m, n) * max(sizes.k // 512, 1) >= 2 * target.units]
+    least_area = max(busy, default=0) / 8
+    large = list(configure([(m, n, k) for m, n in fitting if m * n >= least_area for k in depths]))
+    yield from large
+    if all(tiling.refusal for _, tiling in large):
+        yield from configure([(m, n, k) for m, n in fitting if m * n < least_area for k in depths])

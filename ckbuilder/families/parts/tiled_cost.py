@@ -2,7 +2,6 @@
 
 import math
 
-from ckbuilder.elements import Element
 from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS, SIMDS, Sizes, overlapped
 from ckbuilder.families.parts.tiling import Tiling
 from ckbuilder.index.values import ceil_div
@@ -14,11 +13,11 @@ def step_clocks(tiling: Tiling) -> float:
     flops, depth = 2 * tiling.tile_m * tiling.tile_n * tiling.tile_k, tiling.tile_k * tiling.size
     issue = sum(loader.instructions for loader in tiling.loaders) * tiling.threads / target.lanes
     if tiling.instruction is None:
-        packed = 4 // tiling.size if tiling.product.a.tensor.element in dict(target.dots) else 1
+        packed = 4 // tiling.size if tiling.dot else 1
         arithmetic = 1.15 * flops / (2 * target.lanes * packed) + issue
         reading = (rows / tiling.op_shape[0] + cols / 8) * depth / 16 * waves * target.wave / 16
     else:
-        slower = 8 if tiling.size == 4 and not tiling.instruction.tf32 else tiling.size / 2
+        slower = tiling.instruction.relative_time
         # On an H100 the instructions around wide loads half hide behind the products; those of narrow ones do not.
         is_narrow = not target.is_amd and min(tiling.product.a.width, tiling.product.b.width) * tiling.size < 8
         arithmetic = flops * slower / target.matrix_flops + (1 if is_narrow else 0.5) * issue
@@ -40,10 +39,10 @@ def _beside_wgmma(tiling: Tiling) -> float:
     """How much longer than that a step takes on an H100, where it is weighed against Hopper's own kernel."""
     if tiling.target.arch != "sm_90" or tiling.instruction is None:
         return 1
-    # Loads of under 16 bytes pass through L1, and mma.sync converts fp8 to fp16 first.
+    # Loads of under 16 bytes pass through L1.
     a, b = tiling.product.a, tiling.product.b
     narrow = sum({16: 0, 8: 0.12}.get(view.width * tiling.size, 0.3) for view in (a, b))
-    return (1 + narrow) * (2 if a.tensor.element is Element.FP8_OCP else 1)
+    return 1 + narrow
 
 
 def launch_clocks(tiling: Tiling, step: float, sizes: Sizes, tiles: float, slices: int) -> float:

@@ -2,36 +2,24 @@
 
 from dataclasses import replace
 
-from ckbuilder.codegen.program import Program, literal
+from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_view
 from ckbuilder.families.base import Launch, Plan
 from ckbuilder.families.parts.gather import IMAGE_TO_COLUMN, SUM_SLICES, gather_launch
+from ckbuilder.families.parts.mma import write_matrix_op
 from ckbuilder.families.parts.order import write_order
 from ckbuilder.families.parts.tiling import Tiling
 from ckbuilder.index.products import Product
 from ckbuilder.index.sums import Columns, Slices
 from ckbuilder.index.tensors import Signature
 from ckbuilder.index.values import Dynamic, Value, is_constant, variable
-from ckbuilder.targets import MatrixInstruction
-
-
-def write_matrix_op(program: Program, instruction: MatrixInstruction) -> str:
-    """The C++ type of `matrix.hpp` that multiplies with this instruction."""
-    element = instruction.element
-    program.macros["CK_MATRIX_NAME"] = instruction.name
-    if program.target.is_amd:
-        wmma = "true, a, true, b, c, false" if element.is_integer else "a, b, c"
-        program.macros["CK_MATRIX_ARGUMENTS(a, b, c)"] = "a, b, c, 0, 0, 0" if instruction.lanes == "Cdna" else wmma
-        program.macros["CK_MATRIX_WORD"] = instruction.word
-    lanes = f"{instruction.lanes}<{instruction.size}>"
-    return f"MatrixCores<{lanes}, {element.cpp}, {instruction.k}, {literal(instruction.tf32)}>"
 
 
 def _write_op(program: Program, tiling: Tiling) -> tuple[str, str]:
     """The C++ type that multiplies fragments, and its header."""
     element, instruction = tiling.product.a.tensor.element, tiling.instruction
     if instruction is None:
-        return f"DotProducts<{element.cpp}, {dict(tiling.target.dots).get(element, 'NoDot')}>", "dot.hpp"
+        return f"DotProducts<{element.cpp}, {tiling.dot or 'NoDot'}>", "dot.hpp"
     return write_matrix_op(program, instruction), "matrix.hpp"
 
 

@@ -59,6 +59,8 @@ class Tiling:
     target: Target
     instructions: tuple[MatrixInstruction, ...]
     """The matrix instructions to choose from; none means dot products."""
+    dot: str | None
+    """The packed dot product that serves without matrix cores, if there is one for the type."""
     tile_m: int
     tile_n: int
     tile_k: int
@@ -182,6 +184,8 @@ class Tiling:
         fragments = (rows // self.op_shape[0] + cols // self.op_shape[1]) * fragment
         if pipeline.overlapped:
             fragments *= self.tile_k * self.size // self._fragment_bytes(self.instruction)
+        if self.instruction and self.instruction.converts_to:  # The converted operands are held beside the fragments.
+            fragments += (rows // self.op_shape[0] + cols // self.op_shape[1]) * 2
         loading = sum(loader.staged * pipeline.prefetch + loader.addressing for loader in self.loaders)
         if self.target.is_amd:
             # Turning a tile takes a second copy of it, and more places in LDS.
