@@ -1,4 +1,4 @@
-"""One kind of call, prepared: arguments checked and kernels chosen. Only addresses and numbers still vary."""
+"""A call prepared for one signature: its arguments are checked and its kernels chosen. Addresses and numbers vary."""
 
 import ctypes
 import struct
@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ckbuilder.backends import LIBRARIES, Device, Function, Library, Start, adopt, library_of
+from ckbuilder.backends import LIBRARIES, MAX_STREAMS, Device, Function, Library, Start, keep_for_graph, library_of
 from ckbuilder.binding import Arguments, Given
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
@@ -16,15 +16,10 @@ from ckbuilder.index.work import Groups
 from ckbuilder.overlap import Overlaps, check_distinct_elements
 from ckbuilder.selection import Choice
 
-Step: TypeAlias = tuple[Function, int, bytes, list[tuple[int, int, int]]]
+LoadedLaunch: TypeAlias = tuple[Function, int, bytes, list[tuple[int, int, int]]]
 """A launch's function, blocks and parameters; and for each tensor map, its first word, its slot and its offset."""
-Ready: TypeAlias = tuple[list[Start], list[tuple[memoryview, list[tuple[int, int, int]]]]]
-"""The launches on one stream; and their parameters as words, which still lack addresses, with their tensor maps."""
-
-_MOST_STREAMS = 16
-
-_KEPT_FOR_GRAPHS: list[object] = []
-"""Workspaces of captured calls. A graph may be replayed at any time, even after its instance is gone."""
+BoundLaunches: TypeAlias = tuple[list[Start], list[tuple[memoryview, list[tuple[int, int, int]]]]]
+"""The launches bound to one stream, and for each its parameter buffer as 64-bit words and its tensor maps."""
 
 
 class Call:
@@ -42,8 +37,8 @@ class Call:
         self._allocators = [] if results else [library.allocator(each, bound.element, device) for each in bound.shapes]
         self._allocate_workspace = library.allocator((self.workspace_bytes,), Element.INT8, device)
         self._head = struct.Struct(bound.work.signature.format)
-        self._steps: list[Step] = []
-        self._ready: dict[int, Ready] = {}
+        self._loaded: list[LoadedLaunch] = []
+        self._bound: dict[int, BoundLaunches] = {}
         self._is_empty = not any(launch.blocks for launch in choice.plan.launches)
         self._passed_workspace: Hashable = None
 
@@ -53,8 +48,7 @@ class Call:
         return Overlaps([*self._arrays, workspace], [workspace], set())
 
     def check_workspace(self, workspace: Any, addresses: list[int]) -> int:
-        """The address of the caller's own buffer."""
-        workspace = adopt(workspace, "workspace")
+        """Checks the workspace that the caller passed, and returns its address."""
         library = library_of(workspace, "workspace")
         address, key = library.inspect(workspace)
         if key is None or key != self._passed_workspace:
@@ -88,7 +82,7 @@ class Call:
         return out
 
     def launch(self, addresses: list[int], numbers: Sequence[float], workspace: int | None, stream: int) -> None:
-        """`addresses` end with the results'. All that can fail for want of a compiler or of memory comes first."""
+        """`addresses` end with the results'. If compiling or allocating fails, nothing has been written."""
         if self._is_empty:
             return
         if workspace is None:
@@ -100,9 +94,10 @@ class Call:
         if self._is_list:
             table, addresses = self._table(addresses), []
         addresses = [*addresses, workspace]
-        # Taken out while in use, so that another thread makes its own. The runtime copies parameters as it launches.
-        ready = self._ready.pop(stream, None)
-        starts, parameters = ready = ready or self._bind(addresses, stream)
+        # The entry is removed while in use, so that another thread binds parameter buffers of its own. They can be
+        # reused at once, because the runtime copies parameters as it launches.
+        bound = self._bound.pop(stream, None)
+        starts, parameters = bound = bound or self._bind(addresses, stream)
         for words, maps in parameters:
             self._head.pack_into(words, 0, *addresses, *numbers)
             for word, slot, offset in maps:
@@ -110,21 +105,21 @@ class Call:
         if table:
             self.device.upload(workspace, table, stream)
         self.device.submit(starts)
-        self._ready[stream] = ready
+        self._bound[stream] = bound
 
-    def _bind(self, addresses: list[int], stream: int) -> Ready:
-        if len(self._ready) >= _MOST_STREAMS:
-            self._ready = {}
+    def _bind(self, addresses: list[int], stream: int) -> BoundLaunches:
+        if len(self._bound) >= MAX_STREAMS:
+            self._bound = {}
         starts, parameters = [], []
-        for function, blocks, blank, maps in self._steps or self._load(addresses):
+        for function, blocks, blank, maps in self._loaded or self._load(addresses):
             buffer = ctypes.create_string_buffer(blank, len(blank))
             starts.append(function.bind(blocks, buffer, stream))
             parameters.append((memoryview(buffer).cast("B").cast("Q"), maps))
         return starts, parameters
 
-    def _load(self, addresses: list[int]) -> list[Step]:
+    def _load(self, addresses: list[int]) -> list[LoadedLaunch]:
         """Compiles the kernels if need be. The driver is slow to encode a tensor map, so it does that only once."""
-        device, steps = self.device, []
+        device, loaded = self.device, []
         functions = {kernel: device.load(kernel, self.choice.target) for kernel in self.choice.kernels}
         for launch in self.choice.plan.launches:
             if launch.blocks:
@@ -132,15 +127,15 @@ class Call:
                 for tensor_map, slot, offset in launch.maps:
                     maps.append((len(blank) // 8, slot, offset))
                     blank += device.encode(tensor_map, addresses[slot] + offset)
-                steps.append((functions[launch.kernel], launch.blocks, blank, maps))
-        self._steps = steps
-        return steps
+                loaded.append((functions[launch.kernel], launch.blocks, blank, maps))
+        self._loaded = loaded
+        return loaded
 
     def _new_workspace(self, stream: int) -> Any:
         buffer = self._allocate_workspace()
-        # PyTorch sets a graph's allocations aside itself. CuPy would hand this one out again.
+        # PyTorch keeps a graph's allocations in a private pool. CuPy would reuse this buffer while the graph lives.
         if self.library.name == "CuPy" and self.device.is_capturing(stream):
-            _KEPT_FOR_GRAPHS.append(buffer)
+            keep_for_graph(buffer)
         return buffer
 
     def _table(self, addresses: Sequence[int]) -> bytes:

@@ -1,11 +1,19 @@
-"""The instance: finds the prepared call for the kind of arguments that it is given, and launches it."""
+"""The instance: finds the prepared call for its arguments' signature, and launches it."""
 
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ckbuilder.backends import Device, Resources, compile_kernels, current_device, stream_handle
+from ckbuilder.backends import (
+    Device,
+    ForeignArrayFound,
+    Importer,
+    Resources,
+    compile_kernels,
+    current_device,
+    stream_handle,
+)
 from ckbuilder.binding import Reader, bind
 from ckbuilder.call import Call
 from ckbuilder.errors import ArgumentError
@@ -20,9 +28,9 @@ from ckbuilder.tuning.declared import bind_expected, dense_arguments
 from ckbuilder.tuning.trials import tune_call, tune_declared
 from ckbuilder.tuning.winners import ranked
 
-# An instance forgets its prepared calls past either count. Compiled kernels outlive them.
-MOST_CALLS = 1024
-MOST_ARRAYS = 2**15
+# An instance drops its prepared calls when they, or their arrays, reach these counts. Compiled kernels stay cached.
+MAX_CALLS = 1024
+MAX_ARRAYS = 2**15
 
 
 class Instance:
@@ -50,23 +58,33 @@ class Instance:
         Operands are (x, w), (dy, w) for backward data, (x, dy) for backward weight, (a, b), (columns,) or (image,).
         The other keywords are the expressions' names, `offsets` for packed groups and `accumulate` for column to image.
         """
-        call, addresses, numbers = self._prepare(operands, out, named, True, stream)
-        scratch = None if workspace is None else call.check_workspace(workspace, addresses)
-        if stream is None:
-            return call.run(addresses, numbers, out, scratch, call.current_stream())
-        handle = stream_handle(stream, "stream")
-        with call.library.on_stream(handle, call.device):
-            return call.run(addresses, numbers, out, scratch, handle)
+        try:
+            call, addresses, numbers = self._prepare(operands, out, named, True, stream)
+            scratch = None if workspace is None else call.check_workspace(workspace, addresses)
+        except ForeignArrayFound:
+            pass  # The call is repeated outside this handler, so that its errors are not chained to this one.
+        else:
+            if stream is None:
+                return call.run(addresses, numbers, out, scratch, call.current_stream())
+            handle = stream_handle(stream, "stream")
+            with call.library.on_stream(handle, call.device):
+                return call.run(addresses, numbers, out, scratch, handle)
+
+        importer = Importer(stream)
+        operands, out_view, named = self._reader.map_arrays(importer.view, operands, out, named)
+        workspace = importer.view(workspace, "workspace")
+        with importer.launching():
+            result = self.run(*operands, out=out_view, stream=stream, workspace=workspace, **named)
+        return result if out is None else out
 
     def check(
         self, /, *operands: Any, out: Any = None, stream: Any = None, workspace: Any = None, **named: Any
     ) -> None:
         """Raise what `run` would raise for these arguments. Nothing is compiled or launched."""
-        call, addresses, _ = self._prepare(operands, out, named)
+        importer = Importer(stream)
+        call, addresses, _ = self._prepare(*self._reader.map_arrays(importer.view, operands, out, named))
         if workspace is not None:
-            call.check_workspace(workspace, addresses)
-        if stream is not None:
-            stream_handle(stream, "stream")
+            call.check_workspace(importer.view(workspace, "workspace"), addresses)
 
     def workspace_size(self, /, *operands: Any, out: Any = None, **named: Any) -> int:
         """Bytes of workspace that `run` needs for these arguments; with none, for dense arrays of the declared sizes.
@@ -75,7 +93,9 @@ class Instance:
         """
         if not operands and self._expected.bound.is_declared:
             return int(self._expected.plan.workspace_bytes)
-        return self._prepare(operands, out, dict.fromkeys(self._reader.names, 1.0) | named)[0].workspace_bytes
+        named = dict.fromkeys(self._reader.names, 1.0) | named
+        call, _, _ = self._prepare(*self._reader.map_arrays(Importer(None).view, operands, out, named))
+        return call.workspace_bytes
 
     # What follows describes the latest call or, before any, the declared sizes.
 
@@ -120,7 +140,7 @@ class Instance:
 
     @cached_property
     def _expected(self) -> Choice:
-        """For dense arrays of the declared sizes."""
+        """The choice for dense arrays of the declared sizes."""
         target = self._listed_for
         bound = bind_expected(self.problem, target)
         if self._bundle and bound.is_declared:
@@ -139,15 +159,15 @@ class Instance:
     def _prepare(
         self, operands: tuple[Any, ...], out: Any, named: dict[str, Any], runs: bool = False, stream: Any = None
     ) -> tuple[Call, list[int], list[float]]:
-        """The hot path: a call of a known kind needs no check but that of its addresses."""
-        kind, addresses, numbers = self._reader.read(operands, out, named)
-        call = self._calls.get(kind)
+        """The hot path. A call with a known signature only has its addresses checked for overlap."""
+        signature, addresses, numbers = self._reader.read(operands, out, named)
+        call = self._calls.get(signature)
         if call is None:
-            call, is_final = self._new_call(operands, out, named, runs, stream)
-            if len(self._calls) >= MOST_CALLS or self._arrays_held >= MOST_ARRAYS:
+            call, is_cacheable = self._new_call(operands, out, named, runs, stream)
+            if len(self._calls) >= MAX_CALLS or self._arrays_held >= MAX_ARRAYS:
                 self._calls, self._arrays_held = {}, 0
-            if is_final:
-                self._calls[kind] = call
+            if is_cacheable:
+                self._calls[signature] = call
                 self._arrays_held += len(addresses)
         if out is not None:
             call.overlaps.check(addresses)
@@ -157,7 +177,10 @@ class Instance:
     def _new_call(
         self, operands: tuple[Any, ...], out: Any, named: dict[str, Any], runs: bool, stream: Any
     ) -> tuple[Call, bool]:
-        """Also whether to keep it: not if tuning, or making up for a bundle, has to wait for a later call."""
+        """Prepares a call, and says whether to cache it.
+
+        It is not cached if a later call still has to tune, or to compile what a bundle lacks.
+        """
         arguments, library, device = self._reader.describe(operands, out, named)
         target = self._target_on(device)
         bound = bind(self.problem, target.fp8, arguments)

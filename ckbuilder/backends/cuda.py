@@ -73,6 +73,12 @@ class _CudaDevice(Gpu):
         launch="cuLaunchKernelEx",
         allocate_pinned="cuMemHostAlloc",
         upload="cuMemcpyHtoDAsync_v2",
+        create_event="cuEventCreate",
+        record_event="cuEventRecord",
+        wait_event="cuStreamWaitEvent",
+        synchronize_event="cuEventSynchronize",
+        destroy_event="cuEventDestroy_v2",
+        pointer_attribute="cuPointerGetAttribute",
     )
 
     def _ask(self, name: str, *arguments: Any, kind: Any = c_int) -> int:

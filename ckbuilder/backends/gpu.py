@@ -6,20 +6,24 @@ a Python int goes as a C int, so every handle, address and size must be wrapped 
 
 import ctypes
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ckbuilder.backends.code import CodeObject
 from ckbuilder.backends.device import Device, Function, Start
 from ckbuilder.errors import DeviceError
 from ckbuilder.kernel import GRID_ROW, Kernel
 
+T = TypeVar("T")
+
 _RELAXED_CAPTURE = 2
 _PORTABLE_MEMORY = 1
+_EVENT_BLOCKING_SYNC, _EVENT_DISABLE_TIMING = 1, 2
+_POINTER_DEVICE_ORDINAL = 9
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,12 @@ class Calls:
     launch: str
     allocate_pinned: str
     upload: str
+    create_event: str
+    record_event: str
+    wait_event: str
+    synchronize_event: str
+    destroy_event: str
+    pointer_attribute: str
 
 
 def grid(blocks: int) -> tuple[int, int]:
@@ -111,6 +121,39 @@ class Gpu(Device):
         status = c_int()
         self.call(self.calls.is_capturing, c_void_p(stream), byref(status))
         return status.value != 0
+
+    def record_event(self, stream: int) -> c_void_p:
+        """A new event that marks the work now on this stream. A thread that waits for it sleeps, and does not spin."""
+        event = c_void_p()
+        self.call(self.calls.create_event, byref(event), _EVENT_BLOCKING_SYNC | _EVENT_DISABLE_TIMING)
+        self.call(self.calls.record_event, event, c_void_p(stream))
+        return event
+
+    def wait_for_stream(self, stream: int, other: int) -> None:
+        """Makes later work on `stream` wait for the work now on `other`. The host does not wait."""
+        event = self.record_event(other)
+        self.call(self.calls.wait_event, c_void_p(stream), event, 0)
+        self.call(self.calls.destroy_event, event)
+
+    def after_event(self, event: c_void_p, function: Callable[[], None]) -> None:
+        """Blocks until the event, destroys it and calls `function`. None of this disturbs another thread's capture."""
+        with self._beside_capture():
+            self.call(self.calls.synchronize_event, event)
+            self.call(self.calls.destroy_event, event)
+        self.call_other_library(function)
+
+    def call_other_library(self, function: Callable[[], T]) -> T:
+        """Calls `function` with this device current. It may query events or free memory while a graph is captured."""
+        results: list[T] = []
+        with self._beside_capture():
+            self.submit([lambda: results.append(function())])
+        return results[0]
+
+    def device_index_of(self, address: int) -> int:
+        """The index of the GPU, this one or another, that holds this address."""
+        index = c_int()
+        self.call(self.calls.pointer_attribute, byref(index), _POINTER_DEVICE_ORDINAL, c_void_p(address))
+        return index.value
 
     def _pin(self, data: bytes) -> c_void_p:
         if data not in self._pinned:

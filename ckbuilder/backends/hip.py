@@ -42,6 +42,12 @@ class _HipDevice(Gpu):
         launch="hipModuleLaunchKernel",
         allocate_pinned="hipHostMalloc",
         upload="hipMemcpyHtoDAsync",
+        create_event="hipEventCreateWithFlags",
+        record_event="hipEventRecord",
+        wait_event="hipStreamWaitEvent",
+        synchronize_event="hipEventSynchronize",
+        destroy_event="hipEventDestroy",
+        pointer_attribute="hipPointerGetAttribute",
     )
 
     @cached_property

@@ -15,7 +15,7 @@ _ELEMENTS = {element.value: element for element in Element}
 
 @dataclass(frozen=True)
 class Array:
-    """All that matters of an array but its address."""
+    """An array's layout, type and device: everything that selects a kernel, except its alignment."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -40,19 +40,26 @@ class Library(ABC):
     """NumPy, PyTorch or CuPy."""
 
     name: str
+    backend = "host"
+    """The back end of the library's GPU arrays, if it has any: `cuda` or `hip`."""
 
     @abstractmethod
     def address(self, array: Any) -> int: ...
 
     @abstractmethod
     def inspect(self, array: Any) -> tuple[int, Hashable]:
-        """The address, and a key: arrays with equal keys are aligned alike and described alike. Never raises."""
+        """The address and a key. Arrays with equal keys have the same alignment and description. It never raises."""
 
     @abstractmethod
-    def _memory(self, array: Any, name: str) -> Memory: ...
+    def memory(self, array: Any, name: str) -> Memory:
+        """Raises ArgumentError, naming the argument, unless the array is plain strided memory."""
 
     @abstractmethod
     def _allocator(self, shape: tuple[int, ...], element: Element, device: Device) -> Callable[[], Any]: ...
+
+    def for_results(self, device: Device) -> "Library":
+        """The library that allocates a call's results, if its first operand is of this one."""
+        return self
 
     def current_stream(self, device: Device) -> Callable[[], int]:
         """A function that gives the calling thread's current stream on this device."""
@@ -67,7 +74,7 @@ class Library(ABC):
 
     def describe(self, array: Any, name: str, wanted: str = "") -> Array:
         """Raises ArgumentError, naming the argument and any `wanted` type, if kernels cannot address the array."""
-        shape, byte_strides, type_name, size, device, writable = self._memory(array, name)
+        shape, byte_strides, type_name, size, device, writable = self.memory(array, name)
         if type_name not in _ELEMENTS:
             raise ArgumentError(f"{name}: expected {wanted or 'elements of ' + ', '.join(_ELEMENTS)}; got {type_name}")
         steps = [stride for extent, stride in zip(shape, byte_strides, strict=True) if extent > 1]
@@ -80,7 +87,7 @@ class Library(ABC):
 
     def buffer(self, array: Any, name: str) -> tuple[int, int, Device]:
         """The address, size in bytes and device of a caller's workspace, which may be of any plain type."""
-        shape, byte_strides, _, size, device, writable = self._memory(array, name)
+        shape, byte_strides, _, size, device, writable = self.memory(array, name)
         if not writable:
             raise ArgumentError(f"{name}: expected a writable array; got a read-only one")
         axes = sorted((stride, extent) for extent, stride in zip(shape, byte_strides, strict=True) if extent > 1)

@@ -17,12 +17,16 @@ from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 
 
-def _memory(array: Any, name: str, device: Device, writable: bool) -> Memory:
-    dtype = array.dtype
+def check_dtype(dtype: np.dtype[Any], name: str) -> None:
     if dtype.hasobject:
         raise ArgumentError(f"{name}: expected an array of numbers; got one of Python objects")
     if not dtype.isnative:
         raise ArgumentError(f"{name}: expected this machine's byte order; got byte-swapped {dtype.name}. Use astype")
+
+
+def _memory(array: Any, name: str, device: Device, writable: bool) -> Memory:
+    dtype = array.dtype
+    check_dtype(dtype, name)
     return Memory(array.shape, array.strides, dtype.name, dtype.itemsize, device, writable)
 
 
@@ -37,7 +41,7 @@ class NumPy(Library):
         address = array.ctypes.data
         return address, (array.shape, array.strides, array.dtype, array.flags.writeable, address & 15, array.__class__)
 
-    def _memory(self, array: Any, name: str) -> Memory:
+    def memory(self, array: Any, name: str) -> Memory:
         if hasattr(array, "mask"):
             raise ArgumentError(f"{name}: expected a plain array; got a masked one. Pass its .filled(0)")
         return _memory(array, name, CPU, array.flags.writeable)
@@ -53,7 +57,8 @@ class CuPy(Library):
 
     def __init__(self) -> None:
         self._cupy = import_module("cupy")
-        self._device = hip.device if self._cupy.cuda.runtime.is_hip else cuda.device
+        self.backend = "hip" if self._cupy.cuda.runtime.is_hip else "cuda"
+        self._device = hip.device if self.backend == "hip" else cuda.device
 
     def address(self, array: Any) -> int:
         address: int = array.data.ptr
@@ -64,7 +69,7 @@ class CuPy(Library):
         address = data.ptr
         return address, (array.shape, array.strides, array.dtype, data.device_id, address & 15)
 
-    def _memory(self, array: Any, name: str) -> Memory:
+    def memory(self, array: Any, name: str) -> Memory:
         return _memory(array, name, self._device(array.data.device_id), True)
 
     def _allocator(self, shape: tuple[int, ...], element: Element, device: Device) -> Callable[[], Any]:
@@ -89,7 +94,13 @@ class CuPy(Library):
 
     @contextmanager
     def on_stream(self, stream: int, device: Device) -> Iterator[None]:
-        streams = self._cupy.cuda.Stream
-        foreign = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
-        with self._cupy.cuda.Device(device.index), streams.from_external(foreign) if stream else streams.null:
+        with self._cupy.cuda.Device(device.index), self._wrap_stream(stream, device):
             yield
+
+    def _wrap_stream(self, stream: int, device: Device) -> Any:
+        streams = self._cupy.cuda.Stream
+        if not stream:
+            return streams.null
+        if hasattr(streams, "from_external"):  # CuPy 14 added it, and deprecated ExternalStream.
+            return streams.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
+        return self._cupy.cuda.ExternalStream(stream, device.index)

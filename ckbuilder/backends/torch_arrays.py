@@ -16,13 +16,14 @@ from ckbuilder.errors import ArgumentError
 
 
 class PyTorch(Library):
-    """The private calls are those of the code that `torch.compile` writes; public ones cost microseconds more."""
+    """It uses the private calls that `torch.compile`'s generated code uses. Public ones cost microseconds more."""
 
     name = "PyTorch"
 
     def __init__(self) -> None:
         self._torch = import_module("torch")
-        self._gpu = hip.device if self._torch.version.hip else cuda.device
+        self.backend = "hip" if self._torch.version.hip else "cuda"
+        self._gpu = hip.device if self.backend == "hip" else cuda.device
 
     def address(self, array: Any) -> int:
         address: int = array.data_ptr()
@@ -31,18 +32,18 @@ class PyTorch(Library):
     def inspect(self, array: Any) -> tuple[int, Hashable]:
         try:
             address = array.data_ptr()
-            # Tensors that only pose as having memory have the address 0.
-            place = address & 15 if address else None
-            return address, (array.shape, array.stride(), array.dtype, array.device, array.is_neg(), place)
+            # Fake tensors and wrapper subclasses have no storage, and give the address 0.
+            alignment = address & 15 if address else None
+            return address, (array.shape, array.stride(), array.dtype, array.device, array.is_neg(), alignment)
         except RuntimeError:
-            return 0, None  # `describe` says why.
+            return 0, None  # `describe` will refuse the tensor, with the reason.
 
     def check_dense(self, array: Any, name: str) -> None:
         if array.is_nested or array.layout != self._torch.strided:
             kind = "a nested one" if array.is_nested else array.layout
             raise ArgumentError(f"{name}: expected a dense tensor; got {kind}")
 
-    def _memory(self, array: Any, name: str) -> Memory:
+    def memory(self, array: Any, name: str) -> Memory:
         self.check_dense(array, name)
         if not (array.is_cpu or array.is_cuda):
             raise ArgumentError(f"{name}: expected a tensor on the CPU or a GPU; got one on {array.device}")
@@ -60,8 +61,8 @@ class PyTorch(Library):
         return self._strided(shape, strides, getattr(self._torch, element.value), device)
 
     def allocator_like(self, array: Any) -> Callable[[], Any]:
-        """For dense tensors of this one's kind. Its function raises PyTorch's own error for want of memory."""
-        return self._strided(tuple(array.shape), array.stride(), array.dtype, self._memory(array, "").device)
+        """A function that allocates tensors like this dense one. Out of memory, it raises PyTorch's own error."""
+        return self._strided(tuple(array.shape), array.stride(), array.dtype, self.memory(array, "").device)
 
     def _strided(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, device: Device
@@ -87,5 +88,5 @@ class PyTorch(Library):
         return context
 
     def mark_written(self, array: Any) -> None:
-        """So that autograd notices if it had saved the old values."""
+        """Bumps the tensor's version, so that autograd notices if it had saved the old values."""
         self._torch._C._increment_version((array,))

@@ -1,12 +1,16 @@
-"""Reads the values that a caller passes: quickly at every call, and thoroughly at the first of each kind."""
+"""Reads the values that a caller passes: quickly at every call, and thoroughly for each new signature.
+
+A call's signature is all that selects its kernels: the shapes, strides, types, devices and alignments of its arrays,
+and the types of its numbers. Addresses and the numbers' values are not part of it.
+"""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ckbuilder.backends import LIBRARIES, Device, Library, adopt, library_of
+from ckbuilder.backends import LIBRARIES, Device, Library, library_of
 from ckbuilder.binding.arguments import Argument, Arguments, Given, keyword_names, operand_names
 from ckbuilder.errors import ArgumentError
 from ckbuilder.index.tensors import Scalar
@@ -16,11 +20,11 @@ from ckbuilder.problem.spelling import quote, suggest
 
 _OWN_KEYWORDS = {"grouped_gemm": ("offsets",), "column_to_image": ("accumulate",)}
 _FP32_OVERFLOW = 2.0**128 - 2.0**103
-"""From here on, numbers round to infinity."""
+"""The smallest magnitude that rounds to infinity in fp32."""
 
 
 class Reader:
-    """Arrays and numbers are counted through the operands, the expressions' names, `offsets` and `out`."""
+    """Arrays and numbers get their slots in this order: the operands, the expressions' names, `offsets` and `out`."""
 
     def __init__(self, problem: Problem) -> None:
         self.operands, self.names = operand_names(problem), keyword_names(problem)
@@ -31,11 +35,11 @@ class Reader:
     def read(
         self, operands: tuple[Any, ...], out: Any, named: dict[str, Any]
     ) -> tuple[Hashable, list[int], list[float]]:
-        """The call's kind, addresses and numbers. Calls of one kind get the same answer from `describe`."""
+        """The call's signature, addresses and numbers. Equal signatures get the same answer from `describe`."""
         values = [*operands]
-        kind: list[Hashable] = [len(values), out is None]
+        signature: list[Hashable] = [len(values), out is None]
         if named or self.names:
-            kind.append(self._append_keywords(values, named))
+            signature.append(self._append_keywords(values, named))
         if out is not None:
             values.append(out)
         addresses: list[int] = []
@@ -45,16 +49,16 @@ class Reader:
             if library is not None:
                 address, key = library.inspect(value)
                 addresses.append(address)
-                kind.append(key)
+                signature.append(key)
             elif type(value) is float and -_FP32_OVERFLOW < value < _FP32_OVERFLOW:
                 numbers.append(value)
-                kind.append(float)
+                signature.append(float)
             else:
-                kind += self._read_other(value, addresses, numbers)
-        return tuple(kind), addresses, numbers
+                signature += self._read_other(value, addresses, numbers)
+        return tuple(signature), addresses, numbers
 
     def _append_keywords(self, values: list[Any], named: dict[str, Any]) -> bool:
-        """Returns `accumulate`."""
+        """Appends the keywords' values in slot order, and returns the value of `accumulate`."""
         try:
             for name in self.names:
                 values.append(named[name])
@@ -83,7 +87,7 @@ class Reader:
                 raise ArgumentError(f"{name}: the problem's expressions name it, and it was not passed. Pass {name}=")
 
     def _read_other(self, value: Any, addresses: list[int], numbers: list[float]) -> list[Hashable]:
-        """Any other number, a list, or an array of a new type. What `describe` will refuse has the kind None."""
+        """Reads any other number, a list, or an array of a new type. A value that `describe` will refuse gives None."""
         if _is_number(value):
             if self._is_integer(value):
                 numbers.append(int(value))
@@ -94,25 +98,41 @@ class Reader:
         is_list = isinstance(value, (list, tuple))
         if is_list and len(value) > MAX_GROUPS:
             return [None]
-        kind: list[Hashable] = [list, len(value)] if is_list else []
+        signature: list[Hashable] = [list, len(value)] if is_list else []
         for array in value if is_list else (value,):
             library = LIBRARIES.get(type(array))
             if library is None:
                 try:
-                    array = adopt(array)
                     library = library_of(array, "")
                 except ArgumentError:
                     return [None]
             address, key = library.inspect(array)
             addresses.append(address)
-            kind.append(key)
-        return kind
+            signature.append(key)
+        return signature
+
+    def map_arrays(
+        self, convert: Callable[[Any, str], Any], operands: tuple[Any, ...], out: Any, named: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], Any, dict[str, Any]]:
+        """The arguments, with `convert(value, name)` in place of each that may be an array. It checks nothing."""
+
+        def convert_each(value: Any, name: str) -> Any:
+            if not isinstance(value, list | tuple):
+                return convert(value, name)
+            if len(value) > MAX_GROUPS:
+                return value
+            converted = [convert(each, f"{name}[{group}]") for group, each in enumerate(value)]
+            return converted if isinstance(value, list) else tuple(converted)
+
+        operands = (*map(convert_each, operands, self.operands), *operands[len(self.operands) :])
+        keywords = {name: convert_each(named[name], name) for name in (*self.names, "offsets") if name in named}
+        return operands, convert_each(out, "out"), named | keywords
 
     def _is_integer(self, number: Any) -> bool:
         return self._keeps_integers and isinstance(number, (int, np.integer))
 
     def describe(self, operands: Sequence[Any], out: Any, named: dict[str, Any]) -> tuple[Arguments, Library, Device]:
-        """The arguments, after `read` has passed their keywords; and the first array's library and device."""
+        """Checks the arguments, whose keywords `read` has accepted. Also gives the results' library and device."""
         if len(operands) != len(self.operands):
             raise ArgumentError(f"expected the operands ({', '.join(self.operands)}); got {len(operands)} of them")
         accumulate = bool(named.get("accumulate"))
@@ -137,14 +157,14 @@ class Reader:
 
 
 class _Arrays:
-    """Numbers a call's arrays, and sees that they are all on one device."""
+    """Gives a call's arrays their slots, and checks that they are all on one device."""
 
     def __init__(self) -> None:
         self.count = 0
         self.first: tuple[str, Library, Device] | None = None
 
     def add(self, value: Any, name: str, wanted: str = "", is_written: bool = False) -> Given | list[Given]:
-        """`wanted` names its type, if only one will do."""
+        """`wanted` names the required element type for error messages, if there is only one."""
         if not isinstance(value, list | tuple):
             return self._add_one(value, name, wanted, is_written)
         if value and _is_number(value[0]):
@@ -156,10 +176,9 @@ class _Arrays:
         return [self._add_one(each, f"{name}[{group}]", wanted, is_written) for group, each in enumerate(value)]
 
     def _add_one(self, value: Any, name: str, wanted: str, is_written: bool) -> Given:
-        value = adopt(value, name)
         library = library_of(value, name)
         array, address = library.describe(value, name, wanted), library.address(value) | 16
-        self.first = first_name, _, device = self.first or (name, library, array.device)
+        self.first = first_name, _, device = self.first or (name, library.for_results(array.device), array.device)
         if array.device is not device:
             raise ArgumentError(f"{name}: expected an array on {device}, as {first_name} is; got one on {array.device}")
         if is_written and not array.writable:

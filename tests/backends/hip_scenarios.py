@@ -7,7 +7,6 @@ import gc
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import cupy as cp
 import numpy as np
@@ -15,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import ckbuilder
 from backends import standin, tiny
-from ckbuilder.backends import Array, adopt, current_device, hip, library_of, stream_handle
+from ckbuilder.backends import Array, current_device, hip, library_of, stream_handle
 from ckbuilder.elements import Element
 from ckbuilder.errors import CkBuilderError
 from ckbuilder.kernel import GRID_ROW
@@ -64,10 +63,6 @@ def arrays():
     assert library.inspect(base[::-1, 1::2])[0] == base.data.ptr + 2 * 19
     assert "could not allocate" in refusal(library.allocator((1 << 40,), Element.FP32, gpu))
     assert "got float64" in refusal(library.describe, cp.empty(3), "x")
-
-    dlpack = SimpleNamespace(__dlpack__=base.__dlpack__, __dlpack_device__=base.__dlpack_device__)
-    for foreign in (dlpack, SimpleNamespace(__cuda_array_interface__=base.__cuda_array_interface__)):
-        assert library.inspect(adopt(foreign)) == library.inspect(base)
 
     stream, current = cp.cuda.Stream(), library.current_stream(gpu)
     with library.on_stream(stream_handle(stream, "stream"), gpu):

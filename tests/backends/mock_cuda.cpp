@@ -102,6 +102,28 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstre
   return CUDA_SUCCESS;
 }
 
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+  REQUIRE(current && flags == (CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING));
+  return *event = CUevent(new CUstream), CUDA_SUCCESS;  // An event holds the stream that it was recorded on.
+}
+CUresult cuEventRecord(CUevent event, CUstream stream) { return *(CUstream*)event = stream, CUDA_SUCCESS; }
+CUresult cuEventDestroy(CUevent event) { return delete (CUstream*)event, CUDA_SUCCESS; }
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  REQUIRE(current && !flags && (stream == capturing_stream) == (*(CUstream*)event == capturing_stream));
+  return printf("stream %lx waits for %lx\n", long(stream), *(long*)event), CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  REQUIRE(current && capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED && *(CUstream*)event != capturing_stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
+  REQUIRE(attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL && address >> 40);
+  return *(int*)value = address >> 41, CUDA_SUCCESS;  // GPU 0's memory starts at 1 << 40, and GPU 1's at 1 << 41.
+}
+
 static CUresult encode(const std::string& box, CUtensorMap* map, CUtensorMapDataType type, unsigned rank, void* address,
                        const cuuint64_t* extents, const cuuint64_t* strides, const cuuint32_t* steps,
                        CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion,

@@ -6,6 +6,7 @@ import ctypes
 import re
 import struct
 import subprocess
+import threading
 import traceback
 from collections import defaultdict
 from contextlib import contextmanager
@@ -53,14 +54,17 @@ def _code_object(address):
 
 
 class Runtime:
-    """`launches` lists what the runtime was asked to launch."""
+    """`launches` lists what the runtime was asked to launch, and `waits` which streams were made to wait."""
 
     def __init__(self):
-        self.launches = []
+        self.launches, self.waits = [], []
+        self._backlogs = {}
         self._library = ctypes.CDLL("libamdhip64.so.7")
         self._graphs = {}
         self._launch_callback = self._hook("launch", c_void_p, c_char_p, POINTER(c_uint), c_void_p, c_int, c_void_p)
         self._upload_callback = self._hook("upload", c_void_p, c_void_p, c_size_t, c_void_p)
+        self._wait_callback = self._hook("wait", c_void_p, c_void_p)
+        self._synchronize_callback = self._hook("synchronize", c_void_p)
         bind = hip._HipFunction.bind
 
         def note_source(function, blocks, parameters, stream):  # A code object does not hold its source.
@@ -95,6 +99,24 @@ class Runtime:
 
     def _upload(self, to, source, size, stream):
         self._submit(stream, lambda: ctypes.memmove(to, source, size))
+
+    def _wait(self, waiting, awaited):
+        self.waits.append((waiting or 0, awaited or 0, len(self.launches)))
+
+    def _synchronize(self, stream):
+        if backlog := self._backlogs.get(stream):
+            assert threading.current_thread() is not threading.main_thread(), "the caller must not wait for a stream"
+            backlog.wait()
+
+    @contextmanager
+    def backlog(self, stream):
+        """Meanwhile, no event on the stream completes."""
+        done = self._backlogs[stream.ptr] = threading.Event()
+        try:
+            yield
+        finally:
+            del self._backlogs[stream.ptr]
+            done.set()
 
     def _launch(self, image, name, shape, stream, device, argument):
         kernel, parameters = self._sent

@@ -8,6 +8,7 @@ namespace {
 constexpr int invalid_value = 1, out_of_memory = 2, invalid_handle = 400;
 
 struct Stream { int device; bool capturing; };
+struct Event { Stream* stream; };
 struct Module { int device; const char* image; };
 struct Function { Module* module; char* name; };
 struct Allocation { size_t size; int device; };  // The device is -1 for pinned memory.
@@ -35,6 +36,8 @@ bool is_foreign(Stream* stream) { return stream && stream->device != current_dev
 extern "C" {
 int (*standin_launch)(const char* image, const char* name, const unsigned* shape, Stream*, int device, void* argument);
 int (*standin_upload)(void* to, const void* from, size_t size, Stream*);
+int (*standin_wait)(Stream* waiting, Stream* awaited);
+int (*standin_synchronize)(Stream* awaited);
 
 int hipGetDeviceCount(int* count) { return *count = 2, 0; }
 int hipGetDevice(int* device) { return *device = current_device, 0; }
@@ -74,6 +77,11 @@ int hipPointerGetAttributes(int* attributes, const void* pointer) {
   return 0;
 }
 
+int hipPointerGetAttribute(int* value, int attribute, const void* pointer) {
+  const Allocation* allocation = find(pointer);
+  return attribute == 9 && allocation ? (*value = allocation->device, 0) : invalid_value;  // The device's ordinal.
+}
+
 int hipMemcpyHtoDAsync(void* to, const void* from, size_t size, Stream* stream) {
   const Allocation* allocation = find(to);
   if (!allocation || allocation->device != current_device || allocation != find((char*)to + size - 1))
@@ -87,18 +95,20 @@ int hipStreamCreateWithFlags(Stream** stream, unsigned) { return hipStreamCreate
 int hipStreamCreateWithPriority(Stream** stream, unsigned, int) { return hipStreamCreate(stream); }
 int hipStreamDestroy(Stream* stream) { return delete stream, 0; }
 int hipStreamSynchronize(Stream*) { return 0; }
-int hipStreamWaitEvent(Stream*, void*, unsigned) { return 0; }
 int hipGetStreamDeviceId(Stream* stream) { return stream ? stream->device : current_device; }
 int hipStreamBeginCapture(Stream* stream, int) { return stream->capturing = true, 0; }
 int hipStreamEndCapture(Stream* stream, void**) { return stream->capturing = false, 0; }
 int hipStreamIsCapturing(Stream* stream, int* status) { return *status = stream && stream->capturing, 0; }
 int hipThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
 
-int hipEventCreateWithFlags(void** event, unsigned) { return *event = malloc(1), 0; }
-int hipEventDestroy(void* event) { return free(event), 0; }
-int hipEventRecord(void*, Stream*) { return 0; }
-int hipEventQuery(void*) { return 0; }
-int hipEventSynchronize(void*) { return 0; }
+int hipEventCreateWithFlags(Event** event, unsigned) { return *event = new Event{}, 0; }
+int hipEventDestroy(Event* event) { return delete event, 0; }
+int hipEventRecord(Event* event, Stream* stream) { return event->stream = stream, 0; }
+int hipEventQuery(Event*) { return 0; }
+int hipEventSynchronize(Event* event) { return standin_synchronize ? standin_synchronize(event->stream) : 0; }
+int hipStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  return standin_wait ? standin_wait(stream, event->stream) : 0;
+}
 
 // Like the real runtime, these keep the caller's image, and tie a module to the device that was current.
 int hipModuleLoadData(Module** module, const char* image) { return *module = new Module{current_device, image}, 0; }

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
-from ckbuilder.backends import CPU, Array, adopt, library_of, stream_handle
+from ckbuilder.backends import CPU, Array, library_of, stream_handle
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError, DeviceError
 
@@ -143,23 +143,27 @@ def test_workspaces_that_are_refused(array, words):
 @pytest.mark.parametrize("value", [None, 1.0, np.float32(1), [1.0], "x"])
 def test_what_is_no_array_is_refused(value):
     with pytest.raises(ArgumentError, match=f"^w: expected a NumPy.*got {type(value).__name__}"):
-        library_of(adopt(value), "w")
+        library_of(value, "w")
 
 
-def test_other_arrays_are_adopted_without_a_copy():
-    def foreign(array):
-        return SimpleNamespace(__dlpack__=array.__dlpack__, __dlpack_device__=array.__dlpack_device__)
-
-    assert adopt(FLOATS) is FLOATS
-    assert np.shares_memory(adopt(foreign(FLOATS[::2])), FLOATS)
-    with pytest.raises(ArgumentError, match=r"^w: could not view"):
-        adopt(foreign(np.zeros(2, object)), "w")
-
-
-def test_stream_handles():
+def test_stream_handles(torch):
     assert stream_handle(1 << 40, "stream") == 1 << 40
     assert stream_handle(SimpleNamespace(cuda_stream=5), "stream") == 5
     assert stream_handle(SimpleNamespace(__cuda_stream__=lambda: (0, 6)), "stream") == 6
-    for wrong in (True, -1, 1 << 64, "0", 1.0):
-        with pytest.raises(ArgumentError, match=r"^stream: expected"):
-            stream_handle(wrong, "stream")
+    assert stream_handle(SimpleNamespace(__cuda_stream__=(0, 7)), "stream") == 7
+    assert stream_handle(SimpleNamespace(ptr=8, wait_event=None), "stream") == 8  # As in CuPy 13.
+    assert stream_handle(torch.Stream("cpu"), "stream") == 0
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        *(True, -1, 1 << 64, "0", 1.0),
+        SimpleNamespace(ptr=8),
+        SimpleNamespace(__cuda_stream__=lambda: 6),
+        SimpleNamespace(__cuda_stream__=lambda: (1, 6)),
+    ],
+)
+def test_what_is_no_stream_is_refused(wrong):
+    with pytest.raises(ArgumentError, match=r"^stream: expected"):
+        stream_handle(wrong, "stream")

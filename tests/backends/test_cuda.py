@@ -89,6 +89,41 @@ def test_a_captured_upload_is_pinned_once(calls):
     """) == ["upload to=d000000000 stream=0 1,0,2", "pin", *["upload to=d000000000 stream=5100000000 1,0,2"] * 2]
 
 
+def test_foreign_arrays_are_ordered_in_cudas_numbering_of_streams(calls):
+    """No CuPy for CUDA runs here, so a stand-in gives the current stream."""
+    assert calls("""
+        from types import SimpleNamespace
+        import numpy as np
+        from ckbuilder.backends import Importer, foreign
+
+        foreign.default_library = lambda on_host: SimpleNamespace(backend="cuda", current_stream=lambda gpu: lambda: 0)
+
+        def export(stream, max_version):
+            print("told", stream)
+            return np.zeros(1).__dlpack__(max_version=max_version)
+
+        def interface(stream, address=1 << 40):
+            fields = {"shape": (1,), "typestr": "<f4", "data": (address, False), "stream": stream}
+            return SimpleNamespace(__cuda_array_interface__=fields)
+
+        for stream in (None, 0, 1, 2, 0xAB00000000, 0x5100000000):
+            Importer(stream).view(SimpleNamespace(__dlpack__=export, __dlpack_device__=lambda: (2, 0)), "x")
+        for stream, producer in [(0, 1), (1, 1), (0, None), (0, 2), (0xAB00000000, 1), (0x5100000000, 0xCD00000000)]:
+            importer = Importer(stream)
+            importer.view(interface(producer), "x")
+            with importer.launching():
+                print("launch")
+        print(Importer(None).view(interface(None, 1 << 41), "x").memory.device)
+    """) == [
+        *(f"told {stream}" for stream in (1, 1, 1, 2, 0xAB00000000, -1)),
+        *["launch"] * 3,
+        *("stream 0 waits for 2", "launch", "stream 2 waits for 0"),
+        *("stream ab00000000 waits for 0", "launch", "stream 0 waits for ab00000000"),
+        "launch",
+        "cuda:1",
+    ]
+
+
 def test_tensor_maps(calls):
     lines = calls("""
         def show(tensor_map):

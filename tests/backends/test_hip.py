@@ -19,3 +19,9 @@ def libraries(needs, tmp_path_factory):
 def test_over_the_stand_in(needs, libraries, scenario):
     script = Path(__file__).with_name("hip_scenarios.py")
     tiny.python(script, scenario, python=needs("cupy-rocm"), LD_LIBRARY_PATH=libraries)
+
+
+@pytest.mark.parametrize("scenario", ["ordering", "lifetime", "read_only", "capture", "cupy_13"])
+def test_foreign_arrays_and_streams(needs, libraries, scenario):
+    script = Path(__file__).with_name("foreign_scenarios.py")
+    tiny.python(script, scenario, python=needs("cupy-rocm"), LD_LIBRARY_PATH=libraries)

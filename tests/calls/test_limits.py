@@ -116,7 +116,7 @@ def test_time_is_linear_in_the_number_of_groups():
 
 
 def test_ever_new_shapes_hold_bounded_memory(monkeypatch):
-    monkeypatch.setattr(instance_module, "MOST_CALLS", 10)
+    monkeypatch.setattr(instance_module, "MAX_CALLS", 10)
     instance, w = build(CONVOLUTION), whole(8, 3, 3, 8)
 
     def objects_after(widths):
@@ -130,7 +130,7 @@ def test_ever_new_shapes_hold_bounded_memory(monkeypatch):
 
 
 def test_calls_with_many_arrays_are_forgotten_sooner(monkeypatch):
-    monkeypatch.setattr(instance_module, "MOST_ARRAYS", 100)
+    monkeypatch.setattr(instance_module, "MAX_ARRAYS", 100)
     instance = build(GROUPS)
     for rows in range(1, 10):
         instance.check([whole(rows, 8)] * 20, [whole(4, 8)] * 20)
