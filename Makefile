@@ -4,6 +4,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 PYTEST_FLAGS ?=
+MACHINE ?= $(shell uname -m)
+
+# The ends of the ranges that the manual promises. `rm -r .tools/torch-newest` makes way for a later release.
+TORCH_lowest ?= torch==2.9.0
+TORCH_newest ?= torch
+NVRTC_LOWEST := nvidia-cuda-nvrtc-cu12==12.4.127
+ROCM_LOWEST := hip-runtime-amd=6.0.2
 
 BIN := .venv/bin
 INSTALL := install --quiet --disable-pip-version-check
@@ -11,6 +18,10 @@ INSTALL := install --quiet --disable-pip-version-check
 # The tests' packages are installed uncompiled, so Python must be free to keep the bytecode of what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
+# ROCm exists only for x86-64. Elsewhere the tests that need it are skipped.
+if_rocm = $(if $(filter x86_64,$(MACHINE)),$(1))
+
+.PHONY: test-torch-lowest test-torch-newest test-nvrtc12 test-rocm6
 .PHONY: demo test test-full test-gpu test-sanitizer lint tools clean
 
 demo: .venv/.minimal
@@ -22,7 +33,17 @@ test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
 
 test-full: override PYTEST_FLAGS += --full
-test-full: test
+test-full: test test-torch-lowest test-torch-newest test-nvrtc12 $(call if_rocm,test-rocm6)
+
+# `--full` is for the main environment. Other releases of PyTorch get the default tests.
+test-torch-lowest test-torch-newest: test-torch-%: .tools/torch-%/.installed
+	.tools/torch-$*/bin/python -m pytest tests/pytorch -n auto --maxprocesses 8 $(filter-out --full,$(PYTEST_FLAGS))
+
+test-nvrtc12: .tools/nvrtc12/.installed
+	$(BIN)/pytest tests/backends/lowest_compilers.py -k nvrtc $(PYTEST_FLAGS)
+
+test-rocm6: .tools/rocm-lowest/.installed
+	$(BIN)/pytest tests/backends/lowest_compilers.py -k hiprtc $(PYTEST_FLAGS)
 
 # In the current environment, which needs the GPU's own PyTorch and CuPy. The large arrays go one test at a time.
 test-gpu:
@@ -40,7 +61,7 @@ lint: tools
 	$(BIN)/mypy
 
 tools:
-	@$(MAKE) --no-print-directory --jobs 2 .venv/.test .tools/.compilers .tools/cupy-rocm/.installed
+	@$(MAKE) --no-print-directory --jobs 2 .venv/.test .tools/.compilers $(call if_rocm,.tools/cupy-rocm/.installed)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -59,7 +80,7 @@ ifeq ($(CONDA),)
 	@echo "Found no micromamba, mamba or conda: tests that need hiprtc or a current clang may be skipped."
 else
 ifeq ($(wildcard $(or $(ROCM_PATH),/opt/rocm)/lib/libhiprtc.so*),)
-	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.tools/rocm --channel conda-forge hip-runtime-amd
+	$(call if_rocm,$(CONDA) create --yes --quiet --prefix $(CURDIR)/.tools/rocm --channel conda-forge hip-runtime-amd)
 endif
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.tools/clang --channel conda-forge 'clang>=21' lld llvm-tools
 	@touch $@
@@ -70,6 +91,20 @@ endif
 .tools/cupy-rocm/.installed: pyproject.toml | .venv/.test
 	$(PYTHON) -m venv --without-pip .tools/cupy-rocm
 	$(BIN)/pip --python .tools/cupy-rocm/bin/python $(INSTALL) --no-compile --editable '.[rocm]' cupy-rocm-7-0
+	@touch $@
+
+.tools/torch-%/.installed: pyproject.toml | .venv/.test
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python $(INSTALL) --no-compile --editable '.[test]' '$(TORCH_$*)'
+	@touch $@
+
+.tools/nvrtc12/.installed: | .venv/.test
+	$(BIN)/pip $(INSTALL) --upgrade --target $(@D) '$(NVRTC_LOWEST)'
+	@touch $@
+
+.tools/rocm-lowest/.installed: | .venv/.test
+	$(or $(CONDA),$(error The lowest hiprtc needs micromamba, mamba or conda)) create --yes --quiet \
+		--prefix $(CURDIR)/$(@D) --channel conda-forge '$(ROCM_LOWEST)'
 	@touch $@
 
 clean:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckbuilder.backends import current_device
 from ckbuilder.binding import Bound
-from ckbuilder.errors import ArgumentError, UnsupportedProblem
+from ckbuilder.errors import ArgumentError, CompilerError, DeviceError, UnsupportedProblem
 from ckbuilder.families.base import Candidate
 from ckbuilder.instance import Instance
 from ckbuilder.problem import Problem, parse_problem
@@ -75,7 +75,13 @@ class ConvolutionBuilder:
         instance = Instance(
             self.problem, self._named_target, candidate, tune, None if bundle is None else Bundle(bundle)
         )
-        instance._compile_ahead()
+        try:
+            instance._compile_ahead()
+        except (CompilerError, DeviceError):
+            # With no target named, the arrays may yet be on the CPU, which needs nothing of the GPU's tools. If they
+            # are on the GPU, the first run compiles again and raises this error.
+            if self._named_target or self._target.on_host:
+                raise
         return instance
 
     def __repr__(self) -> str:

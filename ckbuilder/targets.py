@@ -229,18 +229,22 @@ _ARCHITECTURES = {
         dots=(*_GCN_DOTS, (BF16, "Fdot2Bf16")),
         fp8=OCP,
     ),
-    "gfx103[0-6]": Target("gfx1030", 32, 64 * _KIB, 1024, 40, 0, 6.0, dots=_GCN_DOTS, buffer_flags=0x31014000),
+    "gfx103[0-9a-f]": Target("gfx1030", 32, 64 * _KIB, 1024, 40, 0, 6.0, dots=_GCN_DOTS, buffer_flags=0x31014000),
     "gfx110[01]|gfx1151": _GFX11,
-    "gfx110[23]|gfx115[023]": replace(_GFX11, registers=1024, units=16),
-    "gfx120[01]": replace(_GFX11, units=32, matrix_flops=2048, matrix=_RDNA4),
+    "gfx11[05][0-9a-f]": replace(_GFX11, registers=1024, units=16),
+    "gfx120[0-9a-f]": replace(_GFX11, units=32, matrix_flops=2048, matrix=_RDNA4),
     "sm_8[07]": _SM80,
     "sm_8[68]": replace(_SM89, units=82, matrix=_AMPERE),
-    "sm_89|sm_12[01]": _SM89,
-    "sm_90|sm_10[03]|sm_110": _SM90,
+    "sm_89": _SM89,
+    "sm_90|sm_1[01][0-9]": _SM90,
+    # `mma.sync` and `cp.async` carry forward to later generations, which are given the smallest shared memory so far.
+    "sm_1[2-9][0-9]": _SM89,
 }
+# AMD's chips share an instruction set if their names differ only in the last digit. Other generations change the
+# matrix instructions and buffer descriptors, so an unknown one is refused.
 _KNOWN = (
-    "gfx906, gfx908, gfx90a, gfx942, gfx950, gfx1030 to gfx1036, gfx1100 to gfx1103, gfx1150 to gfx1153, gfx1200, "
-    "gfx1201, sm_80 to sm_121, host, and host:<an AMD architecture>"
+    "gfx906, gfx908, gfx90a, gfx942, gfx950, gfx103x, gfx110x, gfx115x, gfx120x, sm_80, sm_86 to sm_90, "
+    "sm_100 to sm_199, host, and host:<an AMD architecture>"
 )
 
 # The plain host models NVIDIA's lanes and asynchronous copies, and adds the true fp32 product that they lack.

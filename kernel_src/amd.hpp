@@ -1,6 +1,10 @@
 // The primitives of platform.hpp for hiprtc, without its built-in header.
 #pragma once
 
+#if __clang_major__ < 17
+#error "ckbuilder needs the hiprtc of ROCm 6.0 or later: set ROCM_PATH to such a ROCm"
+#endif
+
 #define DEVICE __attribute__((device, always_inline)) inline
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
@@ -80,19 +84,44 @@ template <class T, bool under_2gb> struct Source {
   }
 };
 
+#if __has_builtin(__builtin_amdgcn_raw_buffer_load_b128)
+template <int bytes> DEVICE Access<bytes> buffer_load(const void* base, u32 size, u32 at) {
+  const auto buffer = __builtin_amdgcn_make_buffer_rsrc(const_cast<void*>(base), 0, size, CK_BUFFER_FLAGS);
+  if constexpr (bytes == 16) return __builtin_amdgcn_raw_buffer_load_b128(buffer, at, 0, 0);
+  else if constexpr (bytes == 8) return __builtin_amdgcn_raw_buffer_load_b64(buffer, at, 0, 0);
+  else if constexpr (bytes == 4) return __builtin_amdgcn_raw_buffer_load_b32(buffer, at, 0, 0);
+  else if constexpr (bytes == 2) return __builtin_amdgcn_raw_buffer_load_b16(buffer, at, 0, 0);
+  else return __builtin_amdgcn_raw_buffer_load_b8(buffer, at, 0, 0);
+}
+#else
+// Clang 17 and 18, which AMD ships up to ROCm 6.3, lack those builtins. They reach LLVM's intrinsics by name.
+using BufferDescriptor = NativeVector<u32, 4>;
+#define BUFFER_LOAD(bytes, type) \
+  __attribute__((device)) Access<bytes> buffer_load_##bytes(BufferDescriptor, u32, int, int) __asm("llvm.amdgcn.raw.buffer.load." type)
+BUFFER_LOAD(16, "v4i32");
+BUFFER_LOAD(8, "v2i32");
+BUFFER_LOAD(4, "i32");
+BUFFER_LOAD(2, "i16");
+BUFFER_LOAD(1, "i8");
+
+template <int bytes> DEVICE Access<bytes> buffer_load(const void* base, u32 size, u32 at) {
+  // The address has 48 bits. Above it lies the stride, which is zero.
+  const BufferDescriptor buffer = {u32(u64(base)), u32(u64(base) >> 32) & 0xffff, size, CK_BUFFER_FLAGS};
+  if constexpr (bytes == 16) return buffer_load_16(buffer, at, 0, 0);
+  else if constexpr (bytes == 8) return buffer_load_8(buffer, at, 0, 0);
+  else if constexpr (bytes == 4) return buffer_load_4(buffer, at, 0, 0);
+  else if constexpr (bytes == 2) return buffer_load_2(buffer, at, 0, 0);
+  else return buffer_load_1(buffer, at, 0, 0);
+}
+#endif
+
 // The descriptor ends at 2 GB, and its range check turns a load from there into zeros.
 template <class T> struct Source<T, true> {
   static constexpr u32 end = 1u << 31;
   const T* data;
   DEVICE explicit Source(const T* data) : data(uniform(data)) {}
   template <int bytes> DEVICE Words<bytes> load(offset_t offset, bool valid) const {
-    const auto buffer = __builtin_amdgcn_make_buffer_rsrc(const_cast<T*>(data), 0, end - 1, CK_BUFFER_FLAGS);
-    const u32 at = valid ? u32(offset) * u32(sizeof(T)) : end;
-    if constexpr (bytes == 16) return to_words<16>(__builtin_amdgcn_raw_buffer_load_b128(buffer, at, 0, 0));
-    else if constexpr (bytes == 8) return to_words<8>(__builtin_amdgcn_raw_buffer_load_b64(buffer, at, 0, 0));
-    else if constexpr (bytes == 4) return to_words<4>(__builtin_amdgcn_raw_buffer_load_b32(buffer, at, 0, 0));
-    else if constexpr (bytes == 2) return to_words<2>(__builtin_amdgcn_raw_buffer_load_b16(buffer, at, 0, 0));
-    else return to_words<1>(__builtin_amdgcn_raw_buffer_load_b8(buffer, at, 0, 0));
+    return to_words<bytes>(buffer_load<bytes>(data, end - 1, valid ? u32(offset) * u32(sizeof(T)) : end));
   }
 };
 

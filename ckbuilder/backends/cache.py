@@ -22,6 +22,8 @@ from ckbuilder.backends.code import CodeObject, Resources
 FORMAT = 1
 LIMIT_BYTES = 1 << 30
 KERNEL, CHOICE = ".ckb", ".ckb-choice"
+NO_FOLDER = Path(os.devnull)
+"""The cache folder of a user with no home. Nothing can be made under it, so it behaves like a read-only disk."""
 _CHECKSUM_BYTES = 32
 
 
@@ -29,14 +31,17 @@ _CHECKSUM_BYTES = 32
 class CacheInfo:
     folder: Path
     entries: int
-    """The kernels among them."""
+    """How many kernels are cached. Stored choices count towards `bytes` only."""
     bytes: int
     limit_bytes: int
 
 
 def cache_folder() -> Path:
     """The root of what ckbuilder keeps between runs. It may not exist yet."""
-    return Path(os.environ.get("CKBUILDER_CACHE_DIR") or user_cache_path("ckbuilder")).expanduser()
+    try:
+        return Path(os.environ.get("CKBUILDER_CACHE_DIR") or user_cache_path("ckbuilder")).expanduser()
+    except RuntimeError:  # There is no HOME and no passwd entry, as in a container with an arbitrary user id.
+        return NO_FOLDER
 
 
 def _entry_folder() -> Path:
@@ -52,7 +57,7 @@ def _checksum(path: Path, body: bytes) -> bytes:
 
 
 def read_body(path: Path) -> bytes | None:
-    """None if it is missing, damaged, or could have been written by another user."""
+    """The entry's body, or None if the entry is missing, damaged, or could have been written by another user."""
     try:
         status = path.lstat()
         if status.st_uid != os.geteuid() or status.st_mode & 0o022 or not status.st_size:

@@ -1,7 +1,9 @@
 """What every compiler is given, and what it gives back."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -17,23 +19,23 @@ class Resources:
     """Vector registers of a thread, accumulators included."""
     scalar_registers: int | None = None
     spills: int | None = None
-    """Registers that did not fit."""
+    """Registers spilled to memory."""
     scratch_bytes: int | None = None
     """Stack of a thread, in device memory."""
     shared_bytes: int | None = None
     waves_per_simd: int | None = None
     loop_matrix_instructions: int | None = None
-    """In one round of the main loop, as are those below. Only AMD's tiled kernels have them."""
+    """Each `loop_` figure is for one iteration of the main loop. Only AMD's tiled kernels have them."""
     loop_vector_instructions: int | None = None
-    """Other than matrix instructions."""
+    """Vector instructions other than matrix instructions."""
     loop_load_bytes: int | None = None
-    """Of the narrowest global load."""
+    """The width of the narrowest global load."""
     loop_divisions: int | None = None
 
 
 @dataclass(frozen=True)
 class CodeObject:
-    """An AMD code object, an NVIDIA cubin or a shared library of the host."""
+    """An AMD code object, an NVIDIA cubin or PTX, or a shared library of the host."""
 
     binary: bytes = field(repr=False)
     resources: Resources
@@ -77,3 +79,13 @@ def folders_in(*names: str) -> list[str]:
 def cores() -> int:
     """How many cores this process may use."""
     return len(os.sched_getaffinity(0))
+
+
+@contextmanager
+def compile_pool(max_threads: int | None = None) -> Iterator[Executor]:
+    """A thread for each core. Leaving the block cancels the queued jobs, so that Ctrl-C or an error stops promptly."""
+    pool = ThreadPoolExecutor(min(cores(), max_threads or cores()))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)

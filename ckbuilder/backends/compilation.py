@@ -3,19 +3,18 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
 from ckbuilder import folders
 from ckbuilder.backends import cache, cxx, hiprtc, nvrtc
-from ckbuilder.backends.code import CodeObject, Compiler, Stamp, cores, stamps
+from ckbuilder.backends.code import CodeObject, Compiler, Stamp, compile_pool, stamps
 from ckbuilder.kernel import Kernel
 from ckbuilder.targets import Target
 
 _COMPILERS: dict[str, Callable[[Target], Compiler]] = {"hip": hiprtc.find, "cuda": nvrtc.find, "host": cxx.find}
-_MOST_AT_ONCE = 16
+_MAX_PARALLEL_COMPILES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +26,7 @@ class Precompiled(Kernel):
 
 @dataclass(frozen=True)
 class _Job:
-    """One compilation. Its entry's name is a hash of all the rest."""
+    """One compilation. Jobs compare by their cache entry, whose name is a hash of the other fields."""
 
     entry: Path
     kernel: Kernel = field(compare=False)
@@ -61,7 +60,7 @@ def _obtain(job: _Job) -> CodeObject:
 
 
 def source_digest(kernel: Kernel) -> str:
-    """Of all that a compiler reads. It is the same on every machine."""
+    """A hash of the kernel and of every header. It is the same on every machine."""
     return _digest(kernel, _headers()[1])
 
 
@@ -81,6 +80,6 @@ def compile_kernels(kernels: Iterable[Kernel], target: Target) -> list[CodeObjec
     distinct = list(dict.fromkeys(kernels))
     if len(distinct) == 1:
         return [compile_kernel(distinct[0], target)] * len(kernels)
-    with ThreadPoolExecutor(min(cores(), _MOST_AT_ONCE)) as pool:
+    with compile_pool(_MAX_PARALLEL_COMPILES) as pool:
         codes = dict(zip(distinct, pool.map(lambda kernel: compile_kernel(kernel, target), distinct), strict=True))
     return [codes[kernel] for kernel in kernels]

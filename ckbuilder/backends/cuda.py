@@ -2,23 +2,23 @@
 
 import ctypes
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p, pointer
-from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
+from ckbuilder.backends import cuda_versions
 from ckbuilder.backends.code import CodeObject
 from ckbuilder.backends.device import Function, Parameters, Start
 from ckbuilder.backends.gpu import Calls, Gpu, grid
 from ckbuilder.elements import Element
 from ckbuilder.errors import DeviceError
 from ckbuilder.kernel import Kernel, TensorMap
-from ckbuilder.targets import Target, parse_target
+from ckbuilder.targets import Target
 
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 _MAP_TYPES = {Element.INT32: 3, Element.FP16: 6, Element.BF16: 9, Element.FP32: 11}
-"""The rest are bytes, 0. Maps of fp32 feed TF32 products, and this type has TMA round for them."""
+"""CUtensorMapDataType; other elements are UINT8, which is 0. fp32 is TFLOAT32, so that TMA rounds it for the MMAs."""
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 
@@ -81,8 +81,8 @@ class _CudaDevice(Gpu):
         pointer_attribute="cuPointerGetAttribute",
     )
 
-    def _ask(self, name: str, *arguments: Any, kind: Any = c_int) -> int:
-        """The answer to a question that needs no context. Listing kernels must not cost a context's memory."""
+    def _query(self, name: str, *arguments: Any, kind: Any = c_int) -> int:
+        """Call a getter that needs no context, so that listing kernels does not cost a context's memory."""
         answer = kind()
         self.check(name, getattr(self.library, name)(byref(answer), *arguments))
         return int(answer.value)
@@ -90,20 +90,24 @@ class _CudaDevice(Gpu):
     @cached_property
     def context(self) -> int:
         """The primary context, which PyTorch and CuPy use too."""
-        return self._ask("cuDevicePrimaryCtxRetain", self._ask("cuDeviceGet", self.index), kind=c_size_t)
+        return self._query("cuDevicePrimaryCtxRetain", self._query("cuDeviceGet", self.index), kind=c_size_t)
 
     @cached_property
     def target(self) -> Target:
         major, minor, units = (
-            self._ask("cuDeviceGetAttribute", attribute, self._ask("cuDeviceGet", self.index))
+            self._query("cuDeviceGetAttribute", attribute, self._query("cuDeviceGet", self.index))
             for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MULTIPROCESSOR_COUNT)
         )
-        return replace(parse_target(f"sm_{major}{minor}"), units=units)
+        return self._target_for(f"sm_{major}{minor}", units)
 
     def explain(self, status: int) -> str:
         text = c_char_p()
         self.library.cuGetErrorString(status, byref(text))
         return (text.value or b"unknown error").decode()
+
+    def _load(self, kernel: Kernel, code: CodeObject) -> Function:
+        cuda_versions.check_loadable(code.binary)
+        return super()._load(kernel, code)
 
     def _function(self, kernel: Kernel, code: CodeObject, handle: c_void_p) -> Function:
         return _CudaFunction(kernel, code, self, handle)
@@ -133,7 +137,7 @@ class _CudaDevice(Gpu):
         # Drivers up to 13.1 set a bit that is wrong for tensors under 128 KiB; CUTLASS clears it too.
         strides = (tensor_map.element.bytes, *tensor_map.byte_strides)
         span = strides[0] + sum((n - 1) * stride for n, stride in zip(tensor_map.extents, strides, strict=True))
-        if span < 128 * 1024 and self._ask("cuDriverGetVersion") <= 13010:
+        if span < 128 * 1024 and cuda_versions.require_driver() <= (13, 1):
             descriptor[1] &= ~(1 << 21)
         if descriptor[0] != address:
             raise DeviceError(f"expected {name} to put the address first in its descriptor; got {descriptor[0]:#x}")
@@ -142,11 +146,12 @@ class _CudaDevice(Gpu):
 
 @cache
 def _driver() -> ctypes.CDLL | None:
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    """The initialised driver, or None if it is missing or finds no GPU."""
+    library = cuda_versions.driver_library()
+    if library is None or library.cuInit(0):
         return None
-    return None if library.cuInit(0) else library
+    cuda_versions.require_driver()
+    return library
 
 
 _devices: dict[int, Gpu] = {}

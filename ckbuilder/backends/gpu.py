@@ -9,14 +9,15 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from ckbuilder.backends.code import CodeObject
 from ckbuilder.backends.device import Device, Function, Start
-from ckbuilder.errors import DeviceError
+from ckbuilder.errors import ArgumentError, DeviceError
 from ckbuilder.kernel import GRID_ROW, Kernel
+from ckbuilder.targets import Target, parse_target
 
 T = TypeVar("T")
 
@@ -75,11 +76,17 @@ class Gpu(Device):
     @abstractmethod
     def _function(self, kernel: Kernel, code: CodeObject, handle: c_void_p) -> Function: ...
 
+    def _target_for(self, arch: str, units: int) -> Target:
+        try:
+            return replace(parse_target(arch), units=units)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self} is {arch}, for which ckbuilder has no kernels ({error})") from None
+
     def call(self, name: str, *arguments: Any) -> None:
         self.submit([partial(getattr(self.library, name), *arguments)], name)
 
     def submit(self, starts: Iterable[Start], name: str = "") -> None:
-        """Calls the runtime with this device current, and puts back the thread's own."""
+        """Make the calls with this device current, and then restore the thread's previous device."""
         previous = c_size_t()
         self._get_current(byref(previous))
         switch = previous.value != self.context
@@ -98,7 +105,7 @@ class Gpu(Device):
             raise DeviceError(f"{name} failed on {self}: {self.explain(status)} ({status})")
 
     @contextmanager
-    def _beside_capture(self) -> Iterator[None]:
+    def _relaxed_capture_mode(self) -> Iterator[None]:
         """Allows calls that would otherwise invalidate a capture in progress."""
         mode = c_int(_RELAXED_CAPTURE)
         self.call(self.calls.exchange_capture_mode, byref(mode))
@@ -111,7 +118,7 @@ class Gpu(Device):
         function = self._functions.get((kernel, code))
         if function is None:
             module, handle = c_void_p(), c_void_p()
-            with self._beside_capture():
+            with self._relaxed_capture_mode():
                 self.call(self.calls.load_module, byref(module), code.binary)
                 self.call(self.calls.get_function, byref(handle), module, kernel.entry.encode())
                 function = self._functions.setdefault((kernel, code), self._function(kernel, code, handle))
@@ -158,7 +165,7 @@ class Gpu(Device):
     def _pin(self, data: bytes) -> c_void_p:
         if data not in self._pinned:
             pinned = c_void_p()
-            with self._beside_capture():
+            with self._relaxed_capture_mode():
                 self.call(self.calls.allocate_pinned, byref(pinned), c_size_t(len(data)), _PORTABLE_MEMORY)
             ctypes.memmove(pinned, data, len(data))
             self._pinned[data] = pinned

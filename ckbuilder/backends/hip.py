@@ -3,7 +3,6 @@
 import ctypes
 import struct
 from ctypes import byref, c_char_p, c_int, c_void_p, pointer
-from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from ckbuilder.backends.device import Function, Parameters, Start
 from ckbuilder.backends.gpu import Calls, Gpu, grid
 from ckbuilder.errors import DeviceError
 from ckbuilder.kernel import Kernel
-from ckbuilder.targets import Target, parse_target
+from ckbuilder.targets import Target
 
 # multiProcessorCount and gcnArchName in hipDeviceProp_tR0600, whose layout is fixed since ROCm 6.0.
 _PROPERTIES = struct.Struct("<388xi768x256s56x")
@@ -59,10 +58,10 @@ class _HipDevice(Gpu):
         properties = ctypes.create_string_buffer(_PROPERTIES.size)
         self.call("hipGetDevicePropertiesR0600", properties, self.index)
         units, name = _PROPERTIES.unpack(properties.raw)
-        return replace(parse_target(name.partition(b"\0")[0].decode()), units=units)
+        return self._target_for(name.partition(b"\0")[0].decode(), units)
 
     def explain(self, status: int) -> str:
-        self.library.hipGetLastError()  # Or the arrays' library would report it as its own.
+        self.library.hipGetLastError()  # Clears the error, which the arrays' library would otherwise report.
         self.library.hipGetErrorString.restype = c_char_p
         return str(self.library.hipGetErrorString(status).decode())
 
@@ -72,7 +71,7 @@ class _HipDevice(Gpu):
 
 @cache
 def _runtime() -> ctypes.CDLL:
-    """The copy that is already in the process: another would know none of its streams."""
+    """The HIP runtime that is already loaded. A second copy would not know the streams of the arrays' library."""
     mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text(errors="replace").splitlines())
     paths = sorted({path for path in mapped if path.rpartition("/")[2].startswith("libamdhip64.so")})
     if len(paths) != 1:
@@ -80,7 +79,10 @@ def _runtime() -> ctypes.CDLL:
             f"expected one HIP runtime (libamdhip64.so) in this process; got {paths}. "
             "If PyTorch and CuPy each bring one, import torch first"
         )
-    return ctypes.CDLL(paths[0])
+    library = ctypes.CDLL(paths[0])
+    if not hasattr(library, "hipGetDevicePropertiesR0600"):
+        raise DeviceError(f"{paths[0]} is older than ROCm 6.0: install a PyTorch or CuPy built for a newer ROCm")
+    return library
 
 
 _devices: dict[int, Gpu] = {}

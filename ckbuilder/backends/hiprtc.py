@@ -20,7 +20,7 @@ from ckbuilder.targets import Target
 
 OPTIONS = ("-O3", "-std=c++17", "-nogpuinc", "-fuse-cuid=none", "-Rpass-analysis=kernel-resource-usage")
 _WORKER = Path(__file__).with_name("hiprtc_worker.py")
-_MOST_IDLE = 16
+_MAX_IDLE_WORKERS = 16
 
 
 @dataclass(frozen=True)
@@ -37,36 +37,51 @@ class _Worker:
 
     def __init__(self, installation: _Installation) -> None:
         self.installation = installation
-        folder = Path(installation.hiprtc[0]).parent
-        environment = os.environ | {
-            # hip-python 10 goes by the first of these, and older ones by the second.
-            "ROCM_PATH": str(folder.parent),
-            "LD_LIBRARY_PATH": os.pathsep.join([str(folder), *folders_in("LD_LIBRARY_PATH")]),
-            "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
-        }
         self.output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives as long as the worker)
         self.connection, theirs = Pipe()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", _WORKER, str(theirs.fileno()), installation.comgr[0]],
-                stdin=subprocess.DEVNULL,
-                stdout=self.output,
-                stderr=self.output,
-                pass_fds=[theirs.fileno()],
-                env=environment,
-                start_new_session=True,  # Ctrl-C is for the parent, which stops a busy worker itself.
-            )
+        hiprtc, comgr = Path(installation.hiprtc[0]), installation.comgr[0]
+        # hip-python opens only "libhiprtc.so", which a ROCm without its development packages lacks. A link of that
+        # name lies on the worker's library path until the worker has loaded it.
+        with tempfile.TemporaryDirectory(prefix="ckbuilder-") as links:
+            Path(links, "libhiprtc.so").symlink_to(hiprtc)
+            environment = os.environ | {
+                # hip-python 10 goes by the first of these, and older ones by the second.
+                "ROCM_PATH": str(hiprtc.parent.parent),
+                "LD_LIBRARY_PATH": os.pathsep.join([str(hiprtc.parent), links, *folders_in("LD_LIBRARY_PATH")]),
+                "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+            }
+            with theirs:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", _WORKER, str(theirs.fileno()), comgr, hiprtc],
+                    stdin=subprocess.DEVNULL,
+                    stdout=self.output,
+                    stderr=self.output,
+                    pass_fds=[theirs.fileno()],
+                    env=environment,
+                    start_new_session=True,  # Ctrl-C is for the parent, which stops a busy worker itself.
+                )
+            try:
+                self.connection.recv()
+            except EOFError:
+                log = self._take_output()
+                self.stop()
+                raise CompilerError(f"could not load {hiprtc}: set ROCM_PATH to a complete ROCm", log) from None
 
-    def compile(self, kernel: Kernel, headers: Mapping[str, str], arch: str, options: tuple[str, ...]) -> CodeObject:
+    def _take_output(self) -> str:
+        """What the worker has printed since the last call."""
+        self.output.seek(0)
+        text = self.output.read().decode(errors="replace")
         self.output.seek(0)
         self.output.truncate()
+        return text
+
+    def compile(self, kernel: Kernel, headers: Mapping[str, str], arch: str, options: tuple[str, ...]) -> CodeObject:
         try:
             self.connection.send((kernel.source, dict(headers), arch, options))
             failure, binary, log, instructions = self.connection.recv()
         except (EOFError, OSError):
             failure, binary, log, instructions = f"hiprtc crashed with status {self.process.wait()}", b"", "", []
-        self.output.seek(0)
-        log += self.output.read().decode(errors="replace")
+        log += self._take_output()
         if failure:
             raise CompilerError(f"could not compile {kernel.entry} for {arch}: {failure}", log)
         return CodeObject(binary, amdgpu.resources(binary, kernel.entry, log, instructions))
@@ -119,18 +134,23 @@ class Hiprtc:
             worker.stop()  # It may be halfway through a request, or damaged.
             raise
         _idle.append(worker)
-        _stop_idle(keep=_MOST_IDLE)
+        _stop_idle(keep=_MAX_IDLE_WORKERS)
         return code
 
 
 def _library_folders() -> list[str]:
-    """Where ROCm's libraries may be. The first four kinds are in hip-python's own order."""
+    """Where ROCm's libraries may be, in order of preference.
+
+    hip-python insists on AMD's wheels if they are installed. PyTorch's copy goes before the system's, because it
+    matches the runtime that will load the code.
+    """
     return [
         *(f"{root}/_rocm_sdk_core/lib" for root in sys.path),
-        *(f"{root}/lib" for root in [*folders_in("ROCM_PATH", "ROCM_HOME"), "/opt/rocm"]),
+        *(f"{root}/lib" for root in folders_in("ROCM_PATH", "ROCM_HOME")),
+        *(f"{root}/torch/lib" for root in sys.path),
+        "/opt/rocm/lib",
         *folders_in("LD_LIBRARY_PATH"),
         f"{sys.prefix}/lib",
-        *(f"{root}/torch/lib" for root in sys.path),
         "/usr/lib64",
         "/usr/lib/x86_64-linux-gnu",
     ]

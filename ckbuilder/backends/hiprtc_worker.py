@@ -1,7 +1,8 @@
 """The process that `hiprtc.py` starts. It is run by path and imports nothing of ckbuilder, so it starts quickly.
 
-Arguments: the descriptor of a connection, and the path of comgr. It answers each request with (what failed or "", the
-code object, the log, its instructions), until the connection closes.
+Its arguments are the file descriptor of a connection, and the paths of comgr and hiprtc. It sends None once hiprtc is
+loaded. It then answers each request with (an error message or "", the code object, the log, the disassembly), until the
+connection closes.
 """
 
 import ctypes
@@ -23,7 +24,7 @@ def _known_architectures(comgr_path: str) -> list[str]:
 
 
 def _disassemble(binary: bytes, arch: str) -> list[tuple[int, str]]:
-    """Each instruction of the executable sections, after its offset in the file."""
+    """The file offset and text of each instruction in the executable sections."""
     comgr, info, size = ctypes.CDLL(sys.argv[2]), ctypes.c_uint64(), ctypes.c_uint64()
     instructions: list[tuple[int, str]] = []
     position = 0
@@ -89,7 +90,11 @@ def _compile(source: str, headers: dict[str, str], arch: str, options: tuple[str
 
 
 def _serve(connection: Connection) -> None:
+    # hiprtc is loaded by its path, so that it finds its dependencies, and then by the name that hip-python asks for.
+    for library in (sys.argv[3], "libhiprtc.so"):
+        ctypes.CDLL(library)
     try:
+        connection.send(None)
         while True:
             source, headers, arch, options = connection.recv()
             failure, binary, log = _compile(source, headers, arch, options)

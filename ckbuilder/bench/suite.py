@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ckbuilder.backends import compile_kernel
-from ckbuilder.backends.code import cores
+from ckbuilder.backends.code import compile_pool, cores
 from ckbuilder.bench.layer import Layer, peer_arrays, resolve
 from ckbuilder.bench.rows import Row
 from ckbuilder.builder import ConvolutionBuilder
@@ -36,11 +36,8 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R | str]
         except Exception as error:
             return describe(error)
 
-    pool = ThreadPoolExecutor(cores())
-    try:
+    with compile_pool() as pool:
         return list(pool.map(attempt, items))
-    finally:
-        pool.shutdown(cancel_futures=True)  # So that Ctrl-C does not wait for the queue.
 
 
 def build_all(entries: Sequence[Entry], target: str | None, bundle: Path | None = None) -> list[Any]:

@@ -4,28 +4,33 @@ import platform
 import re
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import typer
 
-from ckbuilder.backends import cache_folder, compile_kernels, current_device
+from ckbuilder.backends import cache_folder, compile_kernels, cuda_versions, current_device, hiprtc, nvrtc
+from ckbuilder.backends.cache import NO_FOLDER
+from ckbuilder.backends.discovery import current_gpu
 from ckbuilder.bench import in_parallel
 from ckbuilder.bench.layer import resolve
 from ckbuilder.bench.rows import job_of
-from ckbuilder.builder import ConvolutionBuilder
 from ckbuilder.cli import options
 from ckbuilder.cli.output import say, show_json, show_table, with_progress
+from ckbuilder.errors import CkBuilderError
 from ckbuilder.families import rank
 from ckbuilder.families.base import Candidate
 from ckbuilder.instance import Instance
 from ckbuilder.problem import Direction, Problem, parse_problem
 from ckbuilder.reference import arrays_for, check
 from ckbuilder.selection import choose
-from ckbuilder.targets import Target
+from ckbuilder.targets import Target, parse_target
 from ckbuilder.tuning.batches import describe
 from ckbuilder.tuning.declared import bind_usual, usual_form
 
-_LIBRARIES = re.compile(r"ckbuilder|numpy|ml.dtypes|pydantic|torch|cupy.*|hip.python|cuda.bindings|nvidia.cuda.nvrtc.*")
+_LIBRARIES = re.compile(r"ckbuilder|numpy|ml.dtypes|pydantic|torch|cupy.*|hip.python|nvidia.cuda.nvrtc.*")
+_MIN_VERSIONS = {"torch": (2, 9), "cupy": (13, 0), "hip-python": (7, 0)}
+"""By the start of a distribution's name, since CuPy's goes on to name its GPU stack."""
 _COMPILERS = {"host": ("C++ compiler", "host"), "hip": ("hiprtc", "gfx942"), "cuda": ("NVRTC", "sm_80")}
 
 _IMAGE = {"layout": "NHWC", "dtype": "fp16", "batch": 2, "input_size": [14, 18], "filter_size": 3, "padding": 1}
@@ -50,7 +55,7 @@ _PROBLEMS: list[dict[str, Any]] = [
 def doctor(target: options.TargetName = None, as_json: options.AsJson = False) -> None:
     """Find GPUs and compilers, and check every kernel family."""
     named = resolve(target)
-    resolved = named.on_device(current_device().target) or named  # Candidates depend on its count of units.
+    resolved = named.on_device(current_device().target) or named  # Candidates depend on the count of SMs or CUs.
     found, ready = _environment(resolved)
     if not as_json:
         for name, value in found.items():
@@ -68,40 +73,76 @@ def doctor(target: options.TargetName = None, as_json: options.AsJson = False) -
             say(f"\n{each['kernel']} on {each['problem']}:\n{each['failure']}", "red")
         say(f"\n{len(checks) - len(failed)} of {len(checks)} correct on {resolved.name}", "bold")
     else:
-        say(f"\nNothing can run on {resolved.name} until its compiler and arrays, above, are mended.", "red")
+        say(f"\nNothing can run on {resolved.name} until what FAILED above is put right.", "red")
     raise typer.Exit(int(bool(failed) or not ready))
 
 
 def _environment(target: Target) -> tuple[dict[str, str], bool]:
-    """What was found, with the remedy for what was not; and whether the target can run."""
-    device = current_device()
-    installed = {
-        f"{each.name} {each.version}" for each in metadata.distributions() if _LIBRARIES.fullmatch(each.name or "")
-    }
+    """What was found, with the remedy for what is missing or too old; and whether the target can run."""
+    libraries = {each.name: each.version for each in metadata.distributions() if _LIBRARIES.fullmatch(each.name or "")}
     found = {
         "system": f"{platform.platform()}, Python {platform.python_version()}",
-        "libraries": ", ".join(sorted(installed)),
-        "GPU": "none found; one needs its driver, and ckbuilder[cuda], or ckbuilder[rocm] with PyTorch or CuPy for ROCm"
-        if device.is_host
-        else f"{device}, {device.target.name}, {device.target.units} units",
-        "target": target.name,
-        "cache": str(cache_folder()),
+        "libraries": ", ".join(f"{name} {version}" for name, version in sorted(libraries.items())),
+        **_outdated(libraries),
+        "GPU": _describe_gpu(),
     }
-    probed = [target.name if backend == target.backend else usual for backend, (_, usual) in _COMPILERS.items()]
-    built = in_parallel(lambda name: ConvolutionBuilder(parse_problem(_UNFOLD), name).build(), probed)
-    ready = True
-    for (backend, (compiler, _)), name, outcome in zip(_COMPILERS.items(), probed, built, strict=True):
-        needed = backend == target.backend
-        if isinstance(outcome, str):
-            found[compiler] = f"{'FAILED' if needed else 'not needed here'}: {outcome}"
-            ready &= not needed
-        else:
-            found[compiler] = f"compiles for {name}"
+    if driver := cuda_versions.driver_version():
+        found["NVIDIA's driver"] = f"supports CUDA {cuda_versions.dotted(driver)}"
+    found["target"] = target.name
+    has_cache = cache_folder() != NO_FOLDER
+    found["cache"] = (
+        str(cache_folder()) if has_cache else "none, since there is no home folder: set CKBUILDER_CACHE_DIR"
+    )
+
+    def check_compiler(backend: str) -> str:
+        is_needed = backend == target.backend
+        try:
+            return _probe_compiler(target if is_needed else parse_target(_COMPILERS[backend][1]))
+        except Exception as error:
+            return f"{'FAILED' if is_needed else 'not needed here'}: {describe(error)}"
+
+    reports = in_parallel(check_compiler, list(_COMPILERS))
+    found.update(zip((compiler for compiler, _ in _COMPILERS.values()), reports, strict=True))
     try:
         found["arrays"] = arrays_for(target).xp.__name__
     except Exception as error:
-        found["arrays"], ready = f"FAILED: {describe(error)}", False
-    return found, ready
+        found["arrays"] = f"FAILED: {describe(error)}"
+    return found, not any(report.startswith("FAILED") for report in found.values())
+
+
+def _outdated(libraries: dict[str, str]) -> dict[str, str]:
+    """The remedy for each library that is too old. This is no failure in itself, since the user may not need it."""
+    remedies = {}
+    for name, version in libraries.items():
+        release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        for prefix, (major, minor) in _MIN_VERSIONS.items():
+            if name.replace("_", "-").startswith(prefix) and release < (major, minor):
+                remedies[name] = f"{version} is too old: `pip install '{name}>={major}.{minor}'`"
+    return remedies
+
+
+def _describe_gpu() -> str:
+    try:
+        gpu = current_gpu()
+    except CkBuilderError as error:
+        return f"unusable: {error}"
+    if gpu is None:
+        return "none found; one needs its driver, and ckbuilder[cuda], or ckbuilder[rocm] with PyTorch or CuPy for ROCm"
+    return f"{gpu}, {gpu.target.name}, {gpu.target.units} units"
+
+
+def _probe_compiler(target: Target) -> str:
+    """Compile a small kernel, and say which compiler did. Raises if that fails, or if the driver cannot load it."""
+    code, *_ = compile_kernels(choose(bind_usual(parse_problem(_UNFOLD), target), target).kernels, target)
+    report = f"compiles for {target.name}"
+    if target.backend == "hip":
+        return f"{report} with {Path(hiprtc.find(target).installation.hiprtc[0]).resolve()}"
+    if target.backend == "cuda":
+        compiler = nvrtc.find(target)
+        if cuda_versions.driver_version():
+            cuda_versions.check_loadable(code.binary)
+        return f"{report} with {compiler.library[0]}, release {cuda_versions.dotted(compiler.version)}"
+    return report
 
 
 def _trials(target: Target) -> list[tuple[Problem, Candidate]]:
@@ -116,7 +157,7 @@ def _trials(target: Target) -> list[tuple[Problem, Candidate]]:
 
 def _checks(trials: list[tuple[Problem, Candidate]], target: Target) -> Iterator[dict[str, Any]]:
     def build(trial: tuple[Problem, Candidate]) -> Instance:
-        """A builder would compile a grouped GEMM for lists, which not every family takes."""
+        """This skips the builder, which would compile a grouped GEMM's list form. Some families lack that form."""
         problem, candidate = trial
         compile_kernels(choose(bind_usual(problem, target), target, candidate).kernels, target)
         return Instance(problem, target, candidate)

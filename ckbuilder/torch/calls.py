@@ -107,8 +107,16 @@ def multiply_groups(tensors: Tensors, out_dtype: torch.dtype) -> Request:
 
 
 def permits_tf32(tensor: Tensor) -> tuple[bool, bool]:
-    """In convolutions, and in matrix products. `allow_tf32` sets these too, but may raise when it is read."""
+    """Whether PyTorch's settings allow TF32 in convolutions, and in matrix products.
+
+    `allow_tf32` sets the same flags, but may raise when it is read.
+    """
     if tensor.dtype is not torch.float32 or not tensor.is_cuda:
         return False, False
     precision = torch._C._get_fp32_precision_getter
-    return precision("cuda", "conv") == "tf32", precision("cuda", "matmul") == "tf32"
+    in_convolutions = precision("cuda", "conv") == "tf32"
+    if torch.version.hip:
+        # The convolutions' flag is on by default for cuDNN's sake, while stock PyTorch on ROCm computes in true fp32.
+        # The flag for the whole back end is off by default, so it shows that the user asked.
+        in_convolutions = in_convolutions and precision("cuda", "all") == "tf32"
+    return in_convolutions, precision("cuda", "matmul") == "tf32"

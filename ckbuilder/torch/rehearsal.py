@@ -1,7 +1,7 @@
 """Runs a model with zeros in place of our kernels' results, to learn which calls it makes."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ckbuilder.backends.code import cores
+from ckbuilder.backends.code import compile_pool
 from ckbuilder.builder import ConvolutionBuilder
 from ckbuilder.problem import Direction, GroupedGemmDescriptor, Problem, ProblemDescriptor
 from ckbuilder.torch.calls import Request
@@ -71,7 +71,7 @@ def precompile(model: nn.Module, example_input: Any) -> None:
             if (source := instance.source) not in jobs:
                 jobs[source] = pool.submit(lambda: instance.resources)
 
-    with ThreadPoolExecutor(cores()) as pool:
+    with compile_pool() as pool:
         _rehearse(model, example_input, True, visit)
         for job in jobs.values():
             job.result()

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed, wait
+from concurrent.futures import Executor, Future, as_completed, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from ckbuilder.backends import CodeObject, compile_kernel
-from ckbuilder.backends.code import cores
+from ckbuilder.backends.code import compile_pool
 from ckbuilder.backends.compilation import source_digest
 from ckbuilder.binding import Arguments, Bound, bind
 from ckbuilder.errors import ArgumentError, CkBuilderError, CompilerError, ProblemFileError
@@ -26,7 +26,7 @@ from ckbuilder.tuning.keys import key_of
 from ckbuilder.tuning.winners import Winner
 
 Problems: TypeAlias = Iterable[Problem | Entry | Mapping[str, Any]]
-_MOST_UNITS = 4096
+_MAX_UNITS = 4096
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,16 @@ def _descriptors(problems: Problems) -> list[Problem]:
     return [each if isinstance(each, Problem) else parse_problem(each) for each in bare]
 
 
-def _executor(executor: Executor | None, threads: int, stack: ExitStack) -> Executor:
+def _executor(executor: Executor | None, stack: ExitStack) -> Executor:
     if not isinstance(executor, Executor | None):
         raise ArgumentError(f"executor: expected a concurrent.futures.Executor; got {type(executor).__name__}")
-    return executor or stack.enter_context(ThreadPoolExecutor(threads))
+    return executor or stack.enter_context(compile_pool())
+
+
+def _cancel(jobs: Iterable[Future[Any]]) -> None:
+    """The caller's executor outlives the batch, so an interrupted batch must take its queued jobs off it."""
+    for job in jobs:
+        job.cancel()
 
 
 def _in_order(problems: Sequence[Problem], outcomes: Iterable[Outcome]) -> list[Outcome]:
@@ -107,9 +113,10 @@ def tune_each(
             f"cannot write the tuning file: {error}. Name another in CKBUILDER_TUNING_FILE"
         ) from None
     with ExitStack() as stack:
-        pool = _executor(executor, 0, stack) if executor else None
+        pool = _executor(executor, stack) if executor else None
         resolved = pool.submit(_worker_target, named).result() if pool else _worker_target(named)
         jobs: dict[Future[Any], Problem] = {}
+        stack.callback(_cancel, jobs.keys())
         left = []
         for problem in dict.fromkeys(problems):
             try:
@@ -127,8 +134,6 @@ def tune_each(
                 jobs[compilers.submit(_prepare, problem, resolved, open_sizes)] = problem
             else:
                 left.append(problem)
-        for job in jobs:
-            stack.callback(job.cancel)
         if resolved.on_host and not pool:  # Compilers would take the cores that are being timed.
             wait(jobs)
         arrivals = ((jobs[job], job) for job in as_completed(jobs)) if jobs else ((each, None) for each in left)
@@ -172,17 +177,18 @@ def compile_each(
     """One outcome for each distinct problem."""
     resolved = replace(parse_target(target), features="")  # Code for a bare name runs whatever the features.
     if units is not None:
-        if type(units) is not int or not 1 <= units <= _MOST_UNITS:
-            raise ArgumentError(f"units: expected a whole number from 1 to {_MOST_UNITS}; got {units!r}")
+        if type(units) is not int or not 1 <= units <= _MAX_UNITS:
+            raise ArgumentError(f"units: expected a whole number from 1 to {_MAX_UNITS}; got {units!r}")
         resolved = replace(resolved, units=units)
     with ExitStack() as stack:
-        pool = _executor(executor, cores(), stack)
+        pool = _executor(executor, stack)
         try:
             Path(out).mkdir(parents=True, exist_ok=True)
         except (OSError, TypeError) as error:
             raise ArgumentError(f"out: expected a folder to write; {error}") from None
         bundle = Bundle(out)
         jobs: dict[Kernel, Future[CodeObject]] = {}
+        stack.callback(_cancel, jobs.values())
         left = []
         for problem in dict.fromkeys(problems):
             try:
@@ -198,7 +204,6 @@ def compile_each(
             for kernel in kernels:
                 if kernel not in jobs:
                     jobs[kernel] = pool.submit(_compile, kernel, resolved, source_digest(kernel))
-                    stack.callback(jobs[kernel].cancel)
         for problem, calls, kernels in left:
             try:
                 bundle.add(calls, {kernel: jobs[kernel].result() for kernel in kernels})

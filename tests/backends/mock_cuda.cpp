@@ -29,8 +29,10 @@ static std::string join(const T* values, int count) {
   return text;
 }
 
+static int setting(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+
 CUresult cuInit(unsigned) { return getenv("MOCK_NO_GPU") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return *version = 13000, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return *version = setting("MOCK_DRIVER", 13000), CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult, const char** text) { return *text = "invalid argument", CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int index) { return *device = index, CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice index) {
@@ -44,8 +46,8 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return *value = 9, CUDA_SUCCESS;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return *value = 0, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return *value = setting("MOCK_SM", 90) / 10, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return *value = setting("MOCK_SM", 90) % 10, CUDA_SUCCESS;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return *value = 114 + device, CUDA_SUCCESS;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
@@ -62,8 +64,10 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  REQUIRE(current && capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED && !memcmp(image, "\177ELF", 4));
-  puts("load");
+  REQUIRE(current && capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
+  const bool is_cubin = !memcmp(image, "\177ELF", 4);
+  REQUIRE(is_cubin || strstr((const char*)image, ".target sm_"));
+  puts(is_cubin ? "load" : "load PTX");
   return *module = CUmodule(current), CUDA_SUCCESS;
 }
 

@@ -1,13 +1,15 @@
 """The three compilers: headers, resources, errors, and hiprtc's worker processes."""
 
 import os
+import subprocess
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from backends import tiny
-from ckbuilder.backends import amdgpu, compile_kernel, compile_kernels, hiprtc
+from ckbuilder.backends import amdgpu, compile_kernel, compile_kernels, hiprtc, nvrtc
 from ckbuilder.errors import CompilerError
 from ckbuilder.targets import HOST, parse_target
 
@@ -77,9 +79,8 @@ def test_a_missing_compiler_names_the_remedy(monkeypatch):
         compile_kernel(tiny.kernel(), GFX942)
 
 
-@pytest.mark.parametrize(("package", "name", "extra"), [("hip", "gfx942", "rocm"), ("cuda", "sm_90", "cuda")])
-def test_missing_bindings_name_the_extra(needs, tmp_path, package, name, extra):
-    needs("hiprtc" if package == "hip" else "nvrtc")
+def test_missing_hip_python_names_the_extra(needs, tmp_path):
+    needs("hiprtc")
     script = """
         import sys
         from backends import tiny
@@ -88,14 +89,46 @@ def test_missing_bindings_name_the_extra(needs, tmp_path, package, name, extra):
         from ckbuilder.targets import parse_target
 
         sys.path.insert(0, sys.argv[1])
-        sys.modules.pop("cuda", None)  # Its wheel imports it at start-up.
         try:
-            compile_kernel(tiny.kernel(), parse_target(sys.argv[2]))
+            compile_kernel(tiny.kernel(), parse_target("gfx942"))
         except CompilerError as error:
             print(error)
     """
-    (tmp_path / f"{package}.py").write_text("raise ImportError('not installed')")
-    assert f"`{extra}` extra" in tiny.python(script, tmp_path, name)
+    (tmp_path / "hip.py").write_text("raise ImportError('not installed')")
+    assert "`rocm` extra" in tiny.python(script, tmp_path)
+
+
+def test_an_nvrtc_that_is_too_old_is_named_with_the_remedy(needs, tmp_path, monkeypatch):
+    source = 'extern "C" int nvrtcVersion(int* major, int* minor) { *major = 12; *minor = 1; return 0; }'
+    command = [needs("c++"), "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libnvrtc.so.12"]
+    subprocess.run(command, input=source, text=True, check=True)
+    monkeypatch.setattr(nvrtc, "_library_folders", lambda: [str(tmp_path)])
+    with pytest.raises(CompilerError, match=r"NVRTC 12\.1, and ckbuilder needs 12\.4.*`cuda` extra"):
+        compile_kernel(tiny.kernel(), parse_target("sm_90"))
+
+
+def test_a_runtime_only_rocm_has_no_unversioned_libraries(needs, tmp_path, monkeypatch):
+    needs("hiprtc")
+    (tmp_path / "lib").mkdir()
+    for library in Path(hiprtc.find(GFX942).installation.hiprtc[0]).parent.glob("*.so.*"):
+        (tmp_path / "lib" / library.name).symlink_to(library)
+    monkeypatch.setattr(hiprtc, "_library_folders", lambda: [str(tmp_path / "lib")])
+    assert compile_kernel(tiny.kernel(), GFX942).resources.registers > 0
+
+
+def test_a_hiprtc_that_cannot_be_loaded_is_named(tmp_path, monkeypatch):
+    for name in ("libhiprtc.so.6", "libamd_comgr.so.2"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(hiprtc, "_library_folders", lambda: [str(tmp_path)])
+    with pytest.raises(CompilerError, match=r"could not load .*libhiprtc\.so\.6: set ROCM_PATH"):
+        compile_kernel(tiny.kernel(), GFX942)
+
+
+def test_pytorchs_hiprtc_goes_before_the_systems_and_after_the_users(monkeypatch):
+    monkeypatch.syspath_prepend("/site")
+    monkeypatch.setenv("ROCM_PATH", "/chosen")
+    folders = hiprtc._library_folders()
+    assert folders.index("/chosen/lib") < folders.index("/site/torch/lib") < folders.index("/opt/rocm/lib")
 
 
 class TestHiprtcWorkers:

@@ -1,5 +1,6 @@
 """The calls to NVIDIA's driver, as a mock of it sees them."""
 
+import re
 import subprocess
 import sys
 import textwrap
@@ -147,3 +148,99 @@ def test_tensor_maps(calls):
         "128 0x0",
         *(f"{name} swizzle=0 at=10 extents=16 strides= steps=1 box=16" for name in ("INT32", "bytes", "bytes")),
     ]
+
+
+ON_THE_CPU = """
+    import numpy as np
+    from ckbuilder import ConvolutionBuilder, ProblemDescriptor
+
+    sizes = dict(batch=1, input_size=4, filter_size=3, in_channels=2, out_channels=1)
+    instance = ConvolutionBuilder(ProblemDescriptor(layout="NWC", dtype="fp32", **sizes)).build()
+    print(instance.run(np.ones((1, 4, 2), "f"), np.ones((1, 3, 2), "f")).ravel().tolist())
+"""
+# Only the report on the environment is of interest, so no family is tried.
+DOCTOR = """
+    import sys
+    from ckbuilder.cli import main
+
+    sys.modules["ckbuilder.cli.doctor"]._trials = lambda target: []
+    sys.modules["ckbuilder.cli.doctor"].arrays_for = lambda target: type("Arrays", (), {"xp": sys})
+    try:
+        main(["doctor", *ARGUMENTS])
+    except SystemExit as ended:
+        print("status", ended.code)
+"""
+
+
+def doctor(*arguments):
+    return DOCTOR.replace("ARGUMENTS", repr(arguments))
+
+
+def only_nvrtc(package):
+    """A script's start that hides every NVRTC but that of one wheel."""
+    return f"""
+    from ckbuilder.backends import nvrtc
+    folders = [folder for folder in nvrtc._library_folders() if "/nvidia/{package}/" in folder]
+    nvrtc._library_folders = lambda: folders
+"""
+
+
+@pytest.mark.parametrize(
+    ("machine", "reason"),
+    [({"MOCK_SM": 75}, "cuda:0 is sm_75"), ({"MOCK_DRIVER": 11080}, "supports CUDA 11.8, and ckbuilder needs 12.0")],
+    ids=["T4", "old driver"],
+)
+def test_an_unusable_gpu_leaves_the_cpu_working_and_doctor_says_why(calls, machine, reason):
+    script = """
+    try:
+        cuda.device(0).target
+    except Exception as error:
+        print(error)
+    """
+    result, refusal, *report = calls(ON_THE_CPU + script + doctor("--target", "host"), COLUMNS=500, **machine)
+    assert result == "[6.0, 6.0]"
+    assert reason in refusal
+    assert f"GPU: unusable: {refusal}" in report
+    assert report[-1] == "status 0"
+
+
+def test_a_gpu_without_nvrtc_leaves_the_cpu_working(calls):
+    script = """
+    for attempt in (ConvolutionBuilder(instance.problem, "sm_90").build, lambda: gpu.load(tiny.kernel(), gpu.target)):
+        try:
+            attempt()
+        except Exception as error:
+            print(error)
+    """
+    result, named, loaded = calls(only_nvrtc("none") + ON_THE_CPU + script)
+    assert result == "[6.0, 6.0]"
+    assert "`cuda` extra" in named
+    assert loaded == named
+
+
+@pytest.mark.parametrize(("driver", "major"), [(12040, 12), (13000, 13), (14000, 13)])
+def test_the_driver_decides_between_the_two_nvrtcs_of_the_extra(calls, driver, major):
+    script = """
+        from ckbuilder.backends.cuda_versions import compiler_version
+        print(compiler_version(gpu.load(tiny.kernel(), gpu.target).code.binary)[0])
+    """
+    assert calls(script, MOCK_DRIVER=driver) == ["load", str(major)]
+
+
+def test_an_nvrtc_newer_than_the_driver_is_named_with_the_remedy(calls):
+    script = """
+    try:
+        gpu.load(tiny.kernel(), gpu.target)
+    except DeviceError as error:
+        print(error)
+    """
+    refusal, *report = calls(only_nvrtc("cu13") + script + doctor(), MOCK_DRIVER=12080, COLUMNS=500)
+    assert re.search(r"NVRTC 13\.\d+.*CUDA 12\.8.*pip install nvidia-cuda-nvrtc-cu12", refusal)
+    assert f"NVRTC: FAILED: {refusal}" in report
+    assert report[-1] == "status 1"
+
+
+@pytest.mark.parametrize(("sm", "loaded"), [(103, "load"), (129, "load PTX"), (190, "load PTX")])
+def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(calls, sm, loaded):
+    script = "print(gpu.target.name); gpu.load(tiny.kernel(), gpu.target)"
+    assert calls(script, MOCK_SM=sm) == [f"sm_{sm}", loaded]

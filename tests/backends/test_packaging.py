@@ -33,7 +33,7 @@ def test_an_installed_wheel_has_every_file_and_finds_its_data(tmp_path):
         import numpy as np
         from ckbuilder import ConvolutionBuilder, ProblemDescriptor, folders
 
-        print(folders.KERNEL_SOURCES.parent, {"torch", "cupy", "hip", "cuda.bindings"} & set(sys.modules))
+        print(folders.KERNEL_SOURCES.parent, {"torch", "cupy", "hip"} & set(sys.modules))
         instance = ConvolutionBuilder(ProblemDescriptor(layout="NWC", dtype="fp32"), "host").build()
         print(instance.run(np.ones((1, 4, 2), "f"), np.ones((1, 3, 2), "f")).ravel().tolist())
     """

@@ -1,0 +1,43 @@
+"""Every family compiles with the lowest NVRTC and hiprtc that the manual names.
+
+`make test-nvrtc12` and `make test-rocm6` install those and run this file, which pytest does not collect by itself.
+"""
+
+import pytest
+
+from backends import tiny
+from ckbuilder.backends import compile_kernels, cuda_versions, hiprtc, nvrtc
+from ckbuilder.cli.doctor import _trials
+from ckbuilder.families import FAMILIES
+from ckbuilder.selection import choose
+from ckbuilder.targets import parse_target
+from ckbuilder.tuning.declared import bind_usual
+
+TOOLS = tiny.TESTS.parent / ".tools"
+
+
+def compile_every_family(target):
+    """The code objects, by family."""
+    codes = {}
+    for problem, candidate in _trials(target):
+        kernels = choose(bind_usual(problem, target), target, candidate).kernels
+        codes.setdefault(candidate.family, []).extend(compile_kernels(kernels, target))
+    return codes
+
+
+# This NVRTC does not know sm_120, which therefore gets PTX.
+@pytest.mark.parametrize("name", ["sm_90", "sm_89", "sm_120"])
+def test_nvrtc(name, monkeypatch):
+    monkeypatch.setattr(nvrtc, "_library_folders", lambda: [str(TOOLS / "nvrtc12/nvidia/cuda_nvrtc/lib")])
+    target = parse_target(name)
+    assert nvrtc.find(target).version == cuda_versions.MIN_NVRTC
+    codes = compile_every_family(target)
+    assert set(codes) == {family.name for family in FAMILIES if name == "sm_90" or "Wgmma" not in family.name}
+
+
+@pytest.mark.parametrize("name", ["gfx942", "gfx90a", "gfx1100"])
+def test_hiprtc(name, monkeypatch):
+    monkeypatch.setattr(hiprtc, "_library_folders", lambda: [str(TOOLS / "rocm-lowest/lib")])
+    codes = compile_every_family(parse_target(name))
+    assert set(codes) == {family.name for family in FAMILIES if "Wgmma" not in family.name}
+    assert all(b"clang version 17." in code.binary for family in codes.values() for code in family)
