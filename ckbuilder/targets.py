@@ -103,7 +103,7 @@ class Target:
     def name(self) -> str:
         """The text that `parse_target` turns into this target."""
         if self.on_host:
-            return f"host:{self.arch}" if self.is_amd else "host"
+            return "host" if self.arch == HOST.arch else f"host:{self.arch}"
         return self.arch + self.features
 
     @property
@@ -120,8 +120,8 @@ class Target:
 
     @property
     def capability(self) -> int:
-        """NVIDIA's compute capability times ten; 0 elsewhere."""
-        return int(self.arch[3:]) if self.backend == "cuda" else 0
+        """NVIDIA's compute capability times ten, real or modelled; 0 on AMD."""
+        return 0 if self.is_amd else int(self.arch[3:])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the name, so that stored instances depend on none of the fields above.
@@ -244,11 +244,13 @@ _ARCHITECTURES = {
 # matrix instructions and buffer descriptors, so an unknown one is refused.
 _KNOWN = (
     "gfx906, gfx908, gfx90a, gfx942, gfx950, gfx103x, gfx110x, gfx115x, gfx120x, sm_80, sm_86 to sm_90, "
-    "sm_100 to sm_199, host, and host:<an AMD architecture>"
+    "sm_100 to sm_199, host, host:sm_90, and host:<an AMD architecture>"
 )
 
 # The plain host models NVIDIA's lanes and asynchronous copies, and adds the true fp32 product that they lack.
 HOST = replace(_SM80, on_host=True, units=8, matrix=(*_AMPERE, _FP8, MatrixInstruction("fp32", "MmaSync", FP32, 16, 8)))
+# With so few SMs, a problem that is small enough for a CPU still gives each persistent block several tiles.
+_HOST_SM90 = replace(_SM90, arch="sm_90", on_host=True, units=4)
 
 
 @lru_cache(maxsize=256)
@@ -259,6 +261,8 @@ def _parse(text: str) -> Target:
     on_host = name.startswith("host:")
     arch, *features = name.removeprefix("host:").split(":")
     arch = "sm_90" if arch == "sm_90a" else arch
+    if on_host and arch == "sm_90" and not features:
+        return _HOST_SM90
     row = next((row for pattern, row in _ARCHITECTURES.items() if re.fullmatch(pattern, arch)), None)
     if row is None or (on_host and not row.is_amd):
         raise ArgumentError(f"target: expected one of {_KNOWN}; got {text[:80]!r}")

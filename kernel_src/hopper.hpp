@@ -1,4 +1,5 @@
 // Hopper's own instructions, each wrapped once. Those whose operand lists vary (wgmma, TMA) are generated.
+// The host has a model of each, under the same name.
 #pragma once
 
 #include "platform.hpp"
@@ -6,6 +7,19 @@
 constexpr int warpgroup = 128;
 
 struct alignas(64) TensorMap { u64 words[16]; };
+
+// How wgmma finds an operand: `stride` bytes between sets of 8 lines, `leading` between blocks of the swizzle's width.
+// The swizzle goes by absolute address, so an operand may start at any line.
+DEVICE u64 matrix_descriptor(u32 address, int leading, int stride, int swizzle) {
+  const u32 mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : 3;
+  return u64(stride >> 4 | mode << 30) << 32 | ((address & 0x3ffff) >> 4 | leading >> 4 << 16);
+}
+DEVICE u64 advanced(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | u32(u32(descriptor) + (bytes >> 4)); }
+
+#if defined(CK_HOST)
+#include "host_tma.hpp"
+#include "host_wgmma.hpp"
+#else
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
@@ -66,14 +80,6 @@ template <int pending> DEVICE void wait_products() { asm volatile("wgmma.wait_gr
 DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
-// How wgmma finds an operand: `stride` bytes between sets of 8 lines, `leading` between blocks of the swizzle's width.
-// The swizzle goes by absolute address, so an operand may start at any line.
-DEVICE u64 matrix_descriptor(u32 address, int leading, int stride, int swizzle) {
-  const u32 mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : 3;
-  return u64(stride >> 4 | mode << 30) << 32 | ((address & 0x3ffff) >> 4 | leading >> 4 << 16);
-}
-DEVICE u64 advanced(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | u32(u32(descriptor) + (bytes >> 4)); }
-
 template <bool transposed> DEVICE void store_matrices(int at, const u32 (&v)[4]) {
 #define CK_STMATRIX(suffix)                                                                              \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(at)), \
@@ -81,3 +87,5 @@ template <bool transposed> DEVICE void store_matrices(int at, const u32 (&v)[4])
   if constexpr (transposed) CK_STMATRIX(".trans");
   else CK_STMATRIX("");
 }
+
+#endif

@@ -6,13 +6,15 @@
 #define UNROLL
 #define NO_UNROLL
 #define CK_HOST 1
-#define KERNEL(name, blocks_per_unit)                                                                         \
-  static void kernel_body(const Parameters& p);                                                               \
-  extern "C" __attribute__((visibility("default"))) int name(const void* bytes, long first, long end, int order) { \
-    Parameters p;                                                                                             \
-    __builtin_memcpy(&p, bytes, sizeof p);                                                                    \
-    return run_blocks([](const void* q) { kernel_body(*static_cast<const Parameters*>(q)); }, &p, first, end, order); \
-  }                                                                                                           \
+#define KERNEL(name, blocks_per_unit)                                                                        \
+  static void kernel_body(const Parameters& p);                                                              \
+  extern "C" __attribute__((visibility("default"))) int name(const void* bytes, long first, long end, int order, \
+                                                             long blocks, char* message) {                   \
+    Parameters p;                                                                                            \
+    __builtin_memcpy(&p, bytes, sizeof p);                                                                   \
+    const auto kernel = [](const void* q) { kernel_body(*static_cast<const Parameters*>(q)); };              \
+    return run_clusters({kernel, &p, blocks, message}, first, end, order);                                   \
+  }                                                                                                          \
   static void kernel_body(const Parameters& p)
 
 #include "basics.hpp"
@@ -26,32 +28,25 @@
 DEVICE int thread_index() { return this_block->running->index; }
 DEVICE u32 block_index() { return this_block->index; }
 template <class T> DEVICE T uniform(T value) { return value; }
-DEVICE void await_inputs() {}
+DEVICE void await_inputs() { this_block->running->awaited_inputs = true; }
 
 DEVICE Wave& this_wave() { return this_block->wave[thread_index() / CK_WAVE]; }
 DEVICE void barrier() { meet(this_block->meeting, CK_THREADS, [] {}); }
 DEVICE void wave_barrier() { meet(this_wave().meeting, CK_WAVE, [] {}); }
 
-// Ends the launch with an error: the scheduler never resumes a block that has failed.
-DEVICE void require(bool condition) {
-  if (__builtin_expect(condition, true)) return;
-  this_block->status = bad_access;
-  this_block->running->context.switch_to(this_block->scheduler);
-}
-
 template <int bytes> DEVICE Words<bytes> load_global(const void* from) {
-  require(reinterpret_cast<u64>(from) % bytes == 0);
+  require(reinterpret_cast<u64>(from) % bytes == 0, "a load is misaligned");
   Words<bytes> v{};
   __builtin_memcpy(&v, from, bytes);
   return v;
 }
 template <int bytes> DEVICE void store_global(void* to, const Words<bytes>& v) {
-  require(reinterpret_cast<u64>(to) % bytes == 0);
+  require(reinterpret_cast<u64>(to) % bytes == 0, "a store is misaligned");
   __builtin_memcpy(to, &v, bytes);
 }
 
 DEVICE char* checked_shared(int at, int bytes) {
-  require(at >= 0 && at + bytes <= CK_SHARED_BYTES);
+  require(at >= 0 && at + bytes <= CK_SHARED_BYTES, "an access lies outside shared memory");
   return this_block->shared + at;
 }
 template <int bytes> DEVICE Words<bytes> load_shared(int at) {
@@ -60,6 +55,7 @@ template <int bytes> DEVICE Words<bytes> load_shared(int at) {
 }
 template <int bytes> DEVICE void store_shared(int at, const Words<bytes>& v) {
   CK_ON_SHARED_ACCESS(at, bytes, true);
+  this_block->running->unfenced.include(at, bytes);
   store_global<bytes>(checked_shared(at, bytes), v);
 }
 
@@ -68,15 +64,15 @@ template <class T, bool under_2gb> struct Source {
   explicit Source(const T* data) : data(data) {}
   template <int bytes> Words<bytes> load(offset_t offset, bool valid) const {
     if (!valid) return {};
-    require(!under_2gb || u64(offset) * sizeof(T) + bytes < 1ull << 31);
+    require(!under_2gb || u64(offset) * sizeof(T) + bytes < 1ull << 31, "a buffer load reaches past 2 GB");
     return load_global<bytes>(data + offset);
   }
 };
 
 template <int bytes> DEVICE void copy_async(int to, const void* from, bool valid) {
   Fiber& self = *this_block->running;
-  require(to % bytes == 0 && (!valid || reinterpret_cast<u64>(from) % bytes == 0));
-  require(self.copy_count < int(sizeof self.copies / sizeof(PendingCopy)));
+  require(to % bytes == 0 && (!valid || reinterpret_cast<u64>(from) % bytes == 0), "an asynchronous copy is misaligned");
+  require(self.copy_count < int(sizeof self.copies / sizeof(PendingCopy)), "too many asynchronous copies are in flight");
   __builtin_memset(checked_shared(to, bytes), 0xff, bytes);
   self.copies[self.copy_count++] = {to, bytes, self.copy_groups, valid ? from : nullptr};
 }

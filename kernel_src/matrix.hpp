@@ -65,8 +65,8 @@ struct MatrixCores : Lanes {
     }
     meet(wave.meeting, CK_WAVE, [&] {
       // Lanes that must repeat others do so exactly.
-      if (copies > 1) require(!__builtin_memcmp(in.a[0], in.a[copies - 1], sizeof in.a[0]));
-      if (copies > 1) require(!__builtin_memcmp(in.b[0], in.b[copies - 1], sizeof in.b[0]));
+      if (copies > 1) require(!__builtin_memcmp(in.a[0], in.a[copies - 1], sizeof in.a[0]), "lanes differ in their copies of A");
+      if (copies > 1) require(!__builtin_memcmp(in.b[0], in.b[copies - 1], sizeof in.b[0]), "lanes differ in their copies of B");
       for (int row = 0; row < m * side; ++row) {
         fn::Wrapping<Sum> line[n * side] = {};
         for (int k = 0; k < ks; k += 2)

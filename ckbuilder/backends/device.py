@@ -72,4 +72,4 @@ class Device(ABC):
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         """The 128 bytes of a TMA descriptor. The first 8 are the address, and the rest hold for any other."""
-        raise DeviceError(f"only NVIDIA GPUs have tensor maps; got {self}")
+        raise DeviceError(f"only NVIDIA GPUs and the host have tensor maps; got {self}")

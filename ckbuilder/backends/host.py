@@ -11,12 +11,14 @@ from time import perf_counter
 
 from ckbuilder.backends.code import CodeObject, cores
 from ckbuilder.backends.device import Device, Function, Parameters, Start
+from ckbuilder.backends.host_tma import encode_tensor_map
 from ckbuilder.errors import ArgumentError, DeviceError
-from ckbuilder.kernel import Kernel
+from ckbuilder.kernel import Kernel, TensorMap
 from ckbuilder.targets import HOST, Target
 
 _ORDERS = {"": 0, "reverse": 1, "shuffle": 2}
 _FAILURES = {1: "ran out of memory", 2: "deadlocked: its threads wait at different barriers"}
+_MAX_MESSAGE_BYTES = 256  # As in kernel_src/fibers.hpp.
 _INLINE_SECONDS = 0.001  # Less work than this does not pay for starting threads.
 _CHUNK_SECONDS = 0.02  # Python sees Ctrl-C only between chunks.
 _LONGEST_CHUNK = 1024  # In blocks, since costly ones may follow a run of empty ones.
@@ -26,12 +28,15 @@ _dlclose.argtypes = [ctypes.c_void_p]
 
 
 class _Launch:
-    """Deals out blocks in chunks, whose length follows the time that a block is seen to take."""
+    """Deals out blocks in chunks, whose length follows the time that a block is seen to take.
 
-    def __init__(self, run: Callable[[int, int], int], blocks: int, block_seconds: float) -> None:
+    The blocks of a cluster run together, and count as one here. `run` returns why its chunk failed, or None.
+    """
+
+    def __init__(self, run: Callable[[int, int], str | None], blocks: int, block_seconds: float) -> None:
         self.run, self.blocks, self.block_seconds = run, blocks, block_seconds
         self.dealt = 0
-        self.status = 0
+        self.failure: str | None = None
         self.stopped = False
         self.lock = threading.Lock()
         self.helpers: list[threading.Thread] = []
@@ -45,8 +50,8 @@ class _Launch:
         if first == end or self.stopped:
             return 0
         start = perf_counter()
-        if status := self.run(first, end):
-            self.status, self.stopped = status, True
+        if failure := self.run(first, end):
+            self.failure, self.stopped = failure, True
         self.block_seconds = seconds = max(perf_counter() - start, 1e-9) / (end - first)
         return min(8 * length, _LONGEST_CHUNK, 1 + int(_CHUNK_SECONDS / seconds))
 
@@ -88,7 +93,14 @@ class _HostFunction(Function):
             self._entry = library[kernel.entry]
         except (OSError, AttributeError) as error:
             raise DeviceError(f"could not load {kernel.entry} from a temporary folder (TMPDIR): {error}") from error
-        self._entry.argtypes = [ctypes.c_char_p, ctypes.c_long, ctypes.c_long, ctypes.c_int]
+        self._entry.argtypes = [
+            ctypes.c_char_p,
+            ctypes.c_long,
+            ctypes.c_long,
+            ctypes.c_int,
+            ctypes.c_long,
+            ctypes.c_char_p,
+        ]
         self._block_seconds = _INLINE_SECONDS
         weakref.finalize(self, _dlclose, library._handle).atexit = False
 
@@ -100,11 +112,21 @@ class _HostFunction(Function):
         order = _ORDERS.get(setting.strip().lower())
         if order is None:
             raise ArgumentError(f"CKBUILDER_HOST_ORDER: expected 'reverse' or 'shuffle'; got {setting[:80]!r}")
-        launch = _Launch(lambda first, end: self._entry(parameters, first, end, order), blocks, self._block_seconds)
+        clusters, spare_blocks = divmod(blocks, self.kernel.cluster)
+        if spare_blocks:
+            raise DeviceError(f"{self.kernel.entry} needs whole clusters of {self.kernel.cluster} blocks; got {blocks}")
+
+        def run_chunk(first: int, end: int) -> str | None:
+            message = ctypes.create_string_buffer(_MAX_MESSAGE_BYTES)
+            if status := self._entry(parameters, first, end, order, blocks, message):
+                return message.value.decode() or _FAILURES.get(status, f"failed ({status})")
+            return None
+
+        launch = _Launch(run_chunk, clusters, self._block_seconds)
         launch.complete()
         self._block_seconds = launch.block_seconds
-        if launch.status:
-            raise DeviceError(f"{self.kernel.entry} {_FAILURES.get(launch.status, f'failed ({launch.status})')}")
+        if launch.failure:
+            raise DeviceError(f"{self.kernel.entry} {launch.failure}")
 
 
 _load = lru_cache(maxsize=256)(_HostFunction)
@@ -124,6 +146,9 @@ class _Cpu(Device):
 
     def upload(self, address: int, data: bytes, stream: int) -> None:
         ctypes.memmove(address, data, len(data))
+
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        return encode_tensor_map(tensor_map, address)
 
 
 CPU: Device = _Cpu("host", 0)

@@ -148,6 +148,7 @@ class Program:
                 "CK_SHARED_BYTES": launch["shared_bytes"],
                 **({"CK_BUFFER_FLAGS": hex(self.target.buffer_flags)} if self.target.is_amd else {}),
                 **({"CK_FLUSHES_SUBNORMALS": 1} if self.target.flushes_subnormals else {}),
+                **({"CK_CLUSTER": launch["cluster"]} if self.target.on_host and "cluster" in launch else {}),
                 **self.macros,
             },
             index_type="int" if bits == 32 else "long long",

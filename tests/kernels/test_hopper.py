@@ -1,6 +1,7 @@
-"""Hopper's families: each trait is compiled anywhere, and checked against float64 on a Hopper GPU."""
+"""Hopper's families: each trait is compiled anywhere, and checked against float64 on a Hopper GPU and on its model."""
 
 import struct
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -20,7 +21,7 @@ from ckbuilder.targets import HOST, parse_target
 from ckbuilder.tuning.declared import dense_arguments, usual_form
 from kernels.trial import Trial, check, reaches
 
-SM_90 = parse_target("sm_90")
+SM_90, MODEL = parse_target("sm_90"), parse_target("host:sm_90")
 LAYER = {"layout": "NHWC", "dtype": "bf16", "batch": 32, "in_channels": 64, "out_channels": 64, "input_size": 56}
 THREE = LAYER | {"filter_size": 3, "padding": 1}
 ONE = LAYER | {"filter_size": 1}
@@ -37,6 +38,9 @@ TRAITS = {
     "patches backward": (THREE | DATA, {"halo": "patch", "swapped": True}),
     "planes of padding left out": (THREE | DATA | VOLUME | {"padding": [0, 1, 1]}, {"halo": "patch", "tile_k": 96}),
     "im2col in a cluster": (THREE | DEEP, {"halo": None, "multicast": "a"}),
+    "shared filters in a cluster": (ONE | {"out_channels": 128}, {"halo": None, "multicast": "b"}),
+    "split K": (THREE | DEEP | {"batch": 1, "implementation": {"split_k": 3}}, {"split_k": 3}),
+    "ping-pong": (THREE, {"halo": None, "in_turn": True, "resident": False}),
     "phases": (THREE | DATA | {"stride": 2}, {"phases": 4}),
     "a tile wider than the result": (
         ONE | {"batch": 1, "out_channels": 128, "implementation": {"tile": [16, 192, 64]}},
@@ -81,6 +85,49 @@ TRAITS = {
     "many tokens": (EXPERTS | {"sizes": [[m, 4096, 1024] for m in (700, 0, 1301, 77)]}, {"tile_k": 64}),
 }
 
+# On the model a problem has these sizes instead, which a CPU gets through in a moment.
+SMALL = {"batch": 2, "input_size": [24, 20]}
+MODEL_SIZES = {
+    "planes of padding left out": {"input_size": [3, 16, 16]},
+    "im2col in a cluster": {"batch": 8, "input_size": 23, "in_channels": 16, "out_channels": 256},
+    "shared filters in a cluster": {"batch": 9, "input_size": 31},
+    "split K": {"in_channels": 128, "out_channels": 80},
+    "a tile wider than the result": {"input_size": 12},
+    "a residual by patches that break its vectors": {"batch": 6},
+    "weight gradient by patches": {"batch": 8, "input_size": [32, 24]},
+    "weight gradient by im2col": {"batch": 5, "in_channels": 128, "out_channels": 128},
+    "channels first by rows": {"batch": 1, "input_size": [5, 256]},
+    "weight gradient by stacks": {"batch": 8, "input_size": [5, 28]},
+    "strided stacks, the last one short": {"batch": 15},
+    "int8 backward": {"batch": 5, "in_channels": 128, "out_channels": 256},
+    "fp8 with fast sums": {"batch": 16, "in_channels": 256, "out_channels": 128},
+    "fp8 experts": {"sizes": [[m, 256, 512] for m in (170, 0, 301, 77)]},
+    "ragged K with a residual": {},
+    "ragged K": {"sizes": [[136, 256, k] for k in (200, 0, 301, 7)]},
+    "few tokens": {"sizes": [[m, 256, 256] for m in (5, 0, 17, 1) * 9]},
+    "many tokens": {"sizes": [[m, 256, 256] for m in (170, 0, 301, 77)]},
+}
+# The traits that run on the model without `--full`.
+MODEL_SAMPLE = (
+    "patches with resident filters",
+    "patches backward",
+    "im2col in a cluster",
+    "split K",
+    "ping-pong",
+    "phases",
+    "a residual",
+    "two large arrays",
+    "channels first in place",
+    "strided stacks, the last one short",
+    "a thinned result",
+    "int8, requantised",
+    "TF32",
+    "fp8 with fast sums",
+    "ragged K",
+    "few tokens",
+)
+ORDERS = ("", "reverse", "shuffle")
+
 
 @pytest.fixture(autouse=True)
 def every_configuration(monkeypatch):
@@ -94,7 +141,7 @@ def form_of(problem):
 
 def candidate_for(name, target):
     fields, wanted = TRAITS[name]
-    problem = parse_problem(fields)
+    problem = parse_problem(fields | MODEL_SIZES.get(name, SMALL) if target.on_host else fields)
     work = bind(problem, target.fp8, dense_arguments(problem, target, form_of(problem))).work
     listed = (each for each in rank(work, target) if each.family.endswith("Wgmma"))
     return problem, next(each for each in listed if not each.refusal and wanted.items() <= each.settings.items())
@@ -111,14 +158,33 @@ def test_a_trait_compiles_without_spills(needs, name):
             assert used.registers == 65536 // launch.kernel.threads // 8 * 8
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", TRAITS)
-def test_a_trait_matches_float64(gpu, name):
-    if gpu != "sm_90":
+@pytest.fixture
+def target(request):
+    """Hopper or its model, by name."""
+    if request.param == SM_90.name and request.getfixturevalue("gpu") != SM_90.name:
         pytest.skip("needs a Hopper GPU")
-    problem, candidate = candidate_for(name, SM_90)
-    verdict = make_case(problem, gpu, form=form_of(problem)).check(Instance(problem, SM_90, candidate))
-    assert verdict, verdict.complaint
+    return parse_target(request.param)
+
+
+def on_both_targets(cases, sample):
+    """Every case on a GPU. On the model, those outside the sample need `--full`."""
+    on_gpu = [pytest.param(SM_90.name, case, marks=pytest.mark.gpu) for case in cases]
+    return on_gpu + [pytest.param(MODEL.name, case, marks=() if case in sample else pytest.mark.full) for case in cases]
+
+
+def verdicts_on(name, target, monkeypatch):
+    """Of a trait's problem. The model runs it with its threads in each order."""
+    problem, candidate = candidate_for(name, target)
+    case, instance = make_case(problem, target.name, form=form_of(problem)), Instance(problem, target, candidate)
+    for order in ORDERS if target.on_host else [""]:
+        monkeypatch.setenv("CKBUILDER_HOST_ORDER", order)
+        yield case.check(instance)
+
+
+@pytest.mark.parametrize(("target", "name"), on_both_targets(TRAITS, MODEL_SAMPLE), indirect=["target"])
+def test_a_trait_matches_float64(monkeypatch, target, name):
+    for verdict in verdicts_on(name, target, monkeypatch):
+        assert verdict, verdict.complaint
 
 
 def drawn_trial(number, random):
@@ -156,7 +222,7 @@ def drawn_trial(number, random):
     return Trial(problem, "sm_90", "torch:cuda", open=left_open, wildcard=True, seed=number)
 
 
-def reaching_trial(number):
+def reaching_trial(number, target):
     """A draw and its filter: a Hopper family must be able to run it, for a third of the numbers with a halo."""
 
     def is_wanted(candidate):
@@ -164,6 +230,8 @@ def reaching_trial(number):
 
     random = Random(number)
     draws = (drawn_trial(number, random) for _ in range(200))
+    if target.on_host:
+        draws = (replace(each, target=target.name, library="numpy", order=ORDERS[number % 3]) for each in draws)
     return next(trial for trial in draws if reaches(trial, is_wanted)), is_wanted
 
 
@@ -172,12 +240,9 @@ def test_a_trial_fails_if_it_cannot_reach_what_it_asks_for():
         check(Trial(ONE | {"batch": 1, "input_size": 2}), lambda each: each.family.endswith("Wgmma"))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("number", range(180))
-def test_drawn_problems_match_float64(gpu, number):
-    if gpu != "sm_90":
-        pytest.skip("needs a Hopper GPU")
-    assert check(*reaching_trial(number))
+@pytest.mark.parametrize(("target", "number"), on_both_targets(range(180), [1, 5]), indirect=["target"])
+def test_drawn_problems_match_float64(target, number):
+    assert check(*reaching_trial(number, target))
 
 
 @pytest.mark.parametrize(("channels", "is_by_tma"), [(72, True), (76, False)])

@@ -118,7 +118,8 @@ class Feed:
             at[slide.axis] = pixels.get(slide.axis, 0) + slide.lower
             taps.append(program.index(view.origin.get(slide.axis, 0) + others.get(slide.axis, 0) - slide.lower))
         position = [program.index(value) for value in mapped.position(at)]
-        return tma_load(number, f"to + {program.number(box.offset)}", position, taps, self.receivers, self.is_read_once)
+        to = f"to + {program.number(box.offset)}"
+        return tma_load(program.target, number, to, position, taps, self.receivers, self.is_read_once)
 
     def _reading(self) -> dict[str, int]:
         """Where wgmma finds the next 8 lines, 32 bytes of k, 64 rows, consumer's part and tap."""

@@ -81,7 +81,7 @@ def plan_hopper(
             f"static DEVICE index_t {name}(const Parameters& p, const Tile& t) {{ return {program.index(value)}; }}"
             for name, value in (("steps", steps), ("first_step", first_step), ("end_step", end_step))
         ),
-        wgmma(whole.a.tensor.element, config.part_cols, *majors),
+        wgmma(target, whole.a.tensor.element, config.part_cols, *majors),
         *results.members,
     ]
     program.struct("Config", types=types | results.types, constants=constants, members="\n".join(members))

@@ -81,8 +81,8 @@ def write_results(program: Program, scheme: Scheme, e: View, config: Config, mem
         row, col = ("col", "row") if config.swapped else ("row", "col")
         corner = coordinates(e.rows, index_on(row, e.rows)), coordinates(e.cols, index_on(col, e.cols))
         position = [program.index(value) for value in stored.map.position(added(dict(e.origin), *corner))]
-        store = tma_store(_RESULT_MAP, "from", position)
-        load = tma_load(_INPUT_MAP, "to", position, [], 1, True) if loaded else ""
+        store = tma_store(program.target, _RESULT_MAP, "from", position)
+        load = tma_load(program.target, _INPUT_MAP, "to", position, [], 1, True) if loaded else ""
         lines, elements = (config.box_cols, 64) if along_m else (64, config.box_cols)
         for boxed in filter(None, (stored, loaded)):
             box = box_lines(boxed, lines, config.halo)
