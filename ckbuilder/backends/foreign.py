@@ -200,7 +200,7 @@ def _dlpack_gpu(device_type: int, device_index: int) -> Gpu:
     library = default_library(on_host=False)  # Importing it loads the HIP runtime.
     if library.backend != _BACKENDS[device_type]:
         raise BufferError(f"it is on a {_BACKENDS[device_type]} device, and {library.name} is for {library.backend}")
-    return (hip if library.backend == "hip" else cuda).device(device_index)
+    return hip.device(device_index) if library.backend == "hip" else cuda.device(device_index)
 
 
 def _is_instance(array: object, module: str, type_name: str) -> bool:

@@ -144,7 +144,7 @@ class Gpu(Device):
 
     def after_event(self, event: c_void_p, function: Callable[[], None]) -> None:
         """Blocks until the event, destroys it and calls `function`. None of this disturbs another thread's capture."""
-        with self._beside_capture():
+        with self._relaxed_capture_mode():
             self.call(self.calls.synchronize_event, event)
             self.call(self.calls.destroy_event, event)
         self.call_other_library(function)
@@ -152,7 +152,7 @@ class Gpu(Device):
     def call_other_library(self, function: Callable[[], T]) -> T:
         """Calls `function` with this device current. It may query events or free memory while a graph is captured."""
         results: list[T] = []
-        with self._beside_capture():
+        with self._relaxed_capture_mode():
             self.submit([lambda: results.append(function())])
         return results[0]
 

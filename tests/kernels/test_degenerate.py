@@ -73,6 +73,8 @@ def trials(family):
     jobs, extents, fixed = SHAPES[family]
     random = Random(family)
     subsets = [subset for count in range(len(extents) + 1) for subset in combinations(extents, count)]
+    if family == "DeviceGroupedGemm_Wgmma":  # A result of one element has no 16-byte stride for TMA.
+        subsets = [subset for subset in subsets if not {"m", "n"} <= set(subset)]
     return [make_trial(job, extents | dict.fromkeys(ones, 1) | fixed, random) for job in jobs for ones in subsets]
 
 
