@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from ckbuilder.bench.rows import Row
 from ckbuilder.errors import ArgumentError, ProblemFileError
+from ckbuilder.json_lines import append_lines, pieces
 
 VERSION = 1
 _FORMAT = "ckbuilder benchmark"
@@ -15,7 +16,7 @@ _ROW = TypeAdapter(Row)
 
 
 class Record:
-    """A later row replaces an earlier one of the same layer."""
+    """One machine's rows, kept in a file. A later row replaces an earlier one of the same layer."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -28,21 +29,37 @@ class Record:
     def _read(self, data: bytes) -> None:
         lines = data.splitlines()
         for number, line in enumerate(lines, 1):
-            try:
-                if self.machine and line.strip():
-                    row = _ROW.validate_json(line)
-                    self.rows[row.key] = row
-                elif line.strip():
-                    head = json.loads(line)
-                    if (head["format"], head["version"]) != (_FORMAT, VERSION):
-                        raise ValueError
-                    self.machine = dict(head["machine"])
-            except (ValueError, LookupError, TypeError, RecursionError):
-                if not self.machine or number < len(lines) or data.endswith(b"\n"):
-                    raise ProblemFileError(
-                        f"{self.path}, line {number}: expected what `bench --record` writes, in version {VERSION}"
-                    ) from None
-                self._torn_at = len(data) - len(line)  # Its writer was killed.
+            found = pieces(line)
+            for index, piece in enumerate(found, 1):
+                # A killed writer leaves a torn row with no newline: it ends the file, or `cat` appended to it.
+                if self.machine and not piece.is_whole and piece.data.startswith(b"{"):
+                    if index < len(found):
+                        continue
+                    if number == len(lines) and data.endswith(piece.data):
+                        self._torn_at = len(data) - len(piece.data)
+                        continue
+                self._read_object(piece.data, f"{self.path}, line {number}")
+
+    def _read_object(self, data: bytes, where: str) -> None:
+        try:
+            fields = json.loads(data)
+            if self.machine and "format" not in fields:
+                row = _ROW.validate_json(data)
+                self.rows[row.key] = row
+                return
+            if (fields["format"], fields["version"]) != (_FORMAT, VERSION):
+                raise ValueError
+            machine = dict(fields["machine"])
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise ProblemFileError(
+                f"{where}: expected what `bench --record` writes: UTF-8 JSON, one object a line, in version {VERSION}"
+            ) from None
+        if self.machine and machine != self.machine:
+            raise ProblemFileError(
+                f"{where}: a second record starts here, measured with {machine}, but the first was measured with "
+                f"{self.machine}. Keep each machine's record in its own file"
+            )
+        self.machine = machine
 
     def start(self, machine: dict[str, str]) -> None:
         if not self.machine:
@@ -61,6 +78,4 @@ class Record:
             if self._torn_at is not None:
                 file.truncate(self._torn_at)
                 self._torn_at = None
-            file.seek(max(file.seek(0, 2) - 1, 0))
-            start = b"" if file.read(1) in b"\n" else b"\n"
-            file.write(start + json.dumps(fields, separators=(",", ":")).encode() + b"\n")
+            append_lines(file, json.dumps(fields, separators=(",", ":")).encode() + b"\n")

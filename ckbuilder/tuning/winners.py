@@ -22,6 +22,7 @@ from ckbuilder.backends import cache_folder
 from ckbuilder.backends.code import Stamp, stamps
 from ckbuilder.families.base import Candidate, Settings
 from ckbuilder.index.work import Work
+from ckbuilder.json_lines import Piece, append_lines, pieces
 from ckbuilder.targets import Target
 from ckbuilder.tuning.keys import Key, key_of
 from ckbuilder.tuning.token_classes import rank_once
@@ -73,29 +74,30 @@ def _contents() -> bytes:
     return data + b"\n" + _UNSAVED[path] if path in _UNSAVED else data
 
 
-def _parse(line: bytes) -> Winner | None:
+def _parse(piece: Piece) -> Winner | None:
     try:
-        return Winner.model_validate_json(line.removeprefix(b"\xef\xbb\xbf"))
+        return Winner.model_validate_json(piece.data)
     except ValidationError:
         return None
 
 
 def unreadable_lines() -> list[int]:
-    """Torn, mistyped, or of a later version."""
-    return [number for number, line in enumerate(_contents().splitlines(), 1) if line.strip() and not _parse(line)]
+    """The numbers of the lines that hold something torn, mistyped or of a later version."""
+    return [number for number, line in enumerate(_contents().splitlines(), 1) if not all(map(_parse, pieces(line)))]
 
 
-def _lines_with(text: bytes, data: bytes) -> Iterator[bytes]:
-    """From the last. Searching spares a build the parsing of the whole file."""
+def _pieces_with(text: bytes, data: bytes) -> Iterator[Piece]:
+    """The objects that contain `text`, latest first. Searching for it spares a build from parsing the whole file."""
     start = len(data)
     while (found := data.rfind(text, 0, start)) >= 0:
         start, end = data.rfind(b"\n", 0, found) + 1, data.find(b"\n", found)
-        yield data[start : end if end >= 0 else None]
+        for line in reversed(data[start : end if end >= 0 else None].splitlines()):
+            yield from (piece for piece in reversed(pieces(line)) if text in piece.data)
 
 
 def find(key: Key, target: Target, candidates: Sequence[Candidate]) -> Winner | None:
     """Of the class's winners that are still among the candidates, the nearest in size, and then the latest."""
-    lines = filter(None, map(_parse, _lines_with(json.dumps(key.call).encode(), _contents())))
+    lines = filter(None, map(_parse, _pieces_with(json.dumps(key.call).encode(), _contents())))
     own = [
         each for each in lines if (each.target, each.units, each.call) == (bare_name(target), target.units, key.call)
     ]
@@ -121,8 +123,7 @@ def append(lines: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         fcntl.lockf(file, fcntl.LOCK_EX)  # Over NFS, appending alone is not atomic.
-        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
-        file.write(lines if file.read(1) in b"\n" else b"\n" + lines)
+        append_lines(file, lines)
         file.flush()
         os.fsync(file.fileno())
 

@@ -65,6 +65,26 @@ def test_a_line_torn_anywhere_spoils_no_other(tuning_file):
         assert (chosen(), unreadable_lines()) == (2, [2])
 
 
+@pytest.mark.parametrize("joint", [b"", b" ", b"\r", b"\xef\xbb\xbf", b"\0\0"])
+def test_files_merge_although_the_last_newline_is_missing(tuning_file, joint):
+    ours, theirs, other = (each.model_dump_json().encode() for each in (winner(1), winner(2), winner(3, units=1)))
+    for first, second, expected in ((ours, other, 1), (other, theirs, 2), (ours, theirs, 2)):
+        tuning_file.write_bytes(first + joint + second + b"\n" * expected)
+        assert (chosen(), unreadable_lines()) == (expected, [])
+
+
+def test_a_file_appended_to_a_torn_line_is_used(tuning_file):
+    line, candidates = winner(2).model_dump_json().encode(), rank(WORK, HOST)
+    for length in range(1, len(line)):
+        tuning_file.write_bytes(line[:length] + line)
+        assert (find(key_of(WORK), HOST, candidates), unreadable_lines()) == (winner(2), [1])
+
+
+def test_a_line_that_is_commented_out_is_not_used(tuning_file):
+    tuning_file.write_text(f"# {winner(2).model_dump_json()}\n")
+    assert chosen() == 0
+
+
 def test_sixteen_writers_lose_nothing(tuning_file):
     line, children = winner(), []
     for writer in range(16):
