@@ -37,7 +37,7 @@ class Element(Enum):
 
     @property
     def cpp(self) -> str:
-        """The type's name in `kernel_src/numbers.hpp`."""
+        """The type's name in `kernel_src/core/numbers.hpp`."""
         return self.name.lower()
 
 

@@ -8,3 +8,4 @@ _ROOT = PACKAGE if (PACKAGE / "kernel_src").is_dir() else PACKAGE.parent
 
 KERNEL_SOURCES = _ROOT / "kernel_src"
 PROBLEM_SPECS = _ROOT / "problem_specs"
+COEFFICIENTS = PACKAGE / "families" / "coefficients"

@@ -1,4 +1,4 @@
-"""Each architecture as data: wave size, shared memory, matrix and dot instructions."""
+"""Each architecture as data: its sizes, its rates, its instructions and its capabilities."""
 
 import re
 from dataclasses import dataclass, fields, replace
@@ -19,7 +19,7 @@ class MatrixInstruction:
     name: str
     """AMD's builtin without its prefix, or the shape and types of NVIDIA's `mma.sync`, two of which make a square."""
     lanes: Literal["Cdna", "Rdna3", "Rdna4", "MmaSync"]
-    """The lane layout, as `kernel_src/lanes.hpp` names it."""
+    """The lane layout, as `kernel_src/common/mma_layouts.hpp` names it."""
     element: Element
     size: int
     k: int
@@ -33,71 +33,80 @@ class MatrixInstruction:
 
     @property
     def relative_time(self) -> float:
-        """How long its products take, if as many 16-bit ones take 1."""
+        """Its time for each FLOP, relative to that of the target's 16-bit instructions."""
         multiplied = self.converts_to or self.element
         return 8 if multiplied is FP32 and not self.tf32 else multiplied.bytes / 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Target:
-    """What kernels are compiled for."""
+    """What kernels are compiled for. Families ask for a capability, and never for a vendor.
+
+    A multiprocessor is NVIDIA's SM, AMD's CU, or on RDNA a workgroup processor of two CUs.
+    """
 
     arch: str
     """The architecture without feature suffixes, such as `gfx942` or `sm_90`."""
-    wave: int
-    shared_bytes: int
-    """The most that one block can use."""
-    registers: int
-    """32-bit registers for each lane of a SIMD, shared by the waves that it holds."""
-    units: int
-    """Compute units, workgroup processors or SMs of a typical chip; a real device gives its own count."""
-    matrix_flops: int
-    """Dense 16-bit FLOP a clock for each unit with the instructions below, or 0 with no matrix cores."""
-    memory_bytes: float
-    """Bytes of device memory a clock for each unit."""
-    matrix: tuple[MatrixInstruction, ...] = ()
-    dots: tuple[tuple[Element, str], ...] = ()
-    """Packed dot products, as `kernel_src/dot.hpp` names them."""
-    fp8: Element = OCP
-    flushes_subnormals: bool = False
-    """Whether its 16-bit matrix instructions and dot products take subnormal operands for zero."""
-    dies: int = 1
-    """Dies with an L2 cache each, to which blocks are dealt in turn."""
-    buffer_flags: int = 0
-    """The last word of an AMD buffer descriptor."""
     features: str = ""
     """Suffixes as the runtime reports them, such as `:sramecc+:xnack-`."""
     on_host: bool = False
     """Whether the CPU runs the kernels, with a model of `arch`."""
+    compiler: Literal["amdgpu", "ptxas"]
+    """What allocates registers and schedules instructions: LLVM's AMDGPU back end, or NVIDIA's assembler."""
+    coefficients: str
+    """The data file with its cost models' coefficients, in `families/coefficients`."""
+
+    multiprocessors: int
+    """The count on a typical chip. A real device gives its own."""
+    xcds: int = 1
+    """Dies with an L2 cache each, to which the hardware deals blocks round-robin."""
+    wave_size: int
+    registers: int
+    """The 32-bit registers for each lane of a SIMD, which the waves on it share."""
+    shared_bytes: int
+    """The most shared memory that one block can use."""
+    shared_reserve: int = 0
+    """The shared memory that the system takes for each block."""
+    shared_ports: int = 1
+    """The shared memories in a multiprocessor, each of which moves 128 bytes a cycle."""
+
+    matrix_flops_per_cycle: int = 0
+    """A multiprocessor's dense 16-bit rate with the instructions in `matrix`."""
+    fmas_per_cycle: int
+    """A multiprocessor's fp32 multiply-adds."""
+    dram_bytes_per_cycle: float
+    """A multiprocessor's share of the device memory's bandwidth."""
+
+    matrix: tuple[MatrixInstruction, ...] = ()
+    dots: tuple[tuple[Element, str], ...] = ()
+    """Packed dot products, as `kernel_src/common/dot.hpp` names them."""
+    fp8: Element = OCP
+    flushes_subnormals: bool = False
+    """Whether its 16-bit matrix instructions and dot products take subnormal operands for zero."""
+    buffer_flags: int = 0
+    """The last word of its buffer descriptors, or 0 if it has no buffer loads."""
+    has_cp_async: bool = False
+    """Whether it can copy from global to shared memory asynchronously, past the registers."""
+    has_ldmatrix: bool = False
+    has_wave_priority: bool = False
+    """Whether a wave can raise its issue priority, with `s_setprio`."""
+    has_l2_discard: bool = False
+    """Whether a line can be dropped from L2 without being written back."""
+    has_dependent_launch: bool = False
+    """Whether a kernel can start while the stream's previous one drains (programmatic dependent launch)."""
+    has_wgmma: bool = False
+    """Whether it has Hopper's `wgmma`, and with it TMA, mbarriers and clusters."""
 
     @property
-    def is_amd(self) -> bool:
-        """Whether the instruction set, real or modelled, is AMD's."""
-        return self.arch.startswith("gfx")
-
-    @property
-    def lanes(self) -> int:
-        """fp32 multiply-adds a clock for each unit."""
-        return 64 if self.wave == 64 or self.arch == "sm_80" else 128
-
-    @property
-    def shared_reserve(self) -> int:
-        """Shared memory that the system takes for each block."""
-        return 0 if self.is_amd else 1024
-
-    @property
-    def shared_ports(self) -> int:
-        """Shared memories in a unit, each of 128 bytes a clock. RDNA's workgroup processor is two compute units."""
-        return 2 if self.is_amd and self.wave == 32 else 1
-
-    @property
-    def unit_shared_bytes(self) -> int:
-        """What the blocks on one unit share."""
+    def multiprocessor_shared_bytes(self) -> int:
+        """The shared memory that the blocks on one multiprocessor divide among them."""
         return self.shared_bytes * self.shared_ports + self.shared_reserve
 
     @property
     def backend(self) -> Literal["hip", "cuda", "host"]:
-        return "host" if self.on_host else "hip" if self.is_amd else "cuda"
+        if self.on_host:
+            return "host"
+        return "hip" if self.compiler == "amdgpu" else "cuda"
 
     @property
     def name(self) -> str:
@@ -109,24 +118,19 @@ class Target:
     @property
     def compiler_arch(self) -> str:
         """What the GPU compiler is asked for. `wgmma` needs the suffix."""
-        return "sm_90a" if self.arch == "sm_90" else self.arch + self.features
+        return f"{self.arch}a" if self.has_wgmma else self.arch + self.features
 
     def on_device(self, own: "Target") -> "Target | None":
-        """This named target as a device whose own is `own` has it; None if that is another architecture."""
+        """This named target, completed by a device's `own` target. None if the device has another architecture."""
         if (self.backend, self.arch) != (own.backend, own.arch):
             return None
         # Code for a bare name, which `build` may have compiled already, runs whatever the device's features.
         return own if self.features else replace(own, features="")
 
-    @property
-    def capability(self) -> int:
-        """NVIDIA's compute capability times ten, real or modelled; 0 on AMD."""
-        return 0 if self.is_amd else int(self.arch[3:])
-
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the name, so that stored instances depend on none of the fields above.
 
-        A real device's target differs from the named one, as in its count of units. It is pickled only for a worker
+        A real device's target differs from the named one, as in its count of SMs. It is pickled only for a worker
         process of the same release, and takes those differences along.
         """
         named = parse_target(self.name)
@@ -149,10 +153,10 @@ def _unpickle_target(name: str, differences: dict[str, Any]) -> Target:
 
 def _mfma(element: Element, suffix: str, k: int, word: str, tf32: bool = False) -> tuple[MatrixInstruction, ...]:
     """The 16-row instruction with this k, and the 32-row one with half of it."""
-    sums = "i32" if element.is_integer else "f32"
+    accumulator = "i32" if element.is_integer else "f32"
     return tuple(
-        MatrixInstruction(f"mfma_{sums}_{size}x{size}x{depth}{suffix}", "Cdna", element, size, depth, word, tf32)
-        for size, depth in ((16, k), (32, k // 2))
+        MatrixInstruction(f"mfma_{accumulator}_{size}x{size}x{its_k}{suffix}", "Cdna", element, size, its_k, word, tf32)
+        for size, its_k in ((16, k), (32, k // 2))
     )
 
 
@@ -205,40 +209,122 @@ _GCN_DOTS = ((FP16, "Fdot2"), (INT8, "Sdot4"))
 _RDNA_DOTS = ((FP16, "Fdot2"), (BF16, "Fdot2Bf16"), (INT8, "Sudot4"))
 _KIB = 1024
 
-_GFX9 = Target("gfx906", 64, 64 * _KIB, 256, 60, 0, 9.5, dots=_GCN_DOTS, buffer_flags=0x00020000)
-_GFX90A = replace(_GFX9, registers=512, units=104, matrix_flops=1024, memory_bytes=9.0, matrix=_CDNA2)
-_GFX942 = replace(_GFX90A, units=304, matrix_flops=2048, memory_bytes=8.0, matrix=_CDNA3, fp8=FNUZ, dies=8)
-_GFX11 = Target("gfx1100", 32, 64 * _KIB, 1536, 48, 1024, 8.0, _RDNA3, _RDNA_DOTS, buffer_flags=0x31004000)
-_SM80 = Target("sm_80", 32, 163 * _KIB, 512, 108, 2048, 12.0, _AMPERE, ((INT8, "Dp4a"),))
-_SM89 = replace(_SM80, shared_bytes=99 * _KIB, units=128, matrix_flops=512, memory_bytes=3.0, matrix=_ADA)
-_SM90 = replace(_SM80, shared_bytes=227 * _KIB, units=132, matrix_flops=2600, memory_bytes=13.0, matrix=_HOPPER)
+_GFX906 = Target(
+    arch="gfx906",
+    compiler="amdgpu",
+    coefficients="gfx942",
+    multiprocessors=60,
+    wave_size=64,
+    registers=256,
+    shared_bytes=64 * _KIB,
+    fmas_per_cycle=64,
+    dram_bytes_per_cycle=9.5,
+    dots=_GCN_DOTS,
+    buffer_flags=0x00020000,
+    has_wave_priority=True,
+)
+_GFX908 = replace(_GFX906, multiprocessors=120, matrix_flops_per_cycle=1024, dram_bytes_per_cycle=7.0, matrix=_CDNA1)
+_GFX90A = replace(
+    _GFX908, multiprocessors=104, registers=512, dram_bytes_per_cycle=9.0, matrix=_CDNA2, flushes_subnormals=True
+)
+_GFX942 = replace(
+    _GFX906,
+    multiprocessors=304,
+    xcds=8,
+    registers=512,
+    matrix_flops_per_cycle=2048,
+    dram_bytes_per_cycle=8.0,
+    matrix=_CDNA3,
+    fp8=FNUZ,
+)
+_GFX950 = replace(
+    _GFX942,
+    multiprocessors=256,
+    shared_bytes=160 * _KIB,
+    matrix_flops_per_cycle=4096,
+    dram_bytes_per_cycle=13.0,
+    matrix=_CDNA4,
+    dots=(*_GCN_DOTS, (BF16, "Fdot2Bf16")),
+    fp8=OCP,
+)
+_GFX1030 = replace(
+    _GFX906,
+    multiprocessors=40,
+    wave_size=32,
+    registers=1024,
+    shared_ports=2,
+    fmas_per_cycle=128,
+    dram_bytes_per_cycle=6.0,
+    buffer_flags=0x31014000,
+)
+_GFX1100 = replace(
+    _GFX1030,
+    multiprocessors=48,
+    registers=1536,
+    matrix_flops_per_cycle=1024,
+    dram_bytes_per_cycle=8.0,
+    matrix=_RDNA3,
+    dots=_RDNA_DOTS,
+    buffer_flags=0x31004000,
+)
+_SM80 = Target(
+    arch="sm_80",
+    compiler="ptxas",
+    coefficients="sm_80",
+    multiprocessors=108,
+    wave_size=32,
+    registers=512,
+    shared_bytes=163 * _KIB,
+    shared_reserve=_KIB,
+    matrix_flops_per_cycle=2048,
+    fmas_per_cycle=64,
+    dram_bytes_per_cycle=12.0,
+    matrix=_AMPERE,
+    dots=((INT8, "Dp4a"),),
+    has_cp_async=True,
+    has_ldmatrix=True,
+    has_l2_discard=True,
+)
+_SM89 = replace(
+    _SM80,
+    multiprocessors=128,
+    shared_bytes=99 * _KIB,
+    matrix_flops_per_cycle=512,
+    fmas_per_cycle=128,
+    dram_bytes_per_cycle=3.0,
+    matrix=_ADA,
+)
+_SM100 = replace(
+    _SM80,
+    multiprocessors=132,
+    shared_bytes=227 * _KIB,
+    matrix_flops_per_cycle=2600,
+    fmas_per_cycle=128,
+    dram_bytes_per_cycle=13.0,
+    matrix=_HOPPER,
+    has_dependent_launch=True,
+)
+_SM90 = replace(_SM100, arch="sm_90", coefficients="sm_90", has_wgmma=True)
 
 # The first pattern that matches the whole name wins.
 _ARCHITECTURES = {
-    "gfx906": _GFX9,
-    "gfx908": replace(_GFX9, units=120, matrix_flops=1024, memory_bytes=7.0, matrix=_CDNA1),
-    "gfx90a": replace(_GFX90A, flushes_subnormals=True),
+    "gfx906": _GFX906,
+    "gfx908": _GFX908,
+    "gfx90a": _GFX90A,
     "gfx942": _GFX942,
-    "gfx950": replace(
-        _GFX942,
-        shared_bytes=160 * _KIB,
-        units=256,
-        matrix_flops=4096,
-        memory_bytes=13.0,
-        matrix=_CDNA4,
-        dots=(*_GCN_DOTS, (BF16, "Fdot2Bf16")),
-        fp8=OCP,
-    ),
-    "gfx103[0-9a-f]": Target("gfx1030", 32, 64 * _KIB, 1024, 40, 0, 6.0, dots=_GCN_DOTS, buffer_flags=0x31014000),
-    "gfx110[01]|gfx1151": _GFX11,
-    "gfx11[05][0-9a-f]": replace(_GFX11, registers=1024, units=16),
-    "gfx120[0-9a-f]": replace(_GFX11, units=32, matrix_flops=2048, matrix=_RDNA4),
-    "sm_8[07]": _SM80,
-    "sm_8[68]": replace(_SM89, units=82, matrix=_AMPERE),
+    "gfx950": _GFX950,
+    "gfx103[0-9a-f]": _GFX1030,
+    "gfx110[01]|gfx1151": _GFX1100,
+    "gfx11[05][0-9a-f]": replace(_GFX1100, multiprocessors=16, registers=1024),
+    "gfx120[0-9a-f]": replace(_GFX1100, multiprocessors=32, matrix_flops_per_cycle=2048, matrix=_RDNA4),
+    "sm_80": _SM80,
+    "sm_87": replace(_SM80, fmas_per_cycle=128),
+    "sm_8[68]": replace(_SM89, multiprocessors=82, matrix=_AMPERE),
     "sm_89": _SM89,
-    "sm_90|sm_1[01][0-9]": _SM90,
+    "sm_90": _SM90,
+    "sm_1[01][0-9]": _SM100,
     # `mma.sync` and `cp.async` carry forward to later generations, which are given the smallest shared memory so far.
-    "sm_1[2-9][0-9]": _SM89,
+    "sm_1[2-9][0-9]": replace(_SM89, has_dependent_launch=True),
 }
 # AMD's chips share an instruction set if their names differ only in the last digit. Other generations change the
 # matrix instructions and buffer descriptors, so an unknown one is refused.
@@ -248,9 +334,11 @@ _KNOWN = (
 )
 
 # The plain host models NVIDIA's lanes and asynchronous copies, and adds the true fp32 product that they lack.
-HOST = replace(_SM80, on_host=True, units=8, matrix=(*_AMPERE, _FP8, MatrixInstruction("fp32", "MmaSync", FP32, 16, 8)))
+HOST = replace(
+    _SM80, on_host=True, multiprocessors=8, matrix=(*_AMPERE, _FP8, MatrixInstruction("fp32", "MmaSync", FP32, 16, 8))
+)
 # With so few SMs, a problem that is small enough for a CPU still gives each persistent block several tiles.
-_HOST_SM90 = replace(_SM90, arch="sm_90", on_host=True, units=4)
+_HOST_SM90 = replace(_SM90, on_host=True, multiprocessors=4)
 
 
 @lru_cache(maxsize=256)
@@ -264,7 +352,7 @@ def _parse(text: str) -> Target:
     if on_host and arch == "sm_90" and not features:
         return _HOST_SM90
     row = next((row for pattern, row in _ARCHITECTURES.items() if re.fullmatch(pattern, arch)), None)
-    if row is None or (on_host and not row.is_amd):
+    if row is None or (on_host and row.compiler != "amdgpu"):
         raise ArgumentError(f"target: expected one of {_KNOWN}; got {text[:80]!r}")
     # hiprtc crashes on a feature that the architecture lacks, so none may reach it.
     allowed = ("sramecc", "xnack") if arch.startswith("gfx9") else ()

@@ -39,15 +39,16 @@ def _digest(*parts: object) -> str:
 
 
 @lru_cache(maxsize=1)
-def _read_headers(files: tuple[Stamp, ...]) -> tuple[Mapping[str, str], str]:
-    texts = {Path(path).name: Path(path).read_text(encoding="utf-8") for path, _, _ in files}
+def _read_headers(folder: Path, files: tuple[Stamp, ...]) -> tuple[Mapping[str, str], str]:
+    texts = {os.path.relpath(path, folder): Path(path).read_text(encoding="utf-8") for path, _, _ in files}
     return texts, _digest(*(hashlib.sha256(f"{name}\0{text}".encode()).digest() for name, text in texts.items()))
 
 
 def _headers() -> tuple[Mapping[str, str], str]:
     """Each header's text by name, and their hash. Compilers get this very text, so it always matches the key."""
     folder = folders.KERNEL_SOURCES
-    return _read_headers(stamps(f"{folder}/{name}" for name in sorted(os.listdir(folder)) if name.endswith(".hpp")))
+    paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names if name.endswith(".hpp"))
+    return _read_headers(folder, stamps(sorted(paths)))
 
 
 @lru_cache(maxsize=256)

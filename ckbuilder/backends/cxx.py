@@ -32,9 +32,10 @@ class Cxx:
         try:
             with tempfile.TemporaryDirectory(prefix="ckbuilder-") as folder:
                 for name, text in {**headers, "kernel.cpp": kernel.source}.items():
+                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                     Path(folder, name).write_text(text, encoding="utf-8")
                 done = subprocess.run(
-                    [*self.command, "kernel.cpp", "-o", "kernel.so"],
+                    [*self.command, "-I.", "kernel.cpp", "-o", "kernel.so"],
                     cwd=folder,
                     stdin=subprocess.DEVNULL,
                     capture_output=True,

@@ -78,7 +78,7 @@ class Gpu(Device):
 
     def _target_for(self, arch: str, units: int) -> Target:
         try:
-            return replace(parse_target(arch), units=units)
+            return replace(parse_target(arch), multiprocessors=units)
         except ArgumentError as error:
             raise ArgumentError(f"{self} is {arch}, for which ckbuilder has no kernels ({error})") from None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ckbuilder.binding.arguments import Argument, Given, Shape, expression_in
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
-from ckbuilder.index.tensors import Formula, Operand, Scalar, Tensor
+from ckbuilder.index.tensors import ElementwiseOp, Operand, Scalar, Tensor
 from ckbuilder.index.values import Dynamic, Value
 from ckbuilder.limits import MAX_ELEMENTS
 from ckbuilder.problem import Problem
@@ -130,4 +130,4 @@ def operand(
     if expression is None:
         return Operand(tensor)
     bound = {name: x if isinstance(x := named[name], Scalar) else tensor_of(name) for name in expression.names}
-    return Operand(tensor, Formula(expression.tree, bound))
+    return Operand(tensor, ElementwiseOp(expression.tree, bound))

@@ -9,7 +9,7 @@ from ckbuilder.binding.stand_ins import Role, stand_ins
 from ckbuilder.binding.storage import Storage, check_element, one_array, operand
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
-from ckbuilder.index.tensors import Formula, Operand
+from ckbuilder.index.tensors import ElementwiseOp, Operand
 from ckbuilder.index.values import Dynamic, ceil_div, derived
 from ckbuilder.index.work import Axis, Convolution, Rearrangement, Window
 from ckbuilder.problem import ColumnToImageDescriptor, Direction, ImageToColumnDescriptor, ProblemDescriptor
@@ -110,7 +110,7 @@ def _measure(geometry: _Geometry, arrays: list[tuple[Storage, Given]]) -> tuple[
             can_tell = field == "input_size" or problem.op == "conv"
             raise ArgumentError(f"{field}: the operands cannot tell it. Declare it{', or pass out=' * can_tell}")
     axes = geometry.axes(extents)
-    extents |= {axis.output: axis.places for axis in axes}
+    extents |= {axis.output: axis.output_size for axis in axes}
     for storage, given in arrays:
         storage.infer(given, extents, "nc", "n")
     for storage, given in arrays:
@@ -131,7 +131,7 @@ def _stand_ins(geometry: _Geometry, element: Element, result: Element) -> tuple[
             extents[tap] = 1 + 2 * (declared[image] > 2 * problem.dilation[i])
         extents.setdefault(image, (4096, 32, 16)[problem.layout.rank - 1] + (extents[tap] - 1) * problem.dilation[i])
     is_declared = extents.keys() == declared.keys()
-    extents |= {axis.output: axis.places for axis in geometry.axes(extents)}
+    extents |= {axis.output: axis.output_size for axis in geometry.axes(extents)}
     roles = {
         subject: Role(geometry.storage(role), result if subject == "acc" else element)
         for subject, role in geometry.roles.items()
@@ -144,7 +144,7 @@ def _operand(
 ) -> Operand:
     tensor, named = storage.tensor(given, extents), arguments.named
     if subject == "acc" and arguments.accumulate:
-        return Operand(tensor, Formula(Call("add", (Name("acc"), Name("out"))), {"out": tensor}))
+        return Operand(tensor, ElementwiseOp(Call("add", (Name("acc"), Name("out"))), {"out": tensor}))
     return operand(
         problem, subject, tensor, named, lambda name: storage.broadcast(one_array(named[name], name), extents)
     )

@@ -128,7 +128,7 @@ def _describe_gpu() -> str:
         return f"unusable: {error}"
     if gpu is None:
         return "none found; one needs its driver, and ckbuilder[cuda], or ckbuilder[rocm] with PyTorch or CuPy for ROCm"
-    return f"{gpu}, {gpu.target.name}, {gpu.target.units} units"
+    return f"{gpu}, {gpu.target.name}, {gpu.target.multiprocessors} multiprocessors"
 
 
 def _probe_compiler(target: Target) -> str:

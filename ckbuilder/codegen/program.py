@@ -9,14 +9,14 @@ import jinja2
 from ckbuilder.errors import UnsupportedProblem
 from ckbuilder.folders import KERNEL_SOURCES
 from ckbuilder.index.tensors import Signature
-from ckbuilder.index.values import Dynamic, Expr, Value, limits
+from ckbuilder.index.values import Dynamic, Expr, Value, value_range
 from ckbuilder.kernel import Kernel
 from ckbuilder.targets import Target
 
 # Kernels run a tile's length past the end before they test an index.
 _NARROW_INDEX = 2**31 - 2**20
 _WIDE_INDEX = 2**62
-_MOST_BLOCKS = 2**31 - 1
+_MAX_BLOCKS = 2**31 - 1
 
 _TEMPLATE = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined).from_string(
     (KERNEL_SOURCES / "kernel.cpp.jinja").read_text(encoding="utf-8")
@@ -41,7 +41,7 @@ class Program:
 
     def need_index(self, *values: Value) -> None:
         """`index_t` has to hold these."""
-        self._largest_index = max(self._largest_index, *(abs(end) for value in values for end in limits(value)))
+        self._largest_index = max(self._largest_index, *(abs(end) for value in values for end in value_range(value)))
 
     def need_offset(self, span: int) -> None:
         self._largest_offset = max(self._largest_offset, span)
@@ -83,7 +83,7 @@ class Program:
         if isinstance(divisor, Expr):
             *others, text = [self.quotient(dividend, choice) for choice in divisor.choices]
             for choice, other in zip(divisor.choices, others, strict=False):
-                text = f"either({self.number(divisor)} == {literal(choice)}, {other}, {text})"
+                text = f"select({self.number(divisor)} == {literal(choice)}, {other}, {text})"
             return text
         return f"divide({dividend}, {literal(max(divisor, 1))})"
 
@@ -113,12 +113,12 @@ class Program:
         headers: list[str],
         blocks: int,
         *,
-        blocks_per_unit: int = 1,
+        min_occupancy: int = 1,
         maps: int = 0,
         **launch: Any,
     ) -> tuple[Kernel, bytes]:
         """The kernel that runs `body`, and the parameters that follow the signature's. Any tensor maps come last."""
-        if self._largest_index >= _WIDE_INDEX or blocks > _MOST_BLOCKS:
+        if self._largest_index >= _WIDE_INDEX or blocks > _MAX_BLOCKS:
             raise UnsupportedProblem(
                 f"a launch takes fewer than 2**31 tiles and coordinates below 2**62; this one needs {int(blocks)} "
                 f"tiles and reaches {self._largest_index}. Reduce the stride, dilation or padding"
@@ -140,13 +140,13 @@ class Program:
             entry=entry,
             body=body,
             headers=headers,
-            blocks_per_unit=blocks_per_unit,
+            min_occupancy=min_occupancy,
             maps=maps,
             macros={
                 "CK_THREADS": launch["threads"],
-                "CK_WAVE": self.target.wave,
+                "CK_WAVE": self.target.wave_size,
                 "CK_SHARED_BYTES": launch["shared_bytes"],
-                **({"CK_BUFFER_FLAGS": hex(self.target.buffer_flags)} if self.target.is_amd else {}),
+                **({"CK_BUFFER_FLAGS": hex(self.target.buffer_flags)} if self.target.buffer_flags else {}),
                 **({"CK_FLUSHES_SUBNORMALS": 1} if self.target.flushes_subnormals else {}),
                 **({"CK_CLUSTER": launch["cluster"]} if self.target.on_host and "cluster" in launch else {}),
                 **self.macros,
@@ -158,4 +158,4 @@ class Program:
             derived=self._derived,
             structs=self.structs,
         )
-        return Kernel(entry, source, overlaps=self.target.capability >= 90, **launch), data
+        return Kernel(entry, source, overlaps=self.target.has_dependent_launch, **launch), data

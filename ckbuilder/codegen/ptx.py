@@ -1,6 +1,6 @@
 """Hopper's instructions whose operand lists depend on the configuration, as C++ statements.
 
-For the host they are calls of the models in `kernel_src/host_tma.hpp` and `kernel_src/host_wgmma.hpp`.
+For the host they are calls of the models in `kernel_src/arch/host/tma.hpp` and `kernel_src/host_wgmma.hpp`.
 """
 
 from collections.abc import Sequence

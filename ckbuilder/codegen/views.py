@@ -1,12 +1,12 @@
-"""A view as a C++ struct, as `kernel_src/indexing.hpp` describes it."""
+"""A view as a C++ struct, as `kernel_src/core/view.hpp` describes it."""
 
 from collections.abc import Iterable, Sequence
 
-from ckbuilder.codegen.formulas import Term, write_formula
+from ckbuilder.codegen.expressions import Term, write_expression
 from ckbuilder.codegen.program import Program
 from ckbuilder.index.tensors import Scalar, Tensor
 from ckbuilder.index.values import Expr, Value, is_constant, multiple
-from ckbuilder.index.views import Side, View, Walk
+from ckbuilder.index.views import Mode, Side, View
 
 _CONTEXT = "const Parameters& p, const Tile& t"
 
@@ -29,34 +29,36 @@ def _total(program: Program, kind: str, terms: Iterable[tuple[str, Value]]) -> s
     return " + ".join(parts) or "0"
 
 
-def _place(offsets: Sequence[str], coordinates: Sequence[str]) -> str:
+def _return_coord(offsets: Sequence[str], coordinates: Sequence[str]) -> str:
     return f"return {{{{{', '.join(offsets)}}}, {{{', '.join(coordinates)}}}}};"
 
 
-def _walk(program: Program, view: View, digits: Sequence[str], walks: Sequence[Walk]) -> str:
+def _coord_of(program: Program, view: View, digits: Sequence[str], modes: Sequence[Mode]) -> str:
     tensors = len(view.operand.tensors)
     totals = [
         _total(
-            program, "offset_t" if i < tensors else "uindex_t", zip(digits, (w.steps[i] for w in walks), strict=True)
+            program,
+            "offset_t" if i < tensors else "uindex_t",
+            zip(digits, (mode.steps[i] for mode in modes), strict=True),
         )
         for i in range(tensors + len(view.guards))
     ]
-    return _place(totals[:tensors], totals[tensors:])
+    return _return_coord(totals[:tensors], totals[tensors:])
 
 
-def _side(program: Program, view: View, name: str, side: Side, walks: Sequence[Walk]) -> list[str]:
+def _side(program: Program, view: View, name: str, side: Side, modes: Sequence[Mode]) -> list[str]:
     """Splits an index into its digits, from the fastest."""
     lines = [f"static DEVICE index_t {name}s({_CONTEXT}) {{ return {program.index(side.extent)}; }}"]
-    lines.append(f"static DEVICE Place {name}({_CONTEXT}, index_t i0) {{")
+    lines.append(f"static DEVICE Coord {name}({_CONTEXT}, index_t i0) {{")
     if side.window:
         program.need_index(side.window[0] + side.window[1])
         lines.append(f"  i0 += {program.number(side.window[0])};")
     digits = []
-    for i, walk in enumerate(walks[:0:-1]):
-        quotient, extent = program.quotient(f"i{i}", walk.extent), program.number(walk.extent)
+    for i, mode in enumerate(modes[:0:-1]):
+        quotient, extent = program.quotient(f"i{i}", mode.extent), program.number(mode.extent)
         lines.append(f"  const index_t i{i + 1} = {quotient}, digit{i} = i{i} - i{i + 1} * {extent};")
         digits.append(f"digit{i}")
-    return [*lines, f"  {_walk(program, view, [*digits, f'i{len(digits)}'], walks[::-1])}", "}"]
+    return [*lines, f"  {_coord_of(program, view, [*digits, f'i{len(digits)}'], modes[::-1])}", "}"]
 
 
 def _origin(program: Program, view: View) -> str:
@@ -66,27 +68,27 @@ def _origin(program: Program, view: View) -> str:
         return [*terms, ("1", tensor.lead)]
 
     offsets = [_total(program, "offset_t", starts(tensor)) for tensor in view.operand.tensors]
-    return _place(offsets, [f"uindex_t({program.index(view.origin.get(axis, 0))})" for axis in view.guards])
+    return _return_coord(offsets, [f"uindex_t({program.index(view.origin.get(axis, 0))})" for axis in view.guards])
 
 
-def _formula(program: Program, view: View, along_rows: bool, vector: int, subject_is_integer: bool) -> list[str]:
-    """`read` loads what the formula needs at a place, and `apply` evaluates it for one element of the vector."""
-    formula, inner = view.operand.formula, (view.row_walks if along_rows else view.col_walks)[-1]
+def _elementwise_op(program: Program, view: View, along_rows: bool, vector: int, subject_is_integer: bool) -> list[str]:
+    """`read` loads what the op needs at a coordinate, and `apply` evaluates it for one element of the vector."""
+    op, inner = view.operand.op, (view.row_modes if along_rows else view.col_modes)[-1]
     fields: list[str] = []
     loads, inputs = [], {}
-    for name, argument in formula.arguments.items() if formula else ():
+    for name, argument in op.arguments.items() if op else ():
         if isinstance(argument, Scalar):
             inputs[name] = Term(f"p.scalar{argument.slot}", argument.is_integer)
             continue
         i = len(fields) + 1
         run, step = min(view.vector(along_rows, i), vector), f"offset_t({program.number(inner.steps[i])})"
         fields.append(f"Pack<{argument.element.cpp}, vector> v{i};")
-        loads.append(f"load_pack<vector, {run}>({write_pointer(program, argument)}, place.offset[{i}], {step})")
+        loads.append(f"load_pack<vector, {run}>({write_pointer(program, argument)}, coord.offset[{i}], {step})")
         inputs[name] = Term(f"inputs.v{i}[e]", argument.element.is_integer)
-    result = write_formula(formula.tree, inputs, Term("value", subject_is_integer)).code if formula else "value"
+    result = write_expression(op.tree, inputs, Term("value", subject_is_integer)).code if op else "value"
     return [
         f"struct Inputs {{ {' '.join(fields)} }};",
-        f"static DEVICE Inputs read({_CONTEXT}, const Place& place) {{ return {{{', '.join(loads)}}}; }}",
+        f"static DEVICE Inputs read({_CONTEXT}, const Coord& coord) {{ return {{{', '.join(loads)}}}; }}",
         f"static DEVICE auto apply(const Parameters& p, const Inputs& inputs, int e, "
         f"{'int' if subject_is_integer else 'float'} value) {{",
         f"  return {result};",
@@ -94,30 +96,30 @@ def _formula(program: Program, view: View, along_rows: bool, vector: int, subjec
     ]
 
 
-def write_view(program: Program, name: str, view: View, along_rows: bool, vector: int, sums_are_integers: bool) -> str:
+def write_view(program: Program, name: str, view: View, along_rows: bool, vector: int, subject_is_integer: bool) -> str:
     """Add the struct for a view whose vectors run along the given side."""
-    tensor, inner = view.tensor, view.col_walks[-1]
+    tensor, inner = view.tensor, view.col_modes[-1]
     for axis in view.guards:
         program.need_index(*view.reach(axis))
-    tests = [f"(place.at[{i}] < uindex_t({program.index(view.bounds[axis])}))" for i, axis in enumerate(view.guards)]
+    tests = [f"(coord.at[{i}] < uindex_t({program.index(view.bounds[axis])}))" for i, axis in enumerate(view.guards)]
     members = [
         f"static DEVICE Element* data({_CONTEXT}) {{ return {write_pointer(program, tensor)}; }}",
-        f"static DEVICE Place origin({_CONTEXT}) {{ {_origin(program, view)} }}",
-        *_side(program, view, "row", view.rows, view.row_walks),
-        *_side(program, view, "col", view.cols, view.col_walks),
-        f"static DEVICE Place run({_CONTEXT}, index_t j) {{ {_walk(program, view, ['j'], [inner])} }}",
-        f"static DEVICE bool inside({_CONTEXT}, const Place& place) {{ return {' & '.join(tests) or 'true'}; }}",
-        *_formula(program, view, along_rows, vector, sums_are_integers),
+        f"static DEVICE Coord origin({_CONTEXT}) {{ {_origin(program, view)} }}",
+        *_side(program, view, "row", view.rows, view.row_modes),
+        *_side(program, view, "col", view.cols, view.col_modes),
+        f"static DEVICE Coord run({_CONTEXT}, index_t j) {{ {_coord_of(program, view, ['j'], [inner])} }}",
+        f"static DEVICE bool inside({_CONTEXT}, const Coord& coord) {{ return {' & '.join(tests) or 'true'}; }}",
+        *_elementwise_op(program, view, along_rows, vector, subject_is_integer),
     ]
     return program.struct(
         name,
-        types={"Element": tensor.element.cpp, "Place": f"::Place<{len(view.operand.tensors)}, {len(view.guards)}>"},
+        types={"Element": tensor.element.cpp, "Coord": f"::Coord<{len(view.operand.tensors)}, {len(view.guards)}>"},
         constants={
             "vector": vector,
             "along_rows": along_rows,
             "col_run": column_run(view),
             "under_2gb": tensor.span * tensor.element.bytes < 2**31 - 1,
-            "has_formula": view.operand.formula is not None,
+            "has_op": view.operand.op is not None,
         },
         members="\n".join(members),
     )
@@ -125,7 +127,7 @@ def write_view(program: Program, name: str, view: View, along_rows: bool, vector
 
 def column_run(view: View) -> int:
     """A power of two such that aligned runs of that many columns are evenly spaced; 0 if all columns are."""
-    extent = view.col_walks[-1].extent
-    if len(view.col_walks) == 1:
+    extent = view.col_modes[-1].extent
+    if len(view.col_modes) == 1:
         return 0
     return min(multiple(extent) & -multiple(extent), 256) if type(extent) is int else 1

@@ -1,30 +1,59 @@
-"""The kernel families, and selection among them: enumerate, filter, rank."""
+"""The table of kernel families, and the ranking of their configurations for a problem."""
 
-import importlib
 import math
-import pkgutil
 
-from ckbuilder.families.base import Candidate, Decline, Family
+from ckbuilder.families.base import CONVOLUTIONS, Candidate, Decline, Family, requests_of
+from ckbuilder.families.depthwise.banded import Banded
+from ckbuilder.families.depthwise.sliding_family import Depthwise
+from ckbuilder.families.direct.family import FewChannels, SmallGroups
+from ckbuilder.families.gather.family import Rearrange
+from ckbuilder.families.sm90.backward_weight import BackwardWeightWgmma
+from ckbuilder.families.sm90.grouped_gemm import GroupedGemmWgmma
+from ckbuilder.families.sm90.sliding import SlidingFamily
+from ckbuilder.families.tiled.family import Dl, PatchEmbedding, Xdl
 from ckbuilder.index.work import Work
 from ckbuilder.problem.spelling import quote, suggest
 from ckbuilder.targets import Target
 
-_MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
-FAMILIES: tuple[Family, ...] = tuple(module.FAMILY for module in _MODULES if hasattr(module, "FAMILY"))
+# Of two candidates with equal costs, the one whose family comes first here wins.
+FAMILIES: tuple[Family, ...] = (
+    Dl("GroupedConvBwdDataMultipleD_Dl", "backward_data"),
+    SlidingFamily("GroupedConvBwdData_Wgmma", "backward_data"),
+    Xdl("GroupedConvBwdDataMultipleD_Xdl_CShuffle", "backward_data"),
+    Dl("GroupedConvBwdWeightTwoStage_Dl", "backward_weight"),
+    BackwardWeightWgmma("GroupedConvBwdWeightTwoStage_Wgmma", "backward_weight"),
+    Xdl("GroupedConvBwdWeightTwoStage_Xdl_CShuffle", "backward_weight"),
+    Depthwise("DeviceDepthwiseConv_Direct", *CONVOLUTIONS),
+    Banded("DeviceDepthwiseConv_Banded", *CONVOLUTIONS),
+    Dl("DeviceGroupedConvFwdDlMultipleD_NHWC_KYXC_NHWK", "forward"),
+    SlidingFamily("GroupedConvFwd_Wgmma", "forward"),
+    Xdl("GroupedConvFwdMultipleABD_Xdl_CShuffle", "forward"),
+    SmallGroups("GroupedConvDirect_SmallGroups", *CONVOLUTIONS),
+    FewChannels("ConvDirect_FewChannels", *CONVOLUTIONS),
+    PatchEmbedding("ConvBwdDataPatches_Xdl_CShuffle", "backward_data"),
+    Dl("DeviceGroupedGemm_Dl", "grouped_gemm"),
+    GroupedGemmWgmma("DeviceGroupedGemm_Wgmma", "grouped_gemm"),
+    Xdl("DeviceGroupedGemm_Xdl", "grouped_gemm"),
+    Rearrange("DeviceColumnToImage", "column_to_image"),
+    Rearrange("DeviceImageToColumn", "image_to_column"),
+)
 
 
 def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]:
     """Every configuration for this work, or `only` a family's: the usable ones from the cheapest, then the refused."""
-    wanted = getattr(getattr(work.problem, "implementation", None), "family", None)
-    if wanted is not None and wanted.lower() not in (family.name.lower() for family in FAMILIES):
-        hint = suggest(wanted, (family.name for family in FAMILIES if family.serves(work)))
-        return [Candidate("implementation.family", "implementation.family", f"no family is {quote(wanted)}; {hint}")]
-    serving = [family for family in FAMILIES if only in (None, family.name) and family.serves(work)]
+    how = requests_of(work)
+    if how.family is not None and how.family.lower() not in (family.name.lower() for family in FAMILIES):
+        hint = suggest(how.family, (family.name for family in FAMILIES if family.serves(work)))
+        refusal = f"no family is {quote(how.family)}; {hint}"
+        return [Candidate("implementation.family", "implementation.family", refusal)]
     candidates: list[Candidate] = []
-    for family in serving:
+    for family in FAMILIES:
+        if only not in (None, family.name) or not family.serves(work):
+            continue
         try:
-            if wanted is not None and wanted.lower() != family.name.lower():
-                raise Decline(f"implementation.family asks for {wanted!r}")
+            if how.family is not None and how.family.lower() != family.name.lower():
+                raise Decline(f"implementation.family asks for {how.family!r}")
+            family.check_requests(how)
             candidates += family.candidates(work, target)
         except Decline as reason:
             candidates.append(Candidate(family.name, family.name, str(reason)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckbuilder.index.tensors import Operand
-from ckbuilder.index.values import Expr, Value, ceil_div, derived, limits, most, named, variable
+from ckbuilder.index.values import Expr, Value, ceil_div, derived, named, upper_bound, value_range, variable
 from ckbuilder.index.views import Dim, Side, View, along
 from ckbuilder.index.work import Axis, Convolution, Groups
 from ckbuilder.problem import Direction
@@ -22,7 +22,7 @@ class Product:
     b: View
     e: View
     batches: int
-    mean_depth: int
+    mean_k: int
     """K, on average over the batches."""
     groups: Groups | None = None
     """Set where a table or offsets tell the batches apart."""
@@ -41,45 +41,45 @@ class Product:
 class Phase:
     """The image's pixels `stride * j + residue` on one axis, and the taps that reach them.
 
-    Tap `first_tap + t * tap_step` brings output pixel `j + first_place - t * place_step`, for t below `taps`.
+    Tap `first_tap + t * tap_step` brings output pixel `j + first_output - t * output_step`, for t below `taps`.
     """
 
     residue: Value
     taps: Value
     first_tap: Value
     tap_step: int
-    first_place: Value
-    place_step: int
+    first_output: Value
+    output_step: int
 
     @staticmethod
     def of(axis: Axis, residue: Value) -> "Phase":
         common = math.gcd(axis.stride, axis.dilation)
-        tap_step, place_step = axis.stride // common, axis.dilation // common
+        tap_step, output_step = axis.stride // common, axis.dilation // common
         padded = residue + axis.before
         # The first tap solves tap * dilation = padded (mod stride), which has no solution unless `common` divides it.
         first_tap = named(
-            padded // common % tap_step * pow(place_step, -1, tap_step) % tap_step, f"first_{axis.filter}"
+            padded // common % tap_step * pow(output_step, -1, tap_step) % tap_step, f"first_{axis.filter}"
         )
         solvable = 1 - (padded % common + (common - 1)) // common
         taps = (axis.taps + (tap_step - 1) - first_tap) // tap_step * solvable
-        first_place = (padded + (tap_step - first_tap) * axis.dilation) // axis.stride - place_step
+        first_output = (padded + (tap_step - first_tap) * axis.dilation) // axis.stride - output_step
         return Phase(
             residue,
             named(taps, f"taps_{axis.filter}", (axis.taps // tap_step, ceil_div(axis.taps, tap_step))),
             first_tap,
             tap_step,
-            named(first_place, f"first_{axis.output}"),
-            place_step,
+            named(first_output, f"first_{axis.output}"),
+            output_step,
         )
 
     def origin(self, axis: Axis) -> dict[str, Value]:
-        return {axis.image: self.residue, axis.output: self.first_place, axis.filter: self.first_tap}
+        return {axis.image: self.residue, axis.output: self.first_output, axis.filter: self.first_tap}
 
     def pixels(self, axis: Axis) -> Dim:
         return Dim(ceil_div(axis.size, axis.stride), {axis.image: axis.stride, axis.output: 1})
 
     def reaching(self, axis: Axis) -> Dim:
-        return Dim(self.taps, {axis.filter: self.tap_step, axis.output: -self.place_step})
+        return Dim(self.taps, {axis.filter: self.tap_step, axis.output: -self.output_step})
 
 
 def phases_of(axes: Sequence[Axis], number: Value) -> list[Phase]:
@@ -96,9 +96,9 @@ def phase_count(axis: Axis) -> int:
     return axis.stride if axis.stride <= _FEW_PHASES else derived(min(axis.stride, axis.size), "phases", axis.size)
 
 
-def places(work: Convolution) -> Side:
+def output_pixels(work: Convolution) -> Side:
     """Every output pixel of every image, and where its window starts."""
-    dims = (Dim(axis.places, {axis.output: 1, axis.image: axis.stride}) for axis in work.window.axes)
+    dims = (Dim(axis.output_size, {axis.output: 1, axis.image: axis.stride}) for axis in work.window.axes)
     return along("n", work.window.batch) + Side(tuple(dims))
 
 
@@ -124,20 +124,20 @@ def convolve(work: Convolution, merged: int = 1) -> Product:
 
     if direction is Direction.FORWARD:
         a, b, e, a_bounds = work.image, work.weight, work.output, image_bounds
-        m, n, depth = places(work) + siblings, siblings + k, _with_channels(taps, c, work.image, "c")
+        m, n, gemm_k = output_pixels(work) + siblings, siblings + k, _with_channels(taps, c, work.image, "c")
     elif direction is Direction.BACKWARD_WEIGHT:
         a, b, e, b_bounds = work.output, work.image, work.weight, image_bounds
-        m, n, depth = siblings + k, _with_channels(taps, siblings + c, work.image, "c"), places(work)
+        m, n, gemm_k = siblings + k, _with_channels(taps, siblings + c, work.image, "c"), output_pixels(work)
     else:
         a, b, e, e_bounds = work.output, work.weight, work.image, image_bounds
-        a_bounds = {axis.output: axis.places for axis in window.axes}
+        a_bounds = {axis.output: axis.output_size for axis in window.axes}
         phases = math.prod(phase_count(axis) for axis in window.axes)
         pixels, reaching = Side(), Side()
         for axis, phase in zip(window.axes, phases_of(window.axes, variable("t.batch", batches * phases)), strict=True):
             origin |= phase.origin(axis)
             pixels, reaching = pixels + Side((phase.pixels(axis),)), reaching + Side((phase.reaching(axis),))
         m, n = along("n", window.batch) + pixels + siblings, siblings + c
-        depth = _with_channels(reaching, k, work.output, "k")
+        gemm_k = _with_channels(reaching, k, work.output, "k")
 
     origin["g"] = 0 if batches == 1 else named(variable("t.batch", batches * phases) // phases * merged, "group")
     e_view = View(e, m, n, origin, e_bounds)
@@ -148,24 +148,40 @@ def convolve(work: Convolution, merged: int = 1) -> Product:
 
         rows, cols = swap(m, {"g": 1, "difference": 1}), swap(n, {"difference": -1})
         e_view = View(e, rows, cols, origin, {**e_bounds, "difference": 1})
-    mean_depth = most(depth.extent) if phases == 1 else window.k * most(taps.extent) // int(phases)
+    mean_k = upper_bound(gemm_k.extent) if phases == 1 else window.k * upper_bound(taps.extent) // int(phases)
     return Product(
-        View(a, m, depth, origin, a_bounds), View(b, n, depth, origin, b_bounds), e_view, batches * phases, mean_depth
+        View(a, m, gemm_k, origin, a_bounds), View(b, n, gemm_k, origin, b_bounds), e_view, batches * phases, mean_k
     )
+
+
+def unpatchify(work: Convolution) -> Product:
+    """Backward data where the stride equals the filter, as one GEMM with a column for each element of a patch.
+
+    A product for each phase of the stride would have only the few channels as its columns.
+    """
+    window, k = work.window, along("k", work.window.k)
+    # Patches cover the whole image. Those that the output lacks read zeros.
+    patches = (Dim(ceil_div(a.size + a.before, a.stride), {a.output: 1, a.image: a.stride}) for a in window.axes)
+    rows = along("n", window.batch) + Side(tuple(patches))
+    taps, c = Side(tuple(Dim(a.taps, {a.filter: 1, a.image: 1}) for a in window.axes)), along("c", window.c)
+    cols = c + taps if work.problem.layout.channels_first else taps + c
+    origin, bounds = {a.image: -a.before for a in window.axes}, {a.image: a.size for a in window.axes}
+    dy = View(work.output, rows, k, {}, {a.output: a.output_size for a in window.axes})
+    return Product(dy, View(work.weight, cols, k), View(work.image, rows, cols, origin, bounds), 1, window.k)
 
 
 def multiply(work: Groups) -> Product:
     """A grouped GEMM. In the packed forms a block's position holds its group's share of the ragged axis."""
-    extents, count = dict(work.extents), most(work.extents["g"])
+    extents, count = dict(work.extents), upper_bound(work.extents["g"])
     origin: dict[str, Value] = {}
-    mean_depth = most(extents["k"])
+    mean_k = upper_bound(extents["k"])
     if work.form != "list":
         ragged = work.form[-1]
-        total = limits(extents[ragged])[1]
+        total = value_range(extents[ragged])[1]
         origin = {"g": variable("t.batch", count), ragged: Expr("t.first", 0, total)}
         extents[ragged] = Expr("t.count", 0, total)
-        mean_depth = mean_depth // max(count, 1) if ragged == "k" else mean_depth
+        mean_k = mean_k // max(count, 1) if ragged == "k" else mean_k
     m, n, k = (along(axis, extents[axis]) for axis in "mnk")
     return Product(
-        View(work.a, m, k, origin), View(work.b, n, k, origin), View(work.e, m, n, origin), count, mean_depth, work
+        View(work.a, m, k, origin), View(work.b, n, k, origin), View(work.e, m, n, origin), count, mean_k, work
     )

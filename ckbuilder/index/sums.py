@@ -1,59 +1,60 @@
-"""Gathered sums over views: the two rearrangements, and the steps around a product that use the workspace."""
+"""Gathered sums over views: the two rearrangements, and the copies of the explicit algorithm."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ckbuilder.elements import Element
 from ckbuilder.index.products import Product, phase_count, phases_of
 from ckbuilder.index.tensors import Operand, Signature, Tensor
-from ckbuilder.index.values import Dynamic, Value, ceil_div, limits, most, round_up, variable
+from ckbuilder.index.values import Dynamic, Value, ceil_div, upper_bound, value_range, variable
 from ckbuilder.index.views import Dim, Side, View, along
 from ckbuilder.index.work import Rearrangement
 
 
 @dataclass(frozen=True)
-class Sum:
+class GatherSum:
     """`batches` times, result(i) = the sum over j of source(i, j)."""
 
     source: View
     result: View
     batches: int = 1
-    of_slices: bool = False
-    """Whether the source is partial sums in the workspace, which nothing reads afterwards."""
+    of_partials: bool = False
+    """Whether the source is split-K partials in the workspace, which nothing reads afterwards."""
 
 
 def in_memory_order(dims: list[Dim], tensor: Tensor) -> Side:
-    """So that adjacent threads write adjacent elements."""
+    """The dimensions from the largest stride to the smallest, so that adjacent threads touch adjacent elements."""
 
     def distance(dim: Dim) -> int:
-        return abs(sum(limits(step)[1] * limits(tensor.strides.get(axis, 0))[1] for axis, step in dim.steps.items()))
+        return abs(
+            sum(value_range(step)[1] * value_range(tensor.strides.get(axis, 0))[1] for axis, step in dim.steps.items())
+        )
 
     return Side(tuple(sorted(dims, key=distance, reverse=True)))
 
 
-def image_to_column(work: Rearrangement) -> Sum:
+def image_to_column(work: Rearrangement) -> GatherSum:
     window, image, last = work.window, work.image, work.window.axes[-1]
     units, channel = {axis.image: 1 for axis in window.axes}, {"c": 1}
     strides = image.tensor.strides
-    if image.formula is None and strides[last.image] == window.c * strides["c"]:
+    if image.op is None and strides[last.image] == window.c * strides["c"]:
         # With the last axis counted in channels, a row of taps is one run even where it meets padding.
         units[last.image], channel[last.image] = window.c, 1
         image = Operand(replace(image.tensor, strides={**strides, last.image: strides["c"], "c": 0}))
     dims = [Dim(window.batch, {"n": 1}), Dim(window.groups, {"g": 1}), Dim(window.c, channel)]
-    dims += [Dim(a.places, {a.output: 1, a.image: a.stride * units[a.image]}) for a in window.axes]
+    dims += [Dim(a.output_size, {a.output: 1, a.image: a.stride * units[a.image]}) for a in window.axes]
     dims += [Dim(a.taps, {a.filter: 1, a.image: a.dilation * units[a.image]}) for a in window.axes]
     rows = in_memory_order(dims, work.columns.tensor)
     origin = {axis.image: -axis.before * units[axis.image] for axis in window.axes}
     bounds = {axis.image: axis.size * units[axis.image] for axis in window.axes}
-    return Sum(View(image, rows, Side(), origin, bounds), View(work.columns, rows))
+    return GatherSum(View(image, rows, Side(), origin, bounds), View(work.columns, rows))
 
 
-def column_to_image(work: Rearrangement) -> Sum:
+def column_to_image(work: Rearrangement) -> GatherSum:
     """Each pixel gathers its own terms, so one launch needs no atomics.
 
     A padded coordinate is `stride * j + dilation * tap + rest` in exactly one way with tap below stride / gcd and rest
-    below gcd. Only rest = 0 has terms: place j at that tap, and earlier places at later taps.
+    below gcd. Only rest = 0 has terms: output pixel j at that tap, and earlier ones at later taps.
     """
     window = work.window
     dims = [Dim(window.batch, {"n": 1}), Dim(window.groups, {"g": 1}), Dim(window.c, {"c": 1})]
@@ -63,10 +64,10 @@ def column_to_image(work: Rearrangement) -> Sum:
     uneven = []
     for axis in window.axes:
         common = math.gcd(axis.stride, axis.dilation)
-        tap_step, place_step, rest = axis.stride // common, axis.dilation // common, f"rest_{axis.image}"
+        tap_step, output_step, rest = axis.stride // common, axis.dilation // common, f"rest_{axis.image}"
         first = ceil_div(axis.before - (tap_step - 1) * axis.dilation - (common - 1), axis.stride)
         count = (axis.size - 1 + axis.before) // axis.stride + 1 - first
-        bounds |= {axis.output: axis.places}
+        bounds |= {axis.output: axis.output_size}
         if count * axis.stride > axis.size + max(axis.size // 2, 4):
             uneven.append(axis)
             continue
@@ -75,7 +76,7 @@ def column_to_image(work: Rearrangement) -> Sum:
             Dim(tap_step, {axis.image: axis.dilation, axis.filter: 1}),
             Dim(common, {axis.image: 1, rest: 1}),
         ]
-        terms.append(Dim(ceil_div(axis.taps, tap_step), {axis.filter: tap_step, axis.output: -place_step}))
+        terms.append(Dim(ceil_div(axis.taps, tap_step), {axis.filter: tap_step, axis.output: -output_step}))
         origin |= {axis.image: first * axis.stride - axis.before, axis.output: first}
         bounds |= {axis.filter: axis.taps, rest: 1}
     # Where most of those coordinates would miss the image, each phase of the stride is a batch, as in backward data.
@@ -85,58 +86,11 @@ def column_to_image(work: Rearrangement) -> Sum:
         terms.append(phase.reaching(axis))
         origin |= phase.origin(axis)
     source = View(work.columns, in_memory_order(dims, work.image.tensor), Side(tuple(terms)), origin, bounds)
-    if source.vector(True) == 1 and most(source.cols.extent) >= 4:
+    if source.vector(True) == 1 and upper_bound(source.cols.extent) >= 4:
         # Single elements cost by the lines of memory that a wave touches, and there are more loads than stores.
         source = replace(source, rows=in_memory_order(dims, work.columns.tensor))
     image_bounds = {axis.image: axis.size for axis in window.axes}
-    return Sum(source, View(work.image, source.rows, Side(), origin, image_bounds), batches)
-
-
-@dataclass(frozen=True)
-class Slices:
-    """A split reduction's partial sums in the workspace, unrounded, one slice after another."""
-
-    product: Product
-    count: int
-    signature: Signature
-    start: int = 0
-
-    @property
-    def tensor(self) -> Tensor:
-        e = self.product.e
-        element = Element.INT32 if self.product.a.tensor.element.is_integer else Element.FP32
-        extents = {
-            "slice": self.count,
-            "batch": self.product.batches,
-            "m": most(e.rows.extent),
-            "n": most(e.cols.extent),
-        }
-        return self.signature.scratch(element, extents, self.start)
-
-    @property
-    def bytes(self) -> int:
-        return round_up(self.tensor.span * 4, 256)
-
-    def writer(self, slice_number: Value) -> View:
-        """What the first stage stores to, in place of the product's result."""
-        e, origin = self.product.e, {"slice": slice_number, "batch": variable("t.batch", self.product.batches)}
-        return View(Operand(self.tensor), along("m", e.rows.extent), along("n", e.cols.extent), origin)
-
-    def total(self) -> Sum:
-        """The second stage, which also applies the epilogue."""
-        e, parts = self.product.e, self.writer(0)
-        rows = e.rows + e.cols
-        source = replace(parts, rows=parts.rows + parts.cols, cols=along("slice", self.count))
-        if rows.window is None and e.vector(False) == 1:
-            # The result's memory runs another way than the slices'. Scattered loads cost less than scattered stores.
-            dims: list[Dim] = []
-            for side, axis in ((e.rows, "m"), (e.cols, "n")):
-                for i, (extent, steps) in enumerate(side.dims):
-                    dims.append(Dim(extent, {**steps, f"partial_{axis}": Side(side.dims[i + 1 :]).extent}))
-            rows, strides = in_memory_order(dims, e.tensor), self.tensor.strides
-            renamed = {"slice": strides["slice"], "batch": strides["batch"], "partial_m": strides["m"], "partial_n": 1}
-            source = replace(source, operand=Operand(replace(self.tensor, strides=renamed)), rows=rows)
-        return Sum(source, replace(e, rows=rows, cols=Side()), self.product.batches, of_slices=True)
+    return GatherSum(source, View(work.image, source.rows, Side(), origin, image_bounds), batches)
 
 
 @dataclass(frozen=True)
@@ -144,7 +98,7 @@ class Columns:
     """The explicit algorithm: the operand that slides is copied to the workspace, `chunk` pixels at a time."""
 
     product: Product
-    pixels_are_depth: bool
+    pixels_are_k: bool
     """In backward weight it is B that slides, and pixels are summed over; otherwise it is A, and they are rows."""
     signature: Signature
 
@@ -154,36 +108,38 @@ class Columns:
 
     @property
     def _sliding(self) -> View:
-        """With pixels as its rows."""
-        return self.product.b.transposed() if self.pixels_are_depth else self.product.a
+        """The operand that slides, with pixels as its rows."""
+        return self.product.b.transposed() if self.pixels_are_k else self.product.a
 
     @property
     def chunk(self) -> int:
         view = self._sliding
-        pixel_bytes = int(most(view.cols.extent)) * int(self.product.batches) * view.tensor.element.bytes
-        rounds = min(self.LIMIT // max(pixel_bytes * self.ROUND, 1), ceil_div(int(most(view.rows.extent)), self.ROUND))
+        pixel_bytes = int(upper_bound(view.cols.extent)) * int(self.product.batches) * view.tensor.element.bytes
+        rounds = min(
+            self.LIMIT // max(pixel_bytes * self.ROUND, 1), ceil_div(int(upper_bound(view.rows.extent)), self.ROUND)
+        )
         return Dynamic(max(rounds, 1) * self.ROUND, "chunk")
 
     @property
     def count(self) -> int:
-        return Dynamic(max(ceil_div(most(self._sliding.rows.extent), self.chunk), 1), "chunks")
+        return Dynamic(max(ceil_div(upper_bound(self._sliding.rows.extent), self.chunk), 1), "chunks")
 
     def tensor(self, start: int) -> Tensor:
-        extents = {"batch": self.product.batches, "flat": self.chunk * most(self._sliding.cols.extent)}
+        extents = {"batch": self.product.batches, "flat": self.chunk * upper_bound(self._sliding.cols.extent)}
         return self.signature.scratch(self._sliding.tensor.element, extents, start)
 
-    def steps(self, start: int) -> Iterator[tuple[Sum, Product]]:
+    def chunks(self, start: int) -> Iterator[tuple[GatherSum, Product]]:
         """For each chunk, the copy to `start` bytes into the workspace and the product that reads it."""
         view, product, columns = self._sliding, self.product, Operand(self.tensor(start))
         origin, patch = {"batch": variable("t.batch", product.batches)}, view.cols.extent
         for first in range(0, self.count * self.chunk, self.chunk):
-            count = Dynamic(min(self.chunk, most(view.rows.extent) - first), "pixels")
+            count = Dynamic(min(self.chunk, upper_bound(view.rows.extent) - first), "pixels")
             window = (Dynamic(first, "first_pixel"), count)
             source = replace(view, rows=replace(view.rows, window=window) + view.cols, cols=Side())
-            copy = Sum(source, View(columns, along("flat", count * patch), Side(), origin), product.batches)
+            copy = GatherSum(source, View(columns, along("flat", count * patch), Side(), origin), product.batches)
             dense = View(columns, Side((Dim(count, {"flat": patch}),)), along("flat", patch), origin)
-            if self.pixels_are_depth:
+            if self.pixels_are_k:
                 a = replace(product.a, cols=replace(product.a.cols, window=window))
-                yield copy, replace(product, a=a, b=dense.transposed(), mean_depth=count)
+                yield copy, replace(product, a=a, b=dense.transposed(), mean_k=count)
             else:
                 yield copy, replace(product, a=dense, e=replace(product.e, rows=replace(product.e.rows, window=window)))

@@ -1,4 +1,4 @@
-"""Arrays by their logical axes, and the formulas applied to them.
+"""Arrays by their logical axes, and the elementwise ops applied to them.
 
 The axes of a convolution are n, g, c and k; d, h, w in the image; o, p, q in the output; and z, y, x in the filter.
 Those of a grouped GEMM are g, m, n and k.
@@ -16,7 +16,7 @@ from ckbuilder.problem.expression import Node
 class Tensor:
     element: Element
     strides: Mapping[str, Value]
-    """In elements, for each axis that it has."""
+    """The stride in elements of each axis that it has."""
     address: int | Expr
     """Which of the call's addresses is the array's, or where a table holds it."""
     span: int
@@ -38,7 +38,7 @@ class Scalar:
 
 
 @dataclass(frozen=True)
-class Formula:
+class ElementwiseOp:
     """An expression with its names bound. The one name that is not among them is the value being transformed."""
 
     tree: Node
@@ -47,14 +47,14 @@ class Formula:
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor, with the formula applied as it is read or before it is written."""
+    """A tensor, with the prologue op that is applied as it is read, or the epilogue op before it is written."""
 
     tensor: Tensor
-    formula: Formula | None = None
+    op: ElementwiseOp | None = None
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        arguments = self.formula.arguments.values() if self.formula else ()
+        arguments = self.op.arguments.values() if self.op else ()
         return (self.tensor, *(argument for argument in arguments if isinstance(argument, Tensor)))
 
 
@@ -71,7 +71,7 @@ class Signature:
 
     @property
     def format(self) -> str:
-        """For `struct`. It ends on a multiple of 8 bytes."""
+        """The format for `struct.pack`, which ends on a multiple of 8 bytes."""
         numbers = "".join("i" if scalar.is_integer else "f" for scalar in self.scalars)
         return f"<{self.addresses}Q{numbers}{4 * (len(numbers) % 2)}x"
 

@@ -1,7 +1,7 @@
 """The three kinds of number in a kernel: constants, launch arguments and values that only the device knows.
 
 Planning code does plain arithmetic on all three. Whatever touches a `Dynamic` becomes a launch argument, so sizes that
-a problem leaves open never reach the source. Branching on one is safe: it only makes another size class.
+a problem leaves open never reach the source. Branching on one is safe: it only generates another kernel.
 """
 
 import math
@@ -72,14 +72,14 @@ def is_constant(value: Value, number: int) -> bool:
     return type(value) is int and value == number
 
 
-def limits(value: Value) -> tuple[int, int]:
-    """The least and the most that it can be."""
+def value_range(value: Value) -> tuple[int, int]:
+    """Its lowest and its highest possible value."""
     return (value.low, value.high) if isinstance(value, Expr) else (int(value), int(value))
 
 
-def most(value: Value) -> int:
-    """The most that it can be; a `Dynamic` stays one."""
-    return Dynamic(value.high, f"most of {value.name or 'a size'}") if isinstance(value, Expr) else value
+def upper_bound(value: Value) -> int:
+    """Its highest possible value, which is a launch argument unless the value is a constant."""
+    return Dynamic(value.high, f"upper bound of {value.name or 'a size'}") if isinstance(value, Expr) else value
 
 
 def multiple(value: Value) -> int:
@@ -146,7 +146,7 @@ def _combine(symbol: str, a: Value, b: Value) -> Any:
         return 0
     if isinstance(a, int) and isinstance(b, int):
         return Dynamic(_OPERATORS[symbol](int(a), int(b)), f"({_name(a)} {symbol} {_name(b)})")
-    (a_low, a_high), (b_low, b_high) = limits(a), limits(b)
+    (a_low, a_high), (b_low, b_high) = value_range(a), value_range(b)
     if symbol == "%":
         return Expr(symbol, 0, min(a_high, b_high - 1), math.gcd(multiple(a), multiple(b)), (a, b))
     if symbol == "/":

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ckbuilder.index.tensors import Operand, Tensor
-from ckbuilder.index.values import Expr, Value, is_constant, limits, multiple, product
+from ckbuilder.index.values import Expr, Value, is_constant, multiple, product, value_range
 
 VECTOR_BYTES = 16
 
@@ -23,7 +23,7 @@ class Dim(NamedTuple):
     steps: Mapping[str, Value]
 
 
-class Walk(NamedTuple):
+class Mode(NamedTuple):
     """A dimension as the device sees it: its step in each tensor's offset, and then along each guarded axis."""
 
     extent: Value
@@ -70,9 +70,9 @@ class View:
 
     def reach(self, axis: str) -> tuple[int, int]:
         """The lowest and highest coordinate on an axis."""
-        low, high = limits(self.origin.get(axis, 0))
+        low, high = value_range(self.origin.get(axis, 0))
         for dim in self.rows.dims + self.cols.dims:
-            ends = [step * max(limits(dim.extent)[1] - 1, 0) for step in limits(dim.steps.get(axis, 0))]
+            ends = [step * max(value_range(dim.extent)[1] - 1, 0) for step in value_range(dim.steps.get(axis, 0))]
             low, high = low + min(0, *ends), high + max(0, *ends)
         return low, high
 
@@ -80,11 +80,13 @@ class View:
     def guards(self) -> tuple[str, ...]:
         """The bounded axes that coordinates do leave."""
         reaches = {axis: self.reach(axis) for axis in self.bounds}
-        return tuple(axis for axis, (low, high) in reaches.items() if low < 0 or high >= limits(self.bounds[axis])[0])
+        return tuple(
+            axis for axis, (low, high) in reaches.items() if low < 0 or high >= value_range(self.bounds[axis])[0]
+        )
 
-    def _walks(self, side: Side) -> tuple[Walk, ...]:
+    def _modes(self, side: Side) -> tuple[Mode, ...]:
         """Dimensions that continue one another everywhere become one, which saves the device a division."""
-        walks: list[Walk] = []
+        modes: list[Mode] = []
         for extent, moves in side.dims:
             if is_constant(extent, 1):
                 continue
@@ -93,32 +95,32 @@ class View:
                 for tensor in self.operand.tensors
             ]
             steps = (*offsets, *(moves.get(axis, 0) for axis in self.guards))
-            if walks and all(outer == step * extent for outer, step in zip(walks[-1].steps, steps, strict=True)):
-                extent = walks.pop().extent * extent
-            walks.append(Walk(extent, steps))
-        return tuple(walks) or (Walk(1, (0,) * (len(self.operand.tensors) + len(self.guards))),)
+            if modes and all(outer == step * extent for outer, step in zip(modes[-1].steps, steps, strict=True)):
+                extent = modes.pop().extent * extent
+            modes.append(Mode(extent, steps))
+        return tuple(modes) or (Mode(1, (0,) * (len(self.operand.tensors) + len(self.guards))),)
 
     @cached_property
-    def row_walks(self) -> tuple[Walk, ...]:
-        return self._walks(self.rows)
+    def row_modes(self) -> tuple[Mode, ...]:
+        return self._modes(self.rows)
 
     @cached_property
-    def col_walks(self) -> tuple[Walk, ...]:
-        return self._walks(self.cols)
+    def col_modes(self) -> tuple[Mode, ...]:
+        return self._modes(self.cols)
 
     def vector(self, along_rows: bool, index: int = 0) -> int:
         """How many elements of one tensor an aligned access can take along a side, all inside or all outside."""
         tensor, first_guard = self.operand.tensors[index], len(self.operand.tensors)
-        *others, inner = (self.col_walks + self.row_walks) if along_rows else (self.row_walks + self.col_walks)
+        *others, inner = (self.col_modes + self.row_modes) if along_rows else (self.row_modes + self.col_modes)
         if inner.steps[index] != 1:
             return 1
         factors = [VECTOR_BYTES // tensor.element.bytes, tensor.alignment // tensor.element.bytes]
-        factors += [multiple(value) for value in (inner.extent, *(walk.steps[index] for walk in others))]
+        factors += [multiple(value) for value in (inner.extent, *(mode.steps[index] for mode in others))]
         factors += [multiple(start) * multiple(tensor.strides.get(axis, 0)) for axis, start in self.origin.items()]
         factors += [multiple(value) for value in (self.rows if along_rows else self.cols).window or ()]
         for guard, axis in enumerate(self.guards, first_guard):
             if inner.steps[guard] == 1:
-                edges = (self.origin.get(axis, 0), self.bounds[axis], *(walk.steps[guard] for walk in others))
+                edges = (self.origin.get(axis, 0), self.bounds[axis], *(mode.steps[guard] for mode in others))
                 factors += map(multiple, edges)
             elif inner.steps[guard] != 0:
                 return 1
@@ -129,13 +131,13 @@ class View:
         """Whether memory runs along the rows rather than the columns."""
 
         def merit(along_rows: bool) -> tuple[int, float]:
-            step = (self.row_walks if along_rows else self.col_walks)[-1].steps[0]
-            distance = max(map(abs, limits(step))) if isinstance(step, Expr) else abs(int(step))
+            step = (self.row_modes if along_rows else self.col_modes)[-1].steps[0]
+            distance = max(map(abs, value_range(step))) if isinstance(step, Expr) else abs(int(step))
             return self.vector(along_rows), -(distance or math.inf)
 
         return merit(True) > merit(False)
 
     @cached_property
     def width(self) -> int:
-        """The vector that it is read or written by."""
+        """The elements in each vector by which it is read or written."""
         return self.vector(self.along_rows)

@@ -23,11 +23,12 @@ class Axis:
     output: str
     filter: str
     size: int
-    places: int
+    output_size: int
     taps: int
     stride: int
     dilation: int
     before: int
+    """The padding before the first pixel."""
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,16 @@ class Window:
 
     @property
     def extents(self) -> dict[str, int]:
-        """Of every logical axis, by its letter."""
+        """The extent of every logical axis, by its letter."""
         extents = {"n": self.batch, "g": self.groups, "c": self.c, "k": self.k}
         for axis in self.axes:
-            extents |= {axis.image: axis.size, axis.output: axis.places, axis.filter: axis.taps}
+            extents |= {axis.image: axis.size, axis.output: axis.output_size, axis.filter: axis.taps}
         return extents
 
     @property
     def is_pointwise(self) -> bool:
         """Whether the filter is one tap that never meets padding."""
-        return all(a.taps == 1 and a.before == 0 and (a.places - 1) * a.stride < a.size for a in self.axes)
+        return all(a.taps == 1 and a.before == 0 and (a.output_size - 1) * a.stride < a.size for a in self.axes)
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,12 @@ class Table:
     """What differs between the groups of a list, for the device to look up. Groups with no result are left out."""
 
     RESERVED = 3
-    """Columns that the tile order fills."""
+    """Columns that the tile scheduler fills."""
 
     sizes: Sequence[tuple[int, int, int]]
     columns: list[Sequence[int]] = field(default_factory=list)
     address_columns: list[int] = field(default_factory=list)
-    """These hold which of the call's addresses goes there."""
+    """The columns that hold the number of one of the call's addresses, which each call replaces by the address."""
 
     def _add(self, values: Sequence[int]) -> int:
         self.columns.append(values)
@@ -94,7 +95,7 @@ class Table:
         if all(type(value) is int and value == values[0] for value in values):
             return values[0]
         plain = [int(value) for value in values]
-        return Expr(f"uniform(index_t(t.entry[{self._add(plain)}]))", min(plain), max(plain), gcd(*plain))
+        return Expr(f"wave_uniform(index_t(t.entry[{self._add(plain)}]))", min(plain), max(plain), gcd(*plain))
 
     def tensor(self, tensors: Sequence[Tensor]) -> Tensor:
         """One tensor that stands for each group's own."""
@@ -103,7 +104,7 @@ class Table:
         return Tensor(
             tensors[0].element,
             {axis: self._numbers([tensor.strides.get(axis, 0) for tensor in tensors]) for axis in "mnk"},
-            Expr(f"uniform(t.entry[{position}])", 0, 0),
+            Expr(f"wave_uniform(t.entry[{position}])", 0, 0),
             max(tensor.span for tensor in tensors),
             min(tensor.alignment for tensor in tensors),
             self._numbers([tensor.shift for tensor in tensors]),
@@ -122,7 +123,7 @@ class Groups:
     signature: Signature
     form: Literal["list", "ragged_m", "ragged_k"]
     extents: Mapping[str, Value]
-    """Of g, m, n and k. A ragged axis has its total."""
+    """The extents of g, m, n and k. A ragged axis has its total."""
     a: Operand
     b: Operand
     e: Operand

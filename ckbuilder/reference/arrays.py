@@ -203,7 +203,7 @@ def arrays_for(target: Target) -> Arrays:
         return TorchArrays("cuda")
     if find_spec("cupy") and import_module("cupy").is_available():
         return CupyArrays()
-    model = f"host:{target.arch}" if target.is_amd or target.arch == "sm_90" else "host"
+    model = f"host:{target.arch}" if target.compiler == "amdgpu" or target.has_wgmma else "host"
     raise DeviceError(
         f"target: running on {target.name} needs that GPU, and PyTorch or CuPy built for it; found neither. "
         f"The target {model!r} runs on the CPU."

@@ -179,7 +179,7 @@ def compile_each(
     if units is not None:
         if type(units) is not int or not 1 <= units <= _MAX_UNITS:
             raise ArgumentError(f"units: expected a whole number from 1 to {_MAX_UNITS}; got {units!r}")
-        resolved = replace(resolved, units=units)
+        resolved = replace(resolved, multiprocessors=units)
     with ExitStack() as stack:
         pool = _executor(executor, stack)
         try:

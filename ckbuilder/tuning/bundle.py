@@ -185,7 +185,9 @@ class Bundle:
         for call in manifest.calls:  # Another count of packed rows often takes the same kernels, with other numbers.
             try:
                 pinned = Candidate(call.family, call.name, settings=call.settings)
-                planned = _stored_call(choose(bound, replace(target, units=manifest.units), pinned), arguments)
+                planned = _stored_call(
+                    choose(bound, replace(target, multiprocessors=manifest.units), pinned), arguments
+                )
             except UnsupportedProblem:
                 continue
             if all(launch.kernel in manifest.kernels for launch in planned.launches):
@@ -231,7 +233,9 @@ class Bundle:
             kernels[source_digest(kernel)] = _Code(binary=name, resources=code.resources, **asdict(kernel))
         target = calls[0][0].target
         subject = _subject(calls[0][0].bound.work.problem, target)
-        manifest = _Manifest(units=target.units, calls=[_stored_call(*call) for call in calls], kernels=kernels)
+        manifest = _Manifest(
+            units=target.multiprocessors, calls=[_stored_call(*call) for call in calls], kernels=kernels
+        )
         document = {"version": VERSION, **subject, **manifest.model_dump(mode="json")}
         self._write(self._path(subject), json.dumps(document | {"sha256": _checksum(document)}).encode() + b"\n")
 

@@ -7,15 +7,15 @@ from functools import partial
 
 from ckbuilder.families import rank
 from ckbuilder.families.base import Candidate, Plan
-from ckbuilder.families.parts.estimates import Sizes
+from ckbuilder.families.common.cost import GemmSizes
 from ckbuilder.index.products import multiply
-from ckbuilder.index.values import most
+from ckbuilder.index.values import upper_bound
 from ckbuilder.index.work import Groups, Work
 from ckbuilder.problem import Implementation
 from ckbuilder.selection import select
 from ckbuilder.targets import Target
 
-_MOST_CLASSES = 256
+_MAX_CLASSES = 256
 _RANKED: dict[Hashable, list[Candidate]] = {}
 
 
@@ -27,7 +27,7 @@ def rank_once(work: Work, target: Target) -> list[Candidate]:
     if (known := _RANKED.get(key)) is not None:
         return [each if each.refusal else replace(each, _plan=partial(_plan_for, work, target, each)) for each in known]
     candidates = rank(work, target)
-    if len(_RANKED) >= _MOST_CLASSES:
+    if len(_RANKED) >= _MAX_CLASSES:
         _RANKED.clear()
     _RANKED[key] = [replace(each, _plan=None) for each in candidates]
     return candidates
@@ -35,10 +35,10 @@ def rank_once(work: Work, target: Target) -> list[Candidate]:
 
 def _token_class(work: Groups, target: Target) -> Hashable:
     """All of the work but the count of tokens; and of that, what estimates, index types and vector widths go by."""
-    tokens, tensors = most(work.extents["m"]), [*work.a.tensors, *work.b.tensors, *work.e.tensors]
+    tokens, tensors = upper_bound(work.extents["m"]), [*work.a.tensors, *work.b.tensors, *work.e.tensors]
     arrays = [(x.element, *x.strides.items(), x.address, x.alignment, x.lead, x.span.bit_length()) for x in tensors]
     is_contiguous = any(x.strides.get("m") in (1, -1) for x in tensors)
-    count = Sizes.of(multiply(work), target), tokens.bit_length(), is_contiguous and math.gcd(tokens, 16)
+    count = GemmSizes.of(multiply(work), target), tokens.bit_length(), is_contiguous and math.gcd(tokens, 16)
     return work.problem, work.signature, target, *(work.extents[axis] for axis in "gnk"), *arrays, count
 
 

@@ -170,7 +170,7 @@ def measure(
     return Winner(
         version=1,
         target=bare_name(target),
-        units=target.units,
+        units=target.multiprocessors,
         call=key.call,
         sizes=key.sizes,
         family=winner.family,

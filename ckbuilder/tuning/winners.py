@@ -99,7 +99,9 @@ def find(key: Key, target: Target, candidates: Sequence[Candidate]) -> Winner | 
     """Of the class's winners that are still among the candidates, the nearest in size, and then the latest."""
     lines = filter(None, map(_parse, _pieces_with(json.dumps(key.call).encode(), _contents())))
     own = [
-        each for each in lines if (each.target, each.units, each.call) == (bare_name(target), target.units, key.call)
+        each
+        for each in lines
+        if (each.target, each.units, each.call) == (bare_name(target), target.multiprocessors, key.call)
     ]
     own.sort(key=lambda each: key.distance(each.sizes))
     return next((each for each in own if key.distance(each.sizes) < math.inf and each.among(candidates)), None)

@@ -49,7 +49,7 @@ def assert_no_conflicts(monkeypatch, tmp_path_factory):
         records = records[records[:, 1] < records[:, 1].max()]  # The result's shuffle follows the last barrier.
         # In the main loop all threads make the same accesses, so the n-th of each belong to one instruction.
         threads = records[np.argsort(records[:, 0], kind="stable")].reshape(instance.configuration["threads"], -1, 5)
-        waves = threads.reshape(-1, parse_target(arch).wave, *threads.shape[1:])
+        waves = threads.reshape(-1, parse_target(arch).wave_size, *threads.shape[1:])
         accesses = np.unique(waves[..., 2:].transpose(0, 2, 1, 3).reshape(-1, waves.shape[1], 3), axis=0)
         assert set(accesses[:, 0, 2]) == {0, 1}
         for at, size, is_store in accesses.transpose(0, 2, 1):
@@ -96,7 +96,7 @@ def test_no_conflicts_on_compute_bound_workloads(assert_no_conflicts, subtests, 
             # A grouped GEMM in RCR stores and reads as a forward convolution does.
             family, tile = f"{fields.get('direction', 'forward')}_xdl", [choice.settings[f"tile_{x}"] for x in "mnk"]
             problem = small(family, fields["dtype"], tile, choice.settings["pipeline"])
-            patterns.setdefault((family, *tile, choice.tiling.size, choice.tiling.op_shape), (name, problem))
+            patterns.setdefault((family, *tile, choice.tiling.element_bytes, choice.tiling.atom_shape), (name, problem))
     for name, problem in patterns.values():
         with subtests.test(name):
             assert_no_conflicts(arch, problem)

@@ -97,7 +97,7 @@ def test_pipelines_differ_and_keep_their_order(main_loop, arch):
                 scheduled(arch, pipeline, scheduler)
             continue
         choice = scheduled(arch, pipeline, scheduler)
-        loop, prefetch = main_loop(choice.kernels[0], arch), choice.tiling.loop.prefetch
+        loop, prefetch = main_loop(choice.kernels[0], arch), choice.tiling.pipeline.prefetch
         loops.add(tuple(loop.only("matrix", "load", "read", "write", "barrier", "priority")))
         assert (loop.count("priority") > 0) == (scheduler == "interwave")
         assert loop.count("barrier") == prefetch * (1 if pipeline == "v4" else 2)
@@ -139,7 +139,7 @@ def assert_tight(choice, loop, arch):
     assert loop.has_only_wide_loads
     assert loop.count("division") == loop.count("waterfall") == 0
     assert arch != "gfx942" or loop.count("vector") <= 3 * loop.count("matrix")
-    assert min(loop.products_behind_loads) >= loop.count("matrix") / choice.tiling.loop.prefetch / 4
+    assert min(loop.products_behind_loads) >= loop.count("matrix") / choice.tiling.pipeline.prefetch / 4
 
 
 def some_names(every, first):

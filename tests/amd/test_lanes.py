@@ -34,8 +34,8 @@ PROBE = """
 #define CK_SHARED_BYTES 0
 using index_t = int;
 using offset_t = unsigned;
-#include "matrix.hpp"
-using Op = MatrixCores<{lanes}<{size}>, {element}, {k}, false>;
+#include "common/mma.hpp"
+using Op = MmaOp<{lanes}<{size}>, {element}, {k}, false>;
 struct Lanes {{ int of[CK_WAVE][16]; }};
 struct Parameters {{ Lanes *a, *b, *d, *row, *k; }};
 KERNEL(probe, 1) {{
@@ -44,9 +44,9 @@ KERNEL(probe, 1) {{
     return Op::Fragment::of([&](int e) {{ return e < Op::per_lane ? from->of[lane][e] : 0; }});
   }};
   const Op::Fragment a[] = {{fragment(p.a)}}, b[] = {{fragment(p.b)}};
-  Op::Sums sums[1][1] = {{}};
+  Op::Accumulators sums[1][1] = {{}};
   Op::multiply(sums, a, b);
-  for (int r = 0; r < Op::sums; ++r) p.d->of[lane][r] = int(sums[0][0][r]);
+  for (int r = 0; r < Op::accumulators; ++r) p.d->of[lane][r] = int(sums[0][0][r]);
   for (int e = 0; e < Op::per_lane; ++e) {{
     p.row->of[lane][e] = Op::row(lane, e, Op::per_lane);
     p.k->of[lane][e] = Op::k_index(lane, e);
@@ -71,8 +71,8 @@ def read_table(shared, instruction):
 
 def probe(arch, instruction, registers):
     target = parse_target(f"host:{arch}")
-    source = PROBE.format(**vars(instruction) | {"element": instruction.element.cpp, "wave": target.wave})
-    function = CPU.load(Kernel("probe", source, target.wave, 0), target)
+    source = PROBE.format(**vars(instruction) | {"element": instruction.element.cpp, "wave": target.wave_size})
+    function = CPU.load(Kernel("probe", source, target.wave_size, 0), target)
     function.launch(1, struct.pack("5P", *(each.ctypes.data for each in registers)), 0)
 
 
@@ -88,7 +88,7 @@ def test_model_agrees_with_the_table(shared, arch, instruction):
     target, table = parse_target(f"host:{arch}"), read_table(shared, instruction)
     random = np.random.default_rng(0)
     a, b = (random.integers(-4, 5, shape) for shape in ((instruction.size, instruction.k), (instruction.k, 32)))
-    registers = in_a, in_b, in_d, rows, ks = np.zeros((5, target.wave, 16), np.int32)
+    registers = in_a, in_b, in_d, rows, ks = np.zeros((5, target.wave_size, 16), np.int32)
     in_a[table["A"][1]], in_b[table["B"][1]] = a[table["A"][0]], b[table["B"][0]]
 
     probe(arch, instruction, registers)

@@ -133,14 +133,14 @@ BARRIERS = {"filled": "v1", "read_ahead": "v3", "read": "v1", "shuffle": "v4"}
 
 
 def test_the_list_of_barriers_is_whole():
-    assert len(re.findall(BARRIER, (folders.KERNEL_SOURCES / "tiled_gemm.hpp").read_text())) == len(BARRIERS)
+    assert len(re.findall(BARRIER, (folders.KERNEL_SOURCES / "tiled/gemm.hpp").read_text())) == len(BARRIERS)
 
 
 @pytest.mark.parametrize("barrier", BARRIERS)
 def test_a_missing_barrier_fails(monkeypatch, edit_header, barrier):
     fields = implemented(FAMILIES["forward_xdl"], tile=[64, 64, 32], pipeline=BARRIERS[barrier]) | {"dtype": "fp16"}
     passes("gfx942", fields)
-    edit_header("tiled_gemm.hpp", BARRIER, ";", list(BARRIERS).index(barrier))
+    edit_header("tiled/gemm.hpp", BARRIER, ";", list(BARRIERS).index(barrier))
     verdicts = []
     for order in ("", "reverse", "shuffle"):
         monkeypatch.setenv("CKBUILDER_HOST_ORDER", order)
@@ -207,6 +207,6 @@ def test_sanitizers_find_nothing_in_the_direct_families(sanitized, family, targe
 
 def test_sanitizers_see_a_read_past_an_array(sanitized, edit_header):
     # Rows past the end are never stored, so without their clamp the result would still be right.
-    edit_header("loader.hpp", r"smaller\(first_row \+ row_of\(i\), last_row\)", "first_row + row_of(i)")
+    edit_header("tiled/loader.hpp", r"smaller\(first_row \+ row_of\(i\), last_row\)", "first_row + row_of(i)")
     done = sanitized("host:gfx942", {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[17, 32, 64]]})
     assert "ERROR: AddressSanitizer: heap-" in done.stderr

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ckbuilder import Direction, load_problems, parse_problem
 from ckbuilder.binding import bind
-from ckbuilder.families.parts.estimates import LAUNCH_CLOCKS, Sizes
-from ckbuilder.families.parts.tiling import Tiling
+from ckbuilder.families.common.cost import LAUNCH_CYCLES, GemmSizes
+from ckbuilder.families.tiled.config import TiledConfig
 from ckbuilder.folders import PROBLEM_SPECS
 from ckbuilder.selection import select
 from ckbuilder.targets import parse_target
@@ -34,7 +34,7 @@ class Choice(NamedTuple):
     name: str
     settings: dict
     kernels: list
-    tiling: Tiling | None
+    tiling: TiledConfig | None
 
     @property
     def is_compute_bound(self):
@@ -43,17 +43,18 @@ class Choice(NamedTuple):
         if tiling is None or tiling.instruction is None:
             return False
         product, target = tiling.product, tiling.target
-        sizes = Sizes.of(product, target)
-        clocks = sizes.m * sizes.n * sizes.k * sizes.batches * tiling.size / target.matrix_flops / target.units
-        in_vectors = min(product.a.width, product.b.width) * tiling.size == 16
-        return in_vectors and clocks > max(sizes.least_bytes / target.memory_bytes / target.units, LAUNCH_CLOCKS)
+        sizes, element_bytes = GemmSizes.of(product, target), tiling.element_bytes
+        mma_cycles = sizes.m * sizes.n * sizes.k * sizes.batches * element_bytes / target.matrix_flops_per_cycle
+        dram_cycles = sizes.least_bytes / target.dram_bytes_per_cycle
+        in_vectors = min(product.a.width, product.b.width) * element_bytes == 16
+        return in_vectors and mma_cycles > max(dram_cycles, LAUNCH_CYCLES * target.multiprocessors)
 
 
 def choose(fields, arch, packed=False):
     problem, target = parse_problem(fields), parse_target(arch)
     arguments = dense_arguments(problem, target, "packed") if packed else None
     best = select(bind(problem, target.fp8, arguments).work, target)
-    tiling = next((each for each in getattr(best._plan, "args", ()) if isinstance(each, Tiling)), None)
+    tiling = next((each for each in getattr(best._plan, "args", ()) if isinstance(each, TiledConfig)), None)
     kernels = list(dict.fromkeys(launch.kernel for launch in best._plan().launches))
     return Choice(best.name, dict(best.settings), kernels, tiling)
 

@@ -52,7 +52,7 @@ def refusal(function, *arguments):
 
 def arrays():
     library, gpu = library_of(halves(1), "x"), current_device()
-    assert (str(gpu), gpu.target.name, gpu.target.units) == ("hip:0", "gfx942:sramecc+:xnack-", 228)
+    assert (str(gpu), gpu.target.name, gpu.target.multiprocessors) == ("hip:0", "gfx942:sramecc+:xnack-", 228)
     for element in Element:
         for device in (gpu, hip.device(1)):
             array = library.allocator((2, 3, 5), element, device)()

@@ -126,7 +126,7 @@ class Runtime:
         (struct_argument,) = (each for each in record[".args"] if not each[".value_kind"].startswith("hidden"))
 
         assert f"amdgcn-amd-amdhsa--{target.arch}".encode() in binary
-        assert record[".wavefront_size"] == target.wave
+        assert record[".wavefront_size"] == target.wave_size
         assert block == (kernel.threads, 1, 1)
         assert block[0] <= record[".max_flat_workgroup_size"]
         assert 0 < grid[0] * block[0] < 2**32 and 0 < grid[1] < 2**16 and grid[2] == 1

@@ -45,7 +45,7 @@ def test_a_driver_with_no_gpu_means_the_host(calls):
 
 def test_launches(calls):
     assert calls("""
-        print(gpu, gpu.target.name, gpu.target.units, gpu is cuda.device(0))
+        print(gpu, gpu.target.name, gpu.target.multiprocessors, gpu is cuda.device(0))
         plain = gpu.load(tiny.kernel(), gpu.target)
         assert gpu.load(tiny.kernel(), gpu.target) is plain
         for blocks in (0, 5, GRID_ROW, 2 * GRID_ROW + 1):
@@ -77,7 +77,7 @@ def test_a_device_that_is_not_current_and_a_thread_with_no_context(calls):
         gpu.library.cuCtxSetCurrent(ctypes.c_size_t(cuda.device(1).context))
         function = gpu.load(tiny.kernel(), gpu.target)
         function.launch(1, tiny.pack(0), 0)
-        print(current_device(), current_device().target.units)
+        print(current_device(), current_device().target.multiprocessors)
         current_device().load(tiny.kernel(), gpu.target).launch(1, tiny.pack(0), 0)
         threading.Thread(target=function.launch, args=(1, tiny.pack(0), 0)).start()
     """) == ["load", launch, "cuda:1 115", "load", launch, launch]

@@ -12,7 +12,7 @@ import ckbuilder
 PACKAGE = Path(ckbuilder.__file__).parent
 # A part may import those of earlier layers, and none of its own layer.
 LAYERS = [
-    "errors elements folders limits",
+    "errors elements folders json_lines limits",
     "kernel targets",
     "problem backends",
     "index reference",

@@ -9,9 +9,9 @@ import pytest
 
 from ckbuilder import ConvolutionBuilder, Direction, Instance, UnsupportedProblem, parse_problem
 from ckbuilder.backends import current_device
-from ckbuilder.families.parts.patch_block import Block, Shape
-from ckbuilder.families.parts.patch_search import cheapest
-from ckbuilder.families.parts.patch_views import Views
+from ckbuilder.families.direct.block import Block, Shape
+from ckbuilder.families.direct.search import cheapest
+from ckbuilder.families.direct.views import Views
 from ckbuilder.targets import parse_target
 from kernels.guarded import VIEWS
 from kernels.space import HOST_TARGETS
@@ -130,7 +130,7 @@ def test_parts_of_the_pixels_take_turns_where_planes_are_few(target, planes, mon
         block.planes = planes
         return [(1.0, block)]
 
-    monkeypatch.setattr("ckbuilder.families.parts.patch_family.cheapest", one_block)
+    monkeypatch.setattr("ckbuilder.families.direct.family.cheapest", one_block)
     fields = only(layer(2, 8, 8, [11, 13], 3, direction="backward_weight", batch=5))
     check_one(Trial(fields, target, order="reverse"), monkeypatch)
 
@@ -185,7 +185,7 @@ def test_they_are_selected(target, direction):
         ({"gemm": "dl"}, "no matrix cores"),
         ({"dtype": "fp32"}, "fp16 and bf16"),
         ({"layout": "GNHWC"}, "follow those of the group before"),
-        ({"implementation": {"family": GROUPS, "split_k": 2}}, "only family"),
+        ({"implementation": {"family": GROUPS, "split_k": 2}}, "does not take implementation"),
         ({"direction": "backward_data", "stride": 2, "dilation": 2}, "not both"),
     ],
 )

@@ -12,8 +12,8 @@ from ckbuilder.backends import CPU, compile_kernel
 from ckbuilder.binding import Reader, bind
 from ckbuilder.elements import Element
 from ckbuilder.families import rank
-from ckbuilder.families.hopper.packing import Copies
-from ckbuilder.families.hopper.placement import place
+from ckbuilder.families.sm90.packing import Copies
+from ckbuilder.families.sm90.placement import place
 from ckbuilder.instance import Instance
 from ckbuilder.reference import make_case
 from ckbuilder.selection import choose
@@ -132,7 +132,7 @@ ORDERS = ("", "reverse", "shuffle")
 @pytest.fixture(autouse=True)
 def every_configuration(monkeypatch):
     """Only the cheapest few are listed otherwise, and the cost model would decide what is tested."""
-    monkeypatch.setattr("ckbuilder.families.hopper.family.LISTED", 1000)
+    monkeypatch.setattr("ckbuilder.families.sm90.family.LISTED", 1000)
 
 
 def form_of(problem):

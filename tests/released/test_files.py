@@ -56,16 +56,17 @@ def test_a_gpu_bundle_gives_its_kernels(stored):
         assert contains(asdict(today), released)
 
 
-def test_a_bundle_keeps_its_launches_and_tensor_maps():
+@pytest.mark.parametrize(("bundled", "has_im2col"), [(BUNDLED[0], False), (BUNDLED[2], True)], ids=["tiled", "im2col"])
+def test_a_bundle_keeps_its_launches_and_tensor_maps(bundled, has_im2col):
     """Without a GPU, only the private plan shows these. If it is renamed, follow it here and keep the values."""
-    instance = ConvolutionBuilder(BUNDLED[0]["problem"], "sm_90").build(bundle=HERE / "bundle-gpu")
+    instance = ConvolutionBuilder(bundled["problem"], "sm_90").build(bundle=HERE / "bundle-gpu")
     manifests = [json.loads(path.read_text()) for path in (HERE / "bundle-gpu").glob("*.json")]
-    (manifest,) = (each for each in manifests if each["target"] == "sm_90")
+    (manifest,) = (each for each in manifests if each["calls"][0]["name"] == bundled["kernels"][0])
     (stored,), (launch,) = manifest["calls"][0]["launches"], instance._expected.plan.launches
     assert (launch.constants.hex(), launch.blocks) == (stored["constants"], stored["blocks"])
     for field in ("entry", "threads", "shared_bytes", "cluster", "overlaps"):
         assert getattr(launch.kernel, field) == manifest["kernels"][stored["kernel"]][field]
-    assert any(fields["corners"] for fields, _, _ in stored["maps"])  # Both of TMA's modes are pinned.
+    assert any(fields["corners"] for fields, _, _ in stored["maps"]) == has_im2col
     for (tensor_map, *place), (fields, *stored_place) in zip(launch.maps, stored["maps"], strict=True):
         assert place == stored_place
         assert contains(json.loads(json.dumps(asdict(tensor_map), default=lambda element: element.value)), fields)

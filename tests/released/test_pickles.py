@@ -65,7 +65,7 @@ def test_an_instance_still_tunes(load, tuning_file):
 def test_a_target_is_pickled_by_name(name):
     target = parse_target(name)
     assert b"shared_bytes" not in pickle.dumps(target)
-    for each in (target, replace(target, units=7)):  # A worker process needs its device's count of units.
+    for each in (target, replace(target, multiprocessors=7)):  # A worker process needs its device's count of SMs.
         assert pickle.loads(pickle.dumps(each)) == each
 
 

@@ -116,7 +116,7 @@ def test_a_real_device_gets_the_pinned_plan(name, device, compiler, tmp_path, mo
     needs(compiler)
     problem = CONV.model_copy(update={"batch": 8, "in_channels": 256, "out_channels": 256, "input_size": 28})
     assert not ckbuilder.compile([problem], name, tmp_path)[0].failure
-    typical, real = parse_target(name), replace(parse_target(device), units=20)
+    typical, real = parse_target(name), replace(parse_target(device), multiprocessors=20)
     arguments = dense_arguments(problem, real, "list")
     bound = bind(problem, real.fp8, arguments)
     expected = choose(bound, typical)

@@ -1,0 +1,1 @@
+"""What the kernels' planners share: cost terms, MMA selection, the tile scheduler and split-K."""

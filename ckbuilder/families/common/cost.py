@@ -1,0 +1,91 @@
+"""What all cost models share: overlap, occupancy, and the sizes that selection goes by."""
+
+import math
+from dataclasses import dataclass
+
+from ckbuilder.index.products import Product
+from ckbuilder.index.values import Dynamic, ceil_div, upper_bound
+from ckbuilder.targets import HOST, Target
+
+CYCLES_PER_US = 1700
+LAUNCH_CYCLES = 2500
+
+SIMDS = 4
+"""The SIMDs of a CU, or the warp schedulers of an SM."""
+_MAX_WAVES_PER_SIMD = 8
+_MAX_TYPICAL_SIZE = 4**10
+
+
+def overlapped(norm: float, *cycles: float) -> float:
+    """The time of parts that run side by side, as their p-norm: their sum at p = 1, and their maximum as p grows."""
+    return float(sum([each**norm for each in cycles]) ** (1 / norm))
+
+
+def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
+    """How many such blocks an SM or CU holds at once; 0 if one does not fit."""
+    waves = min(target.registers // registers, _MAX_WAVES_PER_SIMD) * SIMDS
+    by_shared_memory = target.multiprocessor_shared_bytes // (shared_bytes + target.shared_reserve)
+    return min(waves * target.wave_size // threads, by_shared_memory)
+
+
+def size_class(size: int, target: Target, smallest: int = 64) -> int:
+    """The size that selection goes by. An open one counts as the nearest power of 4, so that sizes share kernels."""
+    if not isinstance(size, Dynamic):
+        return size
+    if target is HOST:  # On a CPU a new kernel costs more than a better tile saves.
+        return smallest * smallest
+    nearest_power = int(4 ** round(math.log(max(int(size), 1), 4)))
+    return min(max(nearest_power, smallest), _MAX_TYPICAL_SIZE)
+
+
+@dataclass(frozen=True)
+class GemmSizes:
+    """A product's sizes as selection sees them, in the problem's own orientation."""
+
+    m: int
+    n: int
+    k: int
+    batches: int
+    least_bytes: float
+    """The bytes that have to cross DRAM at least once."""
+    is_ragged: bool
+    """Whether the batches differ in M, which is then their mean."""
+    is_open: bool
+    """Whether M is only a size class."""
+
+    @staticmethod
+    def of(product: Product, target: Target) -> "GemmSizes":
+        groups, (true_m, true_n, true_k) = product.groups, _mean_extents(product)
+        m = size_class(true_m, target, 16 if groups else 64)
+        n, k, batches = size_class(true_n, target), size_class(true_k, target), size_class(product.batches, target, 1)
+        # An array moves no more elements than its matrix has, and a convolution's no more than it spans. Spans are
+        # scaled as the sizes were, so that all sizes of a class get the same estimate.
+        m_scale, n_scale, k_scale = m / max(int(true_m), 1), n / max(int(true_n), 1), k / max(int(true_k), 1)
+        least_bytes = 0.0
+        for view, elements, scale in (
+            (product.a, m * k, m_scale * k_scale),
+            (product.b, n * k, n_scale * k_scale),
+            (product.e, m * n, m_scale * n_scale),
+        ):
+            span = view.tensor.span * scale if groups is None else math.inf
+            least_bytes += min(elements * batches, span) * view.tensor.element.bytes
+        is_ragged = groups is not None and groups.form != "ragged_k"
+        return GemmSizes(max(m, 1), max(n, 1), k, max(batches, 1), least_bytes, is_ragged, isinstance(true_m, Dynamic))
+
+    def tiles(self, tile_m: int, tile_n: int) -> float:
+        """The expected count of tiles. A ragged group's last row of tiles is half full on average."""
+        rows = max(self.m / tile_m + 0.5, 1) if self.is_ragged and self.batches > 1 else ceil_div(self.m, tile_m)
+        return rows * ceil_div(self.n, tile_n) * self.batches
+
+
+def _mean_extents(product: Product) -> tuple[int, int, int]:
+    """M, N and K, averaged over the groups where those differ."""
+    groups = product.groups
+    m, n, k = upper_bound(product.e.rows.extent), upper_bound(product.e.cols.extent), product.mean_k
+    if groups and groups.table:
+        sizes = groups.table.sizes
+        means = (ceil_div(sum(axis), len(sizes)) for axis in zip(*sizes, strict=True))
+        m, n, k = (Dynamic(mean, "mean") if groups.problem.sizes is None else mean for mean in means)
+    elif groups and groups.form == "ragged_m":
+        m = Dynamic(ceil_div(m, max(product.batches, 1)), "mean")
+    return m, n, k

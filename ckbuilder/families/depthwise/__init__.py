@@ -1,0 +1,1 @@
+"""Depthwise convolution, with a sliding window or on matrix cores: `kernel_src/depthwise/`."""

@@ -1,0 +1,1 @@
+"""Gathered sums: column to image, image to column and the split-K reduction: `kernel_src/gather/`."""

@@ -1,0 +1,47 @@
+"""Column to image and image to column. Each is one launch, in which every result gathers and sums its own terms."""
+
+from dataclasses import dataclass
+
+from ckbuilder.families.base import Candidate, Family, Plan
+from ckbuilder.families.common.coefficients import Coefficients
+from ckbuilder.families.gather.plan import GatherConfig
+from ckbuilder.index.sums import column_to_image, image_to_column
+from ckbuilder.index.work import Rearrangement, Work
+from ckbuilder.targets import Target
+
+
+@dataclass(frozen=True)
+class GatherCoefficients(Coefficients):
+    section = "gather"
+
+    dram_passes: float
+    """How often the bytes of the source and the result cross DRAM."""
+
+
+class Rearrange(Family):
+    """It has one configuration for a problem, whose cost is its memory traffic."""
+
+    coefficients = GatherCoefficients
+
+    def candidates(self, work: Work, target: Target) -> list[Candidate]:
+        assert isinstance(work, Rearrangement)
+        job = column_to_image(work) if work.problem.op == "column_to_image" else image_to_column(work)
+        config = GatherConfig.choose(job, target)
+        traffic = sum(view.tensor.span * view.tensor.element.bytes for view in (job.source, job.result))
+
+        def estimate(model: GatherCoefficients) -> float:
+            dram_cycles = model.dram_passes * traffic / target.dram_bytes_per_cycle / target.multiprocessors
+            return (model.launch_cycles + dram_cycles) / model.cycles_per_microsecond
+
+        def plan() -> Plan:
+            return Plan((config.launch(self.name, job, work.signature, target),))
+
+        name, cost = config.name(self.name), estimate(GatherCoefficients.of(target))
+        settings = {
+            "source_vector": config.source_vector,
+            "result_vector": config.result_vector,
+            "items": config.vectors_per_thread,
+            "together": config.unroll,
+            "ways": config.threads_per_sum,
+        }
+        return [Candidate(self.name, name, None, cost, settings, (name,), plan, estimate)]

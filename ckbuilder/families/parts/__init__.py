@@ -1,1 +1,0 @@
-"""What families share: each kernel's configurations, cost and launch."""

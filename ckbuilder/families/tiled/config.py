@@ -1,0 +1,286 @@
+"""One configuration of `kernel_src/tiled/gemm.hpp` for one product: its waves, loaders, shared memory and registers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ckbuilder.codegen.views import column_run
+from ckbuilder.families.common.cost import SIMDS, occupancy
+from ckbuilder.index.products import Product
+from ckbuilder.index.values import ceil_div
+from ckbuilder.index.views import View
+from ckbuilder.targets import MatrixInstruction, Target
+
+MAX_REGISTERS = 255
+MAX_THREADS = 1024
+
+
+class Pipeline(NamedTuple):
+    """The settings of the one main loop."""
+
+    prefetch: int
+    """K-tiles whose global loads are in flight in registers."""
+    stages: int
+    """K-tiles that shared memory holds."""
+    interleaved: bool = False
+    """Whether every memory instruction is scheduled between MMAs."""
+
+
+# CK's five pipelines, and NVIDIA's multistage ones, which load with cp.async.
+PIPELINES = {
+    "v1": Pipeline(prefetch=1, stages=1),
+    "v2": Pipeline(prefetch=3, stages=1),
+    "v3": Pipeline(prefetch=1, stages=1, interleaved=True),
+    "v4": Pipeline(prefetch=2, stages=2, interleaved=True),
+    "v5": Pipeline(prefetch=2, stages=1, interleaved=True),
+    "async2": Pipeline(prefetch=1, stages=2),
+    "async3": Pipeline(prefetch=1, stages=3),
+    "async4": Pipeline(prefetch=1, stages=4),
+}
+
+
+class Loader(NamedTuple):
+    """How one operand's tile gets to shared memory, and what that costs a thread in each k-tile.
+
+    `kernel_src/tiled/loader.hpp` derives the same mapping of threads to vectors.
+    """
+
+    transposes: bool
+    """Whether the threads transpose the tile in registers, to make K contiguous."""
+    is_async: bool
+    """Whether it uses cp.async, which needs no registers."""
+    loads: int
+    data_registers: int
+    address_registers: int
+    instructions: int
+
+
+@dataclass(frozen=True)
+class TiledConfig:
+    product: Product
+    """It is oriented so that the result is contiguous along N. The tile's sides follow it."""
+    target: Target
+    instructions: tuple[MatrixInstruction, ...]
+    """The MMA instructions to choose from. With none, the kernel uses dot products."""
+    dot: str | None
+    """The packed dot product, if the target has one for the type."""
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    pipeline_name: str
+    interwave: bool = False
+
+    @cached_property
+    def element_bytes(self) -> int:
+        return self.product.a.tensor.element.bytes
+
+    @property
+    def tile_k_bytes(self) -> int:
+        return self.tile_k * self.element_bytes
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        # Dot products have no MMAs to interleave with, so their v4 is plain double buffering.
+        if self.pipeline_name == "v4" and not self.instructions:
+            return Pipeline(prefetch=1, stages=2)
+        return PIPELINES[self.pipeline_name]
+
+    # Waves and instructions.
+
+    @cached_property
+    def waves(self) -> tuple[int, int]:
+        """The waves along M and N. A block has one for each SIMD if it can, and more if its accumulators need them."""
+        target, is_amdgpu = self.target, self.target.compiler == "amdgpu"
+        # AMD's compiler fits 128 accumulators only into the 512 registers of CDNA2 and later, and with a short k-tile.
+        has_room = not is_amdgpu or (target.registers == 512 and self.tile_k_bytes <= 64)
+        max_accumulators = 128 if self.instructions and has_room else 64
+        # Dot products read the least when each lane's accumulators form a square, and RDNA's lanes form a 4 x 8 grid.
+        lane_aspect = 2 if is_amdgpu and target.wave_size == 32 and not self.instructions else 1
+        waves_m = waves_n = 1
+        while True:
+            rows, cols = self.tile_m // waves_m, self.tile_n // waves_n
+            fills_simds = waves_m * waves_n >= SIMDS
+            if max(rows, cols) <= 16 or (fills_simds and rows * cols <= max_accumulators * target.wave_size):
+                return waves_m, waves_n
+            if rows * lane_aspect >= cols and rows > 16:
+                waves_m *= 2
+            else:
+                waves_n *= 2
+
+    @cached_property
+    def wave_tile(self) -> tuple[int, int]:
+        return self.tile_m // self.waves[0], self.tile_n // self.waves[1]
+
+    @cached_property
+    def threads(self) -> int:
+        return self.waves[0] * self.waves[1] * self.target.wave_size
+
+    def _fragment_k_bytes(self, instruction: MatrixInstruction | None) -> int:
+        """The bytes of K that a wave covers when each lane reads one fragment."""
+        if instruction is None:
+            return 16
+        if instruction.lanes == "Rdna3":
+            return 16 * self.element_bytes
+        return 16 * self.target.wave_size // instruction.size
+
+    @cached_property
+    def instruction(self) -> MatrixInstruction | None:
+        """16 x 16 instructions are the faster ones for 16-bit types. For other types 32 x 32 saves issue slots."""
+        fitting = [each for each in self.instructions if each.size <= min(self.wave_tile)]
+        fitting = [each for each in fitting if self._fragment_k_bytes(each) <= self.tile_k_bytes] or fitting
+        if self.pipeline.interleaved:  # It reads one fragment while it multiplies another, so a k-tile needs two.
+            fitting = [each for each in fitting if self._fragment_k_bytes(each) < self.tile_k_bytes] or fitting
+        pick = min if self.element_bytes == 2 else max
+        return pick(fitting, key=lambda each: each.size, default=None)
+
+    @property
+    def _lane_layout(self) -> str | None:
+        return self.instruction.lanes if self.instruction else None
+
+    @cached_property
+    def atom_shape(self) -> tuple[int, int]:
+        """The rows and columns of results that a wave gets from one MMA or dot product."""
+        return (self.instruction.size, self.instruction.size) if self.instruction else (self.target.wave_size // 8, 8)
+
+    # Loads from global memory.
+
+    @cached_property
+    def loaders(self) -> tuple[Loader, Loader]:
+        return self._loader(self.product.a, self.tile_m), self._loader(self.product.b, self.tile_n)
+
+    def _loader(self, view: View, rows: int) -> Loader:
+        vector_bytes = view.width * self.element_bytes
+        ldmatrix_transposes = self._lane_layout == "MmaSync" and self.element_bytes == 2 and vector_bytes >= 4
+        transposes = view.along_rows and not ldmatrix_transposes
+        can_copy = vector_bytes >= 4 and not transposes and view.operand.op is None
+        is_async = self.pipeline_name.startswith("async") and can_copy
+
+        # A thread loads `vectors` adjacent vectors from each of `lines` lines.
+        run = max(view.width, rows // self.threads) if transposes else 16 // self.element_bytes
+        vectors = run // view.width
+        lines = max(rows * self.tile_k // (vectors * view.width * self.threads), 1)
+        loads = lines * vectors
+        row_coords, k_coords = (vectors, lines) if view.along_rows else (lines, vectors)
+
+        offset_registers = 1 if view.tensor.span <= 2**32 else 2
+        coord_registers = len(view.guards) + len(view.operand.tensors) * offset_registers
+
+        # Where a k-tile can straddle two filter taps, each thread divides its own k into channel and taps.
+        dividing = 0 if column_run(view) % self.tile_k == 0 else 6 * (len(view.col_modes) - 1)
+        if transposes:
+            k_coords //= min(max(column_run(view), 1), lines)
+        is_repacked = not is_async and (transposes or vector_bytes < 4)
+        repacking = loads * view.width // 2 if is_repacked else 0
+        return Loader(
+            transposes,
+            is_async,
+            loads,
+            data_registers=0 if is_async else loads * ceil_div(vector_bytes, 4),
+            address_registers=row_coords * coord_registers,
+            instructions=loads * (4 + 2 * len(view.guards)) + k_coords * dividing + repacking,
+        )
+
+    # Shared memory. The epilogue's CShuffle reuses the main loop's.
+
+    @cached_property
+    def _pipeline_bytes(self) -> int:
+        return self.pipeline.stages * (self.tile_m + self.tile_n) * self.tile_k_bytes
+
+    @cached_property
+    def shuffle_padding(self) -> int:
+        """Words added to a row of accumulators, so that the rows that one store touches lie in different banks."""
+        if self.instruction and self.instruction.lanes == "Cdna":
+            return 4 if self.instruction.size == 16 else 0  # With 32 x 32, the lanes of one cycle share a row.
+        return 8
+
+    def _shuffle_bytes(self, rows: int) -> int:
+        return self.threads // self.target.wave_size * rows * (self.wave_tile[1] + self.shuffle_padding) * 4
+
+    @cached_property
+    def shuffle_height(self) -> int:
+        """The rows of a wave's accumulators that one CShuffle pass takes: as many as the main loop's memory holds."""
+        rows = self.wave_tile[0]
+        while rows > 16 and self._shuffle_bytes(rows) > self._pipeline_bytes:
+            rows //= 2
+        return rows
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        return max(self._pipeline_bytes, self._shuffle_bytes(self.shuffle_height))
+
+    # Registers and occupancy.
+
+    @cached_property
+    def registers(self) -> int:
+        """An estimate of a thread's registers, from what the compilers report for these kernels."""
+        rows, cols = self.wave_tile
+        accumulators = rows * cols // self.target.wave_size
+        has_wide_fragments = self._lane_layout == "Rdna3" and self.element_bytes == 2
+        fragments = rows // self.atom_shape[0] + cols // self.atom_shape[1]
+        operands = fragments * (8 if has_wide_fragments else 4)
+        if self.pipeline.interleaved:  # It holds all the fragments of a k-tile.
+            operands *= self.tile_k_bytes // self._fragment_k_bytes(self.instruction)
+        if self.instruction and self.instruction.converts_to:  # The converted operands are held beside the fragments.
+            operands += 2 * fragments
+        loading = sum(each.data_registers * self.pipeline.prefetch + each.address_registers for each in self.loaders)
+        other = self._other_amdgpu_registers(has_wide_fragments) if self.target.compiler == "amdgpu" else 36
+        return accumulators + operands + loading + other
+
+    def _other_amdgpu_registers(self, has_wide_fragments: bool) -> int:
+        count = 28
+        # A transposition takes a second copy of part of the tile. Interleaved on RDNA4, it copies the whole too.
+        transposed = [each.data_registers for each in self.loaders if each.transposes]
+        count += sum(min(registers, 12) for registers in transposed)
+        if self.pipeline.interleaved and self._lane_layout == "Rdna4":
+            count += sum(transposed)
+        # Loads of a word or less are many, and their addresses and masks are computed ahead: all, in a deep pipeline.
+        narrow_loads = sum(each.loads for each in self.loaders if each.loads == each.data_registers)
+        is_deep = self.pipeline.interleaved or self.pipeline.prefetch > 1
+        count += 4 * narrow_loads if is_deep else 5 * max(narrow_loads - 48, 0)
+        if has_wide_fragments:  # Operands of eight adjacent registers fragment the register file.
+            count += 16
+        return count
+
+    @cached_property
+    def occupancy(self) -> int:
+        """The blocks that one SM or CU holds at once."""
+        return max(occupancy(self.target, self.threads, self.registers, self.shared_bytes), 1)
+
+    @cached_property
+    def min_occupancy(self) -> int:
+        """The launch bound: the blocks that the compiler must leave registers for.
+
+        AMD's compiler aims for the most waves by itself, and spills to meet a bound. CDNA is held to 256 registers all
+        the same, which keeps its accumulators out of the AGPRs, from which they would have to be copied.
+        """
+        target = self.target
+        if target.compiler == "ptxas":
+            return min(self.occupancy, max(target.registers * target.wave_size // self.threads // 32, 1))
+        if target.wave_size == 32:
+            return 1
+        return max(target.registers // 256 * SIMDS * target.wave_size // self.threads, 1)
+
+    @cached_property
+    def refusal(self) -> str | None:
+        """Why this configuration cannot run. Reasons that no other tile would mend come first."""
+        if self.pipeline.interleaved and self.instruction is None:
+            return (
+                f"pipeline {self.pipeline_name} hides accesses behind matrix instructions: "
+                "take v1, v2 or v4 without them"
+            )
+        if self.interwave and PIPELINES[self.pipeline_name].interleaved:
+            return "interwave scheduling goes with pipelines v1 and v2"
+        min_k = max(self._fragment_k_bytes(self.instruction), 32) // self.element_bytes
+        if self.tile_k < min_k:
+            return f"a tile's K must be at least {min_k} for this type on {self.target.name}; got {self.tile_k}"
+        if self.threads > MAX_THREADS or self.shared_bytes > self.target.shared_bytes:
+            return (
+                f"it needs {self.threads} threads and {self.shared_bytes} bytes of shared memory, and a block of "
+                f"{self.target.name} has at most {MAX_THREADS} and {self.target.shared_bytes}: take a smaller tile"
+            )
+        budget = min(MAX_REGISTERS, self.target.registers * SIMDS * self.target.wave_size // self.threads)
+        if self.registers > budget:
+            return f"it needs about {self.registers} registers a thread and would have {budget}: take a smaller tile"
+        if self.tile_k_bytes > 16 * self.threads:
+            return "the tile's K is too long"
+        return None

@@ -1,0 +1,183 @@
+"""The families that run the tiled kernel: XDL on matrix cores, DL on dot products, and patch embeddings."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from ckbuilder.families.base import ANY_VALUE, Candidate, Decline, Family, Honoured, Settings, printed, requests_of
+from ckbuilder.families.common.cost import GemmSizes
+from ckbuilder.families.common.mma import dot_instruction, matrix_instructions
+from ckbuilder.families.common.split_k import REDUCTION_KERNEL, split_count
+from ckbuilder.families.gather.plan import IMAGE_TO_COLUMN
+from ckbuilder.families.tiled.config import TiledConfig
+from ckbuilder.families.tiled.cost import TiledCoefficients, microseconds
+from ckbuilder.families.tiled.plan import plan_explicit, plan_implicit
+from ckbuilder.families.tiled.search import CDNA_TILES, SQUARE_TILES, TILES, Search
+from ckbuilder.index.products import Product, convolve, multiply, unpatchify
+from ckbuilder.index.sums import Columns
+from ckbuilder.index.work import Convolution, Groups, Work
+from ckbuilder.problem import Direction, Gemm
+from ckbuilder.targets import MatrixInstruction, Target
+
+MAX_SPLITS = 4096
+
+# Matrix cores never lose to dot products, but on a tiny problem the estimates are too close to say so.
+_DOT_PRODUCT_HANDICAP = 2
+
+
+class TiledFamily(Family):
+    coefficients = TiledCoefficients
+
+    @property
+    def honours(self) -> Honoured:
+        main_loop = {"tile": ANY_VALUE, "pipeline": ANY_VALUE, "scheduler": ANY_VALUE}
+        if "grouped_gemm" in self.operations:  # A grouped GEMM is always one launch.
+            return {**main_loop, "split_k": (1,), "merged_groups": (1,), "algorithm": ("implicit",)}
+        return {**main_loop, "split_k": range(1, MAX_SPLITS + 1), "merged_groups": ANY_VALUE, "algorithm": ANY_VALUE}
+
+    @abstractmethod
+    def instructions(self, work: Convolution | Groups, target: Target) -> tuple[MatrixInstruction, ...]:
+        """The MMA instructions that it may use, or none for dot products. Raises `Decline`."""
+
+    def product(self, work: Convolution | Groups, merged_groups: int) -> Product:
+        """The work as matrix products."""
+        return multiply(work) if isinstance(work, Groups) else convolve(work, merged_groups)
+
+    def name_parameters(self, work: Convolution | Groups, config: TiledConfig) -> tuple[object, ...]:
+        """What a kernel's name prints after the block size and the tile's M and N."""
+        return (config.tile_k, *config.atom_shape, config.product.a.width, config.product.b.width)
+
+    def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
+        assert isinstance(work, Convolution | Groups)
+        how = requests_of(work)
+        merged_groups = how.merged_groups or 1
+        if isinstance(work, Convolution) and work.window.groups % merged_groups:
+            raise Decline(
+                f"implementation.merged_groups must divide the {work.window.groups} groups; got {merged_groups}"
+            )
+        instructions, product = self.instructions(work, target), self.product(work, merged_groups)
+        oriented, columns = product.oriented, None
+        if isinstance(work, Convolution) and how.algorithm == "explicit":
+            columns = Columns(product, work.problem.direction is Direction.BACKWARD_WEIGHT, work.signature)
+            _, dense = next(columns.chunks(0))
+            dense = dense.transposed() if oriented.is_transposed else dense
+            oriented = replace(oriented, a=dense.a, b=dense.b)
+
+        has_mma = any(each.element is product.a.tensor.element and not each.tf32 for each in target.matrix)
+        is_fallback = has_mma and not instructions and work.problem.gemm is Gemm.AUTO
+        tiles: tuple[tuple[int, int], ...] = CDNA_TILES if instructions and target.wave_size == 64 else TILES
+        if is_fallback and how.family is None:  # These cannot win, so a few will do.
+            tiles = SQUARE_TILES
+        dot = dot_instruction(work.problem, target)
+        search = Search(oriented, GemmSizes.of(product, target), target, instructions, dot, how)
+        for config in search.configs(tiles):
+            yield from self._with_splits(work, search, config, columns, _DOT_PRODUCT_HANDICAP if is_fallback else 1)
+
+    def _with_splits(
+        self, work: Convolution | Groups, search: Search, config: TiledConfig, columns: Columns | None, handicap: int
+    ) -> Iterator[Candidate]:
+        """A candidate for each split-K count of one configuration."""
+        how, scheduler = search.how, "interwave" if config.interwave else "intrawave"
+        tile_m, tile_n = _as_in_problem(config, (config.tile_m, config.tile_n))
+        tiles = search.sizes.tiles(tile_m, tile_n)
+        leading = (config.threads, tile_m, tile_n, *self.name_parameters(work, config), config.pipeline_name, scheduler)
+        trailing = [f"merged {how.merged_groups}"] if how.merged_groups else []
+        for count in search.split_counts(config, tiles):
+            name = printed(self.name, *leading, count, *trailing)
+            if config.refusal:
+                yield Candidate(self.name, name, config.refusal)
+                continue
+            settings: Settings = {
+                "tile_m": tile_m,
+                "tile_n": tile_n,
+                "tile_k": config.tile_k,
+                "pipeline": config.pipeline_name,
+                "scheduler": scheduler,
+                "split_k": count,
+                "merged_groups": how.merged_groups or 1,
+                "algorithm": how.algorithm or "implicit",
+                "threads": config.threads,
+                "instruction": config.instruction.name if config.instruction else None,
+            }
+            product = search.product.transposed() if search.product.is_transposed else search.product
+            splits = split_count(count, columns.product if columns else product)
+            kernels = [name]
+            if columns is None:
+                plan = partial(plan_implicit, self.name, config, work.signature, splits)
+            else:
+                plan = partial(plan_explicit, self.name, config, columns, splits)
+                kernels.insert(0, IMAGE_TO_COLUMN)
+            if count > 1 or (columns and columns.pixels_are_k):
+                kernels.append(REDUCTION_KERNEL)
+            estimate = partial(microseconds, config, search.sizes, tiles, count)
+            cost = estimate(TiledCoefficients.of(config.target)) * handicap
+            yield Candidate(self.name, name, None, cost, settings, tuple(kernels), plan, estimate)
+
+
+def _as_in_problem(config: TiledConfig, pair: tuple[int, int]) -> tuple[int, int]:
+    """A pair of figures for the kernel's M and N, in the order of the problem's M and N."""
+    return (pair[1], pair[0]) if config.product.is_transposed else pair
+
+
+class Xdl(TiledFamily):
+    """On matrix cores, which CK calls XDL."""
+
+    @property
+    def honours(self) -> Honoured:
+        return {**super().honours, "tf32": ANY_VALUE, "fast_sums": ANY_VALUE}
+
+    def instructions(self, work: Convolution | Groups, target: Target) -> tuple[MatrixInstruction, ...]:
+        fast_sums = requests_of(work).fast_sums
+        found = tuple(each for each in matrix_instructions(work.problem, target) if each.fast_sums == fast_sums)
+        if not found:
+            raise Decline(
+                "implementation.fast_sums asks for the fp8 wgmma of sm_90 or the fp8 mma.sync of sm_89 and sm_120: "
+                "leave it out"
+            )
+        return found
+
+    def name_parameters(self, work: Convolution | Groups, config: TiledConfig) -> tuple[object, ...]:
+        if isinstance(work, Convolution):
+            return super().name_parameters(work, config)
+        # CK's order: KPerBlock, AK1, BK1, MPerXDL, NPerXDL, XDLs a wave, vector widths, XDLs a shuffle, padding.
+        k1, side = 16 // config.element_bytes, config.atom_shape[0]
+        per_wave = (config.wave_tile[0] // side, config.wave_tile[1] // side)
+        vector_widths = (config.product.a.width, config.product.b.width)
+        per_shuffle = (max(config.shuffle_height // side, 1), per_wave[1])
+        pairs = [figure for pair in (per_wave, vector_widths, per_shuffle) for figure in _as_in_problem(config, pair)]
+        return (config.tile_k, k1, k1, side, side, *pairs, "MNKPadding")
+
+
+class Dl(TiledFamily):
+    """On packed dot products or FMAs, which CK calls DL. It serves every type on every target."""
+
+    def instructions(self, work: Convolution | Groups, target: Target) -> tuple[MatrixInstruction, ...]:
+        if work.problem.gemm in (Gemm.XDL, Gemm.WMMA):
+            raise Decline(f"gemm={work.problem.gemm.value!r} asks for matrix cores")
+        return ()
+
+    def name_parameters(self, work: Convolution | Groups, config: TiledConfig) -> tuple[object, ...]:
+        if not isinstance(work, Convolution) or work.problem.direction is not Direction.FORWARD:
+            return super().name_parameters(work, config)
+        # CK's order: K0, the specialisation, and K1, the elements in one dot product. Our views specialise themselves.
+        specialisation = "Default"
+        if work.window.is_pointwise:
+            specialisation = "Filter1x1Stride1Pad0" if set(work.problem.stride) == {1} else "Filter1x1Pad0"
+        k1 = 4 // config.element_bytes
+        return (config.tile_k // k1, specialisation, k1)
+
+
+class PatchEmbedding(Xdl):
+    """Backward data where the stride equals the filter and channels are few, as in a vision transformer's stem."""
+
+    def serves(self, work: Work) -> bool:
+        if not (isinstance(work, Convolution) and super().serves(work)):
+            return False
+        window = work.window
+        tiles_image = all(axis.taps == axis.stride and axis.dilation == 1 for axis in window.axes)
+        return tiles_image and window.groups == 1 and window.c < 32 and any(axis.taps > 1 for axis in window.axes)
+
+    def product(self, work: Convolution | Groups, merged_groups: int) -> Product:
+        assert isinstance(work, Convolution)
+        return unpatchify(work)

@@ -1,0 +1,105 @@
+"""The tiles, pipelines and split-K counts that are worth estimating for a product."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ckbuilder.families.base import Decline
+from ckbuilder.families.common.cost import GemmSizes
+from ckbuilder.families.tiled.config import TiledConfig
+from ckbuilder.index.products import Product
+from ckbuilder.index.values import ceil_div
+from ckbuilder.problem import Implementation
+from ckbuilder.targets import MatrixInstruction, Target
+
+TILES = (
+    (256, 128), (128, 256), (128, 128), (256, 64), (64, 256), (128, 64), (64, 128), (64, 64),
+    (128, 32), (32, 128), (64, 32), (32, 64), (128, 16), (16, 128), (32, 32), (16, 16),
+)  # fmt: skip
+CDNA_TILES = ((256, 256), *TILES)
+"""Only MFMA's 64-lane waves have the registers for the largest."""
+SQUARE_TILES = tuple((m, n) for m, n in TILES if m == n)
+
+_TILE_K_BYTES = (128, 64)
+_TILE_SIDES = (16, 32, 64, 128, 256)
+_MIN_K_TILES_PER_SPLIT = 4
+
+
+@dataclass(frozen=True)
+class Search:
+    """Tiles are in the problem's own orientation, although `product` may be its transpose."""
+
+    product: Product
+    sizes: GemmSizes
+    target: Target
+    instructions: tuple[MatrixInstruction, ...]
+    dot: str | None
+    how: Implementation
+
+    def configs(self, tiles: Sequence[tuple[int, int]]) -> list[TiledConfig]:
+        """Those with one of these tiles, or with the tile that `implementation` names. Some may be refused."""
+        if named := self.how.tile:
+            if named[0] not in _TILE_SIDES or named[1] not in _TILE_SIDES or named[2] not in (8, *_TILE_SIDES):
+                raise Decline(f"implementation.tile takes powers of two, from 16 (8 for K) to 256; got {named}")
+            return list(self._configure([named[:2]], [named[2]]))
+        sizes, element_bytes = self.sizes, self.product.a.tensor.element.bytes
+        # A tile twice as large as the problem never wins.
+        fitting = [(m, n) for m, n in tiles if m < max(2 * sizes.m, 33) and n < max(2 * sizes.n, 33)]
+        k_bytes = [size for size in _TILE_K_BYTES if size < 2 * sizes.k * element_bytes] or _TILE_K_BYTES[-1:]
+        tile_ks = [size // element_bytes for size in k_bytes]
+        # Nor does one with under an eighth of the largest area that fills the chip, unless all larger are refused.
+        splits = max(sizes.k // 512, 1)
+        filling = [m * n for m, n in fitting if sizes.tiles(m, n) * splits >= 2 * self.target.multiprocessors]
+        min_area = max(filling, default=0) / 8
+        configs = list(self._configure([(m, n) for m, n in fitting if m * n >= min_area], tile_ks))
+        if all(config.refusal for config in configs):
+            configs += self._configure([(m, n) for m, n in fitting if m * n < min_area], tile_ks)
+        return configs
+
+    def split_counts(self, config: TiledConfig, tiles: float) -> list[int]:
+        """No split, and the counts that fill half and all of the chip."""
+        if self.how.split_k or self.product.groups or config.refusal:
+            return [self.how.split_k or 1]
+        resident_blocks = self.target.multiprocessors * config.occupancy
+        max_splits = ceil_div(self.sizes.k, config.tile_k) // _MIN_K_TILES_PER_SPLIT
+        filling = {min(int(share * resident_blocks / tiles), max_splits) for share in (0.5, 1)}
+        return sorted({1, *filling} - {0})
+
+    def _configure(self, tiles: Sequence[tuple[int, ...]], tile_ks: Sequence[int]) -> Iterator[TiledConfig]:
+        for tile in tiles:
+            m, n = tile[::-1] if self.product.is_transposed else tile
+            for k in tile_ks:
+                for pipeline, interwave in self._pipelines(ceil_div(self.sizes.k, k)):
+                    yield TiledConfig(
+                        self.product, self.target, self.instructions, self.dot, m, n, k, pipeline, interwave
+                    )
+
+    def _pipelines(self, k_tiles: int) -> list[tuple[str, bool]]:
+        """Pipelines by name, each with whether it is scheduled interwave."""
+        how, interwave = self.how, self.how.scheduler == "interwave"
+        if interwave and not self.target.has_wave_priority:
+            raise Decline(
+                f"interwave scheduling needs AMD's wave priorities, and the target is {self.target.name}: leave it out"
+            )
+        if how.pipeline:
+            return [(how.pipeline, interwave)]
+        if self.target.has_cp_async:
+            return [("async2", False)] if k_tiles <= 2 else [("async3", False), ("async4", False)]
+        # v1 has the highest occupancy, which suits a short K. Otherwise a compute-bound problem wants an interleaved
+        # loop, and a memory-bound one the most loads in flight.
+        pipelines = [("v1", interwave)]
+        if self._is_compute_bound and not interwave:
+            if k_tiles > 2:
+                pipelines += [(name, False) for name in (("v3", "v4", "v5") if self.instructions else ("v4",))]
+        elif k_tiles > 3:
+            pipelines.append(("v2", how.scheduler != "intrawave"))
+        return pipelines
+
+    @property
+    def _is_compute_bound(self) -> bool:
+        """Whether the arithmetic intensity is past the ridge of the target's roofline."""
+        sizes, target = self.sizes, self.target
+        flops_per_cycle: float = 2 * target.fmas_per_cycle
+        if self.instructions:
+            flops_per_cycle = target.matrix_flops_per_cycle * 2 / self.product.a.tensor.element.bytes
+        intensity = 2 * sizes.m * sizes.n * sizes.k * sizes.batches / max(sizes.least_bytes, 1)
+        return intensity > flops_per_cycle / target.dram_bytes_per_cycle

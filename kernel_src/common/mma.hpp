@@ -1,0 +1,149 @@
+// Multiplies a wave's fragments on the matrix cores, or on the host's lane-by-lane model of them.
+// The source names the instruction in CK_MMA_NAME and, for AMD, gives CK_MMA_WORD and CK_MMA_ARGUMENTS.
+#pragma once
+
+#include "core/functions.hpp"
+#include "common/mma_layouts.hpp"
+
+// Fragments hold `Element`, and the instruction multiplies `Multiplied`, `mma_k` elements of K at a time. An
+// instruction that accumulates with too few bits for a long sum `promotes` each of its results to an fp32 accumulator.
+template <class Lanes, class Element, int mma_k, bool tf32, class Multiplied = Element, bool promotes = false>
+struct MmaOp : Lanes {
+  using Accumulator = AccumulatorOf<Element>;
+  static constexpr int per_lane = mma_k / Lanes::groups;  // elements that one instruction takes from a lane
+  static constexpr int elements = math::max(per_lane, int(16 / sizeof(Element)));
+  static constexpr int instructions = elements / per_lane;
+  using Fragment = Pack<Element, elements>;
+  using Accumulators = Accumulator[Lanes::accumulators];
+
+  // Which k of one instruction element e of a lane's operand is.
+  static DEVICE int k_index(int lane, int e) { return Lanes::template k<Element>(lane, e, per_lane); }
+
+  // Rounds fp32 to the nearest TF32, since the instruction itself would truncate.
+  static DEVICE Fragment prepare(Fragment fragment) {
+    if constexpr (tf32) {
+      UNROLL for (u32& word : fragment.word) {
+#if defined(__CUDACC_RTC__)
+        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(bit_cast<float>(word)));
+#else
+        word = (word & 0x7fffffff) > 0x7f800000 ? 0x7fc00000 : (word + 0x1000) & ~0x1fffu;
+#endif
+      }
+    }
+    return fragment;
+  }
+
+  // Element e of a fragment as the float that is converted to `Multiplied`. bf16 takes the upper half of that float,
+  // so it is first scaled up by about half a bf16 ulp. That rounds to within 2^-8 of the value in one instruction, and
+  // leaves alone infinity, NaN and every value that bf16 holds.
+  static DEVICE float unconverted(const Fragment& fragment, int e) {
+    return is_same_v<Multiplied, bf16> ? fragment[e] * (1 + 3.0f / 1024) : fragment[e];
+  }
+
+#if defined(CK_HOST)
+  // Element e of a fragment as the instruction sees it.
+  static Accumulator multiplied(const Fragment& fragment, int e) {
+    if constexpr (is_same_v<Multiplied, Element>) return as_hardware_operand<Element>(fragment[e]);
+    else if constexpr (is_same_v<Multiplied, bf16>) return widen<bf16>(bit_cast<u32>(unconverted(fragment, e)) >> 16);
+    else return fragment[e];
+  }
+
+  template <int m, int n> static void multiply(Accumulators (&acc)[m][n], const Fragment (&a)[m], const Fragment (&b)[n]) {
+    constexpr int side = Lanes::rows, ks = mma_k * instructions, copies = CK_WAVE / side / Lanes::groups;
+    struct Operands { Accumulator a[copies][ks][m * side], b[copies][ks][n * side]; };
+    struct Product { fn::Wrapping<Accumulator> d[m * side][n * side]; };
+    static_assert(sizeof(Operands) <= sizeof(Wave::in) && sizeof(Product) <= sizeof(Wave::out));
+    Wave& wave = this_wave();
+    Operands& in = *reinterpret_cast<Operands*>(wave.in);
+    Product& out = *reinterpret_cast<Product*>(wave.out);
+    const int lane = lane_index(), copy = lane / (CK_WAVE / copies);
+    for (int e = 0; e < elements; ++e) {
+      const int row = Lanes::row(lane, e % per_lane, per_lane);
+      const int k = e / per_lane * mma_k + k_index(lane, e % per_lane);
+      for (int i = 0; i < m; ++i) in.a[copy][k][i * side + row] = multiplied(a[i], e);
+      for (int j = 0; j < n; ++j) in.b[copy][k][j * side + row] = multiplied(b[j], Lanes::b_element(e, per_lane));
+    }
+    meet(wave.meeting, CK_WAVE, [&] {
+      // Lanes that must repeat others do so exactly.
+      if (copies > 1) require(!__builtin_memcmp(in.a[0], in.a[copies - 1], sizeof in.a[0]), "lanes differ in their copies of A");
+      if (copies > 1) require(!__builtin_memcmp(in.b[0], in.b[copies - 1], sizeof in.b[0]), "lanes differ in their copies of B");
+      for (int row = 0; row < m * side; ++row) {
+        fn::Wrapping<Accumulator> line[n * side] = {};
+        for (int k = 0; k < ks; k += 2)
+          for (int col = 0; col < n * side; ++col)
+            line[col] += in.a[0][k][row] * in.b[0][k][col] + in.a[0][k + 1][row] * in.b[0][k + 1][col];
+        __builtin_memcpy(out.d[row], line, sizeof line);
+      }
+    });
+    for (int r = 0; r < Lanes::accumulators; ++r) {
+      const int row = Lanes::accumulator_row(lane, r), col = Lanes::accumulator_col(lane, r);
+      for (int i = 0; i < m; ++i)
+        for (int j = 0; j < n; ++j) acc[i][j][r] += out.d[i * side + row][j * side + col];
+    }
+  }
+#else
+  template <int m, int n> static DEVICE void multiply(Accumulators (&acc)[m][n], const Fragment (&a)[m], const Fragment (&b)[n]) {
+    UNROLL for (int part = 0; part < instructions; ++part)
+      UNROLL for (int i = 0; i < m; ++i)
+        UNROLL for (int j = 0; j < n; ++j) issue(acc[i][j], a[i], b[j], part);
+  }
+#endif
+
+#if defined(__CUDACC_RTC__)
+#define CK_TEXT(...) #__VA_ARGS__
+#define CK_MMA(kind, ...)                                                                                  \
+  asm("mma.sync.aligned." CK_TEXT(__VA_ARGS__) " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3])                                                     \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[2 * half]), "r"(b.word[2 * half + 1]))
+  // The operand of instruction `part`. fp8 takes two fp16 instructions, for the low and the high pair of each word.
+  static DEVICE Words<16> operand(const Fragment& fragment, int part) {
+    Words<16> words = fragment;
+    if constexpr (!is_same_v<Multiplied, Element>) {
+      UNROLL for (u32& word : words.word) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(u16(word >> 16 * part)));
+    }
+    return words;
+  }
+
+  static DEVICE void issue(Accumulators& acc, const Fragment& a_fragment, const Fragment& b_fragment, int part) {
+    const Words<16> a = operand(a_fragment, part), b = operand(b_fragment, part);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Accumulator partial[4] = {};
+      Accumulator* d = promotes ? partial : acc + 4 * half;
+      if constexpr (is_same_v<Accumulator, int>) CK_MMA("+r", CK_MMA_NAME);
+      else CK_MMA("+f", CK_MMA_NAME);
+      if constexpr (promotes) {
+        UNROLL for (int r = 0; r < 4; ++r) acc[4 * half + r] += partial[r];
+      }
+    }
+  }
+#elif defined(__HIP__)
+#define CK_JOIN(a, b) a##b
+#define CK_BUILTIN(name) CK_JOIN(__builtin_amdgcn_, name)
+  static constexpr int words = per_lane * sizeof(Multiplied) / sizeof(CK_MMA_WORD);
+  using Operand = conditional_t<words == 1, CK_MMA_WORD, NativeVector<CK_MMA_WORD, words>>;
+
+  // The operand of instruction `part`.
+  static DEVICE Operand operand(const Fragment& fragment, int part) {
+    if constexpr (is_same_v<Multiplied, Element>) {
+      struct Operands { Operand part[instructions]; };
+      return bit_cast<Operands>(fragment).part[part];
+    } else if constexpr (is_same_v<Multiplied, fp32>) {
+      return unconverted(fragment, part);
+    } else {
+      constexpr u32 upper_halves = 0x07060302;
+      const auto bits = [&](int e) CK_INLINE { return bit_cast<u32>(unconverted(fragment, part * per_lane + e)); };
+      Words<sizeof(Operand)> pairs;
+      UNROLL for (int e = 0; e < per_lane; e += 2) pairs.word[e / 2] = permute_bytes(bits(e + 1), bits(e), upper_halves);
+      return bit_cast<Operand>(pairs);
+    }
+  }
+
+  static DEVICE void issue(Accumulators& acc, const Fragment& a, const Fragment& b, int part) {
+    const Operand x = operand(a, part), y = operand(b, part);
+    NativeVector<Accumulator, Lanes::accumulators> d;
+    UNROLL for (int r = 0; r < Lanes::accumulators; ++r) d[r] = acc[r];
+    d = CK_BUILTIN(CK_MMA_NAME)(CK_MMA_ARGUMENTS(x, y, d));
+    UNROLL for (int r = 0; r < Lanes::accumulators; ++r) acc[r] = d[r];
+  }
+#endif
+};

@@ -1,0 +1,73 @@
+// The types that generated index code is made of.
+//
+// A view is a generated struct that shows a tensor as a matrix (ckbuilder/codegen/views.py writes it):
+//
+//   Element, vector, along_rows   the type, and how many elements along which side one access may take
+//   rows(p, t), cols(p, t)        the matrix's extents, for the kernel's parameters p and the block's tile t
+//   origin + row(i) + col(j)      the `Coord` of element (i, j)
+//   inside(coord)                 false where the element is padding
+//   data(p, t) + coord.offset[0]  the element's address
+//   read(coord), apply(...)       its elementwise op: `read` loads the op's other tensors, and `apply` evaluates it
+#pragma once
+
+#include "core/functions.hpp"
+
+using uindex_t = conditional_t<sizeof(index_t) == 4, u32, u64>;
+
+// Fast division by a launch argument d (Granlund and Montgomery): with shift = ceil(log2 d) and N bits in an index,
+// multiplier = 2^N (2^shift - d) / d + 1, and x / d = (mulhi(x, multiplier) + x) >> shift for x >= 0.
+struct Divisor {
+  uindex_t multiplier, shift;
+};
+DEVICE index_t divide(index_t x, const Divisor& by) {
+  return index_t((multiply_high(uindex_t(x), by.multiplier) + uindex_t(x)) >> by.shift);
+}
+DEVICE index_t divide(index_t x, uindex_t constant) { return index_t(uindex_t(x) / constant); }
+
+// Unlike the conditional operator, it evaluates both sides, which keeps branches out of main loops.
+DEVICE index_t select(bool condition, index_t yes, index_t no) { return condition ? yes : no; }
+
+// An element offset into each of a view's tensors, and a coordinate on each axis that needs a bounds check.
+// Both are unsigned and wrap around: a part may be negative, and only the sum of the parts has to fit.
+template <int tensors, int guards> struct Coord {
+  offset_t offset[tensors];
+  uindex_t at[guards ? guards : 1];
+
+  DEVICE Coord operator+(const Coord& other) const {
+    Coord sum{};
+    UNROLL for (int i = 0; i < tensors; ++i) sum.offset[i] = offset[i] + other.offset[i];
+    UNROLL for (int i = 0; i < guards; ++i) sum.at[i] = at[i] + other.at[i];
+    return sum;
+  }
+  DEVICE Coord operator-(const Coord& other) const {
+    Coord difference{};
+    UNROLL for (int i = 0; i < tensors; ++i) difference.offset[i] = offset[i] - other.offset[i];
+    UNROLL for (int i = 0; i < guards; ++i) difference.at[i] = at[i] - other.at[i];
+    return difference;
+  }
+};
+
+// The output tile that a block works on. The generated `Tile` extends it with the values that views derive from it.
+struct TileCoord {
+  index_t batch, split;  // the GEMM within the launch, and the part of K under split-K
+  index_t row, col;      // the tile's first element
+  index_t first, count;  // in a grouped GEMM, the group's range of the ragged axis
+  const i64* entry;      // in a list of GEMMs, the group's row of the table
+  bool zero_fill;        // whether the rows belong to no group, so that their results are zeros
+
+  DEVICE void transpose() {
+    const index_t old_row = row;
+    row = col;
+    col = old_row;
+  }
+};
+
+// Loads one vector of an operand and applies its prologue op. A vector that is not `valid` is zeros, whatever the op.
+template <class View, class Parameters, class Tile, class Reader>
+DEVICE auto load_operand(const Parameters& p, const Tile& t, const Reader& reader, const typename View::Coord& coord, bool valid) {
+  using Vector = Pack<typename View::Element, View::vector>;
+  const Vector vector{reader.template load<Vector::bytes>(coord.offset[0], valid)};
+  if (!View::has_op || !valid) return vector;
+  const auto inputs = View::read(p, t, coord);
+  return Vector::of([&](int e) { return View::apply(p, inputs, e, vector[e]); });
+}

@@ -1,0 +1,218 @@
+// The portable GEMM: a block computes one tile of E = epilogue(A B^T), where A, B and E are views (core/view.hpp).
+// Every direction of convolution, as an implicit GEMM, and every grouped GEMM is this kernel with other views.
+// CK's XDL and DL kernels differ in `Op` alone: matrix instructions (common/mma.hpp) or dot products (common/dot.hpp).
+//
+//   global memory --load--> registers --store--> shared memory --fragment--> registers --Op--> accumulators
+//                 \____________cp.async_________/
+#pragma once
+
+#include "common/epilogue.hpp"
+#include "common/tile_scheduler.hpp"
+#include "tiled/loader.hpp"
+
+// A loop whose index is a constant from the start. Arrays in a loop that the compiler unrolls late may stay in memory.
+template <int i> struct Constant { static constexpr int value = i; };
+template <int count, class Body> DEVICE void static_for(Body body) {
+  if constexpr (count > 0) {
+    static_for<count - 1>(body);
+    body(Constant<count - 1>{});
+  }
+}
+
+template <class Config> struct TiledGemm {
+  using Parameters = typename Config::Parameters;
+  using Tile = typename Config::Tile;
+  using Op = typename Config::Op;
+  using Accumulator = typename Op::Accumulator;
+  using E = typename Config::E;
+  using LoaderA = Loader<Config, false>;
+  using LoaderB = Loader<Config, true>;
+
+  static constexpr int wave_rows = Config::tile_m / Config::waves_m, wave_cols = Config::tile_n / Config::waves_n;
+  static constexpr int m = wave_rows / Op::rows, n = wave_cols / Op::cols;  // MMA atoms in a wave's tile
+  static constexpr int fragment_k = Op::elements * Op::groups, fragments = Config::tile_k / fragment_k;
+  static constexpr int stage_bytes = LoaderA::bytes + LoaderB::bytes;
+  using Accumulators = typename Op::Accumulators[m][n];
+
+  struct Fragments { typename Op::Fragment a[m], b[n]; };
+
+  static DEVICE int wave_row() { return wave_index() / Config::waves_n * wave_rows; }
+  static DEVICE int wave_col() { return wave_index() % Config::waves_n * wave_cols; }
+
+  static DEVICE void multiply(Accumulators& acc, const Fragments& f) {
+    if constexpr (Config::interwave) raise_wave_priority();
+    Op::multiply(acc, f.a, f.b);
+    if constexpr (Config::interwave) lower_wave_priority();
+  }
+
+  // Ends a region that AMD's compiler schedules as one, and has it spread these accesses among the region's MMAs.
+  template <int mmas = 0, int lds_reads = 0, int lds_stores = 0, int global_loads = 0> static DEVICE void end_region() {
+#if defined(__HIP__)
+    interleave<mmas, lds_reads, lds_stores, global_loads>();
+#endif
+  }
+
+  // The main loop of all pipelines. A k-tile waits in one of `prefetch` sets of registers, and is stored to shared
+  // memory `lead` iterations before it is multiplied.
+  //
+  // A plain iteration loads, multiplies and stores in turn. An interleaved one hides every access behind MMAs: it reads
+  // its fragments during the last MMAs of the iteration before, and stores and loads during its own.
+  static DEVICE void main_loop(const Parameters& p, const Tile& t, index_t first_k, index_t end_k, Accumulators& acc) {
+    constexpr int stages = Config::stages, prefetch = Config::prefetch, lead = math::max(stages - 1, 1);
+    const index_t k_tiles = ceil_div(end_k - first_k, Config::tile_k);
+    const LoaderA a(p, t, t.row, wave_row());
+    const LoaderB b(p, t, t.col, wave_col());
+    typename LoaderA::Registers prefetched_a[prefetch];
+    typename LoaderB::Registers prefetched_b[prefetch];
+    Fragments deferred{};  // An interleaved iteration leaves its last fragments for the next one to multiply.
+    int read_stage = 0, write_stage = (stages - 1) * stage_bytes;  // as byte offsets
+
+    // If `branch_free`, k-tiles past the end load zeros: at a branch, AMD's compiler loses count of the loads in flight.
+    const auto load = [&](index_t k_tile, int set, int stage) CK_INLINE {
+      if (Config::branch_free || k_tile < k_tiles) {
+        a.load(p, t, first_k + k_tile * Config::tile_k, end_k, prefetched_a[set % prefetch], stage);
+        b.load(p, t, first_k + k_tile * Config::tile_k, end_k, prefetched_b[set % prefetch], stage + LoaderA::bytes);
+      }
+      cp_async_commit_group();
+    };
+    const auto store = [&](index_t k_tile, int set, int stage) CK_INLINE {
+      if (Config::branch_free || k_tile < k_tiles) {
+        a.store(prefetched_a[set % prefetch], stage);
+        b.store(prefetched_b[set % prefetch], stage + LoaderA::bytes);
+      }
+    };
+    const auto read = [&](Fragments& f, int k) CK_INLINE {
+      UNROLL for (int i = 0; i < m; ++i) f.a[i] = a.fragment(read_stage, i * Op::rows, k * fragment_k);
+      UNROLL for (int j = 0; j < n; ++j) f.b[j] = b.fragment(read_stage + LoaderA::bytes, j * Op::cols, k * fragment_k);
+    };
+
+    const auto iterate = [&](index_t k_tile, int set) CK_INLINE {
+      const index_t next = k_tile + lead;
+      if constexpr (stages == prefetch) {  // The stages follow the register sets, so their offsets are constants.
+        read_stage = set * stage_bytes;
+        write_stage = (set + lead) % stages * stage_bytes;
+      }
+      cp_async_wait_group<math::max(stages - 2, 0)>();
+      barrier();
+      if constexpr (Config::interleaved) {
+        constexpr int mmas = m * n * Op::instructions, reads = (m + n) * sizeof(typename Op::Fragment) / 16;
+        Fragments f[fragments];
+        UNROLL for (int k = 0; k < fragments - 1; ++k) read(f[k], k);
+        multiply(acc, deferred);
+        end_region<mmas, (fragments - 1) * reads>();
+        read(deferred, fragments - 1);
+        if constexpr (stages == 1) barrier();
+        store(next, set + lead, write_stage);
+        load(next + prefetch, set + lead, write_stage);
+        UNROLL for (int k = 0; k < fragments - 1; ++k) multiply(acc, f[k]);
+        end_region<(fragments - 1) * mmas, reads, LoaderA::stores + LoaderB::stores, LoaderA::loads + LoaderB::loads>();
+        if constexpr (Op::accumulators > 1) fence_accumulators(acc);
+      } else {
+        load(next + prefetch - 1, set + lead + prefetch - 1, write_stage);
+        end_region();
+        // One fragment of dot products is hundreds of instructions already, so that loop is not unrolled.
+        constexpr int unrolled = Op::accumulators == 1 ? 1 : fragments;
+        NO_UNROLL for (int first = 0; first < fragments; first += unrolled)
+          UNROLL for (int k = first; k < first + unrolled; ++k) {
+            Fragments f;
+            read(f, k);
+            multiply(acc, f);
+            if constexpr (sizeof(typename Op::Fragment) > 16) end_region();  // Reading these further ahead would spill.
+          }
+        if constexpr (Op::accumulators > 1) fence_accumulators(acc);
+        end_region();
+        if constexpr (stages == 1) barrier();
+        store(next, set + lead, write_stage);
+        end_region();
+      }
+      write_stage = read_stage;
+      read_stage = read_stage == (stages - 1) * stage_bytes ? 0 : read_stage + stage_bytes;
+    };
+
+    // The prologue fills the pipeline.
+    static_for<lead + prefetch - 1 + Config::interleaved>([&](auto index) CK_INLINE {
+      constexpr int k_tile = decltype(index)::value, arrived = k_tile - prefetch + 1;
+      load(k_tile, k_tile, k_tile * stage_bytes);
+      end_region();
+      if (arrived >= 0 && arrived < lead) store(arrived, arrived, arrived * stage_bytes);
+    });
+    // Registers cannot be indexed, so the loop is unrolled over the register sets, and a tail takes what is left.
+    index_t k_tile = 0;
+    NO_UNROLL for (; k_tile + prefetch <= k_tiles; k_tile += prefetch)
+      static_for<prefetch>([&](auto set) CK_INLINE { iterate(k_tile + set.value, set.value); });
+    static_for<prefetch - 1>([&](auto set) CK_INLINE {
+      if (k_tile + set.value < k_tiles) iterate(k_tile + set.value, set.value);
+    });
+    if constexpr (Config::interleaved) multiply(acc, deferred);
+  }
+
+  // CShuffle: each wave passes its accumulators through shared memory, `height` rows at a time, so that a lane gets
+  // adjacent columns. The epilogue's inputs and the result then move as wide vectors.
+  static DEVICE void shuffle_and_store(const Parameters& p, const Tile& t, const Accumulators& acc) {
+    constexpr int height = Config::shuffle_height, pitch = (wave_cols + Config::shuffle_padding) * 4;
+    constexpr int vectors_per_row = wave_cols / E::vector, vectors_per_lane = ceil_div(height * vectors_per_row, CK_WAVE);
+    constexpr int unroll = vectors_per_lane % 4 ? 1 : 4, run = math::min(E::vector, 4);
+    const int lane = lane_index(), base = wave_index() * height * pitch;
+    Epilogue<typename Config::Visitor> epilogue;
+    epilogue.begin_tile(p, t);
+    UNROLL for (int top = 0; top < wave_rows; top += height) {
+      if (top == 0) barrier();
+      else wave_barrier();
+      UNROLL for (int i = top / Op::rows; i < ceil_div(top + height, Op::rows); ++i)
+        UNROLL for (int j = 0; j < n; ++j)
+          UNROLL for (int r = 0; r < Op::accumulators; r += Op::run) {
+            // A pass may take half of an atom's rows. Which half an accumulator lies in is the same for all lanes.
+            if (height < Op::rows && Op::accumulator_row(0, r) / height != top % Op::rows / height) continue;
+            const int row = i * Op::rows + Op::accumulator_row(lane, r) - top, col = j * Op::cols + Op::accumulator_col(lane, r);
+            const auto pack = Pack<Accumulator, Op::run>::of([&](int e) { return acc[i][j][r + e]; });
+            store_shared<4 * Op::run>(base + row * pitch + col * 4, pack);
+          }
+      wave_barrier();
+
+      // The inputs of `unroll` vectors are loaded before any of their stores, which could alias them.
+      NO_UNROLL for (int first = 0; first < vectors_per_lane; first += unroll) {
+        typename E::Coord coord[unroll];
+        typename E::Inputs inputs[unroll];
+        int shared_offset[unroll];  // It is -1 for a vector outside the result.
+        UNROLL for (int i = 0; i < unroll; ++i) {
+          const u32 vector = (first + i) * CK_WAVE + lane, r = vector / vectors_per_row, c = vector % vectors_per_row * E::vector;
+          const index_t row = t.row + wave_row() + top + r, col = t.col + wave_col() + c;
+          coord[i] = E::origin(p, t) + E::row(p, t, row) + E::col(p, t, col);
+          const bool valid = r < height && row < E::rows(p, t) && col < E::cols(p, t) && E::inside(p, t, coord[i]);
+          shared_offset[i] = valid ? int(base + r * pitch + c * 4) : -1;
+          if (valid && !t.zero_fill) inputs[i] = epilogue.template load<E>(p, t, coord[i]);
+        }
+        UNROLL for (int i = 0; i < unroll; ++i) {
+          if (shared_offset[i] < 0) continue;
+          Pack<Accumulator, E::vector> values;
+          UNROLL for (int e = 0; e < E::vector; e += run)
+            values.put(e, Pack<Accumulator, run>{load_shared<4 * run>(shared_offset[i] + 4 * e)});
+          epilogue.template store<E>(p, t, coord[i], inputs[i], values);
+        }
+      }
+    }
+    epilogue.end_tile(p, t);
+  }
+
+  static DEVICE void run(const Parameters& p) {
+    using TileGrid = typename Config::TileGrid;
+    if (block_index() >= TileGrid::blocks(p)) return;
+    grid_dependency_wait_and_launch();
+    Tile t{};
+    if (!Config::Scheduler::template locate<TileGrid>(p, remap_xcd<Config::xcds>(block_index(), TileGrid::blocks(p)), t)) return;
+    if constexpr (Config::swap_ab) t.transpose();
+    t.derive(p);
+
+    // Under split-K each split takes the same whole number of k-tiles, so the last ones may get less or nothing.
+    const index_t k = t.zero_fill ? 0 : Config::A::cols(p, t);
+    index_t first_k = 0, end_k = k;
+    if constexpr (TileGrid::is_split) {
+      const index_t k_per_split = ceil_div(ceil_div(k, Config::tile_k), TileGrid::splits(p)) * Config::tile_k;
+      first_k = index_t(math::min(i64(t.split) * k_per_split, i64(k)));
+      end_k = first_k + math::min(k_per_split, k - first_k);
+    }
+    Accumulators acc = {};
+    if (first_k < end_k) main_loop(p, t, first_k, end_k, acc);
+    shuffle_and_store(p, t, acc);
+  }
+};
