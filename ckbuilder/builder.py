@@ -12,10 +12,10 @@ from ckbuilder.families.base import Candidate
 from ckbuilder.instance import Instance
 from ckbuilder.problem import Problem, parse_problem
 from ckbuilder.selection import choose
+from ckbuilder.selection.winners import ranked
 from ckbuilder.targets import Target, parse_target
 from ckbuilder.tuning.bundle import Bundle
 from ckbuilder.tuning.declared import bind_expected
-from ckbuilder.tuning.winners import ranked
 
 
 class ConvolutionBuilder:

@@ -1,7 +1,6 @@
 """The instance: finds the prepared call for its arguments' signature, and launches it."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,21 +13,21 @@ from ckbuilder.backends import (
     current_device,
     stream_handle,
 )
-from ckbuilder.binding import Reader, bind
-from ckbuilder.call import Call
+from ckbuilder.binding import Arguments, Bound, Reader, bind
+from ckbuilder.bounded import put_bounded
 from ckbuilder.errors import ArgumentError
 from ckbuilder.families.base import Candidate
-from ckbuilder.index.work import Work
 from ckbuilder.problem import Problem
+from ckbuilder.runtime.call import Call
 from ckbuilder.selection import Choice, choose
+from ckbuilder.selection.plan_cache import cached_choice
+from ckbuilder.selection.winners import ranked
 from ckbuilder.targets import Target
 from ckbuilder.tuning.bundle import Bundle
-from ckbuilder.tuning.choices import choose_declared
 from ckbuilder.tuning.declared import bind_expected, dense_arguments
 from ckbuilder.tuning.trials import tune_call, tune_declared
-from ckbuilder.tuning.winners import ranked
 
-# An instance drops its prepared calls when they, or their arrays, reach these counts. Compiled kernels stay cached.
+# An instance keeps this many prepared calls, with this many arrays in all. Their compiled kernels stay cached.
 MAX_CALLS = 1024
 MAX_ARRAYS = 2**15
 
@@ -48,9 +47,7 @@ class Instance:
         self._target, self._wanted, self._reader = target, wanted, Reader(problem)
         self._tune, self._bundle = tune, bundle
         self._calls: dict[Hashable, Call] = {}
-        self._arrays_held = 0
         self._latest: Choice | None = None
-        self._declared: Work | None = None
 
     def run(self, /, *operands: Any, out: Any = None, stream: Any = None, workspace: Any = None, **named: Any) -> Any:
         """Compute the result, asynchronously on the arrays' current stream or on `stream`, and return it.
@@ -127,8 +124,7 @@ class Instance:
         return f"<ckbuilder.Instance on {self.target}: {' then '.join(self.kernel_names())}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        wanted = self._wanted and replace(self._wanted, _plan=None)
-        return Instance, (self.problem, self._target, wanted, self._tune, self._bundle)
+        return Instance, (self.problem, self._target, self._wanted, self._tune, self._bundle)
 
     @property
     def _shown(self) -> Choice:
@@ -143,12 +139,14 @@ class Instance:
         """The choice for dense arrays of the declared sizes."""
         target = self._listed_for
         bound = bind_expected(self.problem, target)
-        if self._bundle and bound.is_declared:
-            return self._bundle.choose(bound, dense_arguments(self.problem, target, "list"), target, compiles=True)
-        if bound.is_declared and not self._wanted:
-            self._declared = bound.work
-            return choose_declared(bound, target)
-        return choose(bound, target, self._wanted, ranked)
+        if not bound.is_declared:
+            return choose(bound, target, self._wanted, ranked)
+        return self._choose(bound, dense_arguments(self.problem, target, "list"), target, compiles=True)
+
+    def _choose(self, bound: Bound, arguments: Arguments, target: Target, compiles: bool) -> Choice:
+        if self._bundle:
+            return self._bundle.choose(bound, arguments, target, compiles)
+        return cached_choice(bound, arguments, target, self._wanted)
 
     def _compile_ahead(self) -> None:
         if self._tune and bind(self.problem, self._listed_for.fp8).is_declared:
@@ -164,11 +162,9 @@ class Instance:
         call = self._calls.get(signature)
         if call is None:
             call, is_cacheable = self._new_call(operands, out, named, runs, stream)
-            if len(self._calls) >= MAX_CALLS or self._arrays_held >= MAX_ARRAYS:
-                self._calls, self._arrays_held = {}, 0
             if is_cacheable:
-                self._calls[signature] = call
-                self._arrays_held += len(addresses)
+                limit = max(min(MAX_CALLS, MAX_ARRAYS // len(addresses)), 1)
+                put_bounded(self._calls, signature, call, limit)
         if out is not None:
             call.overlaps.check(addresses)
         self._latest = call.choice
@@ -184,15 +180,14 @@ class Instance:
         arguments, library, device = self._reader.describe(operands, out, named)
         target = self._target_on(device)
         bound = bind(self.problem, target.fp8, arguments)
-        if self._bundle:
-            return Call(self._bundle.choose(bound, arguments, target, runs), arguments, library, device), runs
+        is_cacheable = runs or not (self._tune or self._bundle)
         if self._tune and runs:
             streams = {library.current_stream(device)(), *([] if stream is None else [stream_handle(stream, "stream")])}
-            if not any(map(device.is_capturing, streams)):
-                return Call(tune_call(bound, arguments, target, device), arguments, library, device), True
-        is_expected = bound.work == self._declared
-        choice = choose_declared(bound, target) if is_expected else choose(bound, target, self._wanted, ranked)
-        return Call(choice, arguments, library, device), not self._tune
+            if any(map(device.is_capturing, streams)):
+                is_cacheable = False
+            else:
+                tune_call(bound, arguments, target, device)
+        return Call(self._choose(bound, arguments, target, compiles=runs), arguments, library, device), is_cacheable
 
     def _target_on(self, device: Device) -> Target:
         named, own = self._target, device.target

@@ -14,7 +14,7 @@ from ckbuilder.errors import ArgumentError
 from ckbuilder.problem.spelling import printable, quote
 
 _FORMATS = (".png", ".svg", ".pdf")
-_MOST_LABELS = 90
+_MAX_LABELS = 90
 
 
 def check_plot(path: Path) -> None:
@@ -31,7 +31,7 @@ def _draw_layers(bars: Any, rows: Sequence[Row], colours: dict[str, str]) -> Non
     for job, colour in colours.items():
         if own := {index: row.speedup or 0.0 for index, row in enumerate(rows) if row.job == job}:
             bars.bar(list(own), [speedup - 1 for speedup in own.values()], bottom=1, color=colour, label=job)
-    labels = [printable(row.name)[-40:] for row in rows] if len(rows) <= _MOST_LABELS else []
+    labels = [printable(row.name)[-40:] for row in rows] if len(rows) <= _MAX_LABELS else []
     bars.set_xticks(range(len(labels)), labels, rotation=90, fontsize=6, parse_math=False)
 
 
@@ -72,7 +72,7 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     timed = [row for row in rows if row.ours and (row.flop if has_flop else row.bytes)]
     x = np.array([row.flop / row.bytes if has_flop else row.bytes for row in timed])
     amounts = np.array([row.flop if has_flop else row.bytes for row in timed]) / 1e6
-    size = 36 if len(timed) <= _MOST_LABELS else 8
+    size = 36 if len(timed) <= _MAX_LABELS else 8
     roofline.scatter(x, amounts / [row.peer or np.nan for row in timed], size, "grey", marker="x", label="PyTorch")
     roofline.scatter(x, amounts / [row.ours for row in timed], size, [colours[r.job] for r in timed], label="ckbuilder")
     for matmul, copy in {(row.matmul_rate or 0.0, row.copy_rate or 0.0) for row in timed}:

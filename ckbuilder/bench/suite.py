@@ -18,10 +18,10 @@ from ckbuilder.errors import DeviceError
 from ckbuilder.instance import Instance
 from ckbuilder.problem import Entry, Problem
 from ckbuilder.selection import choose
+from ckbuilder.selection.winners import ranked
 from ckbuilder.targets import Target
 from ckbuilder.tuning.batches import describe
 from ckbuilder.tuning.declared import bind_usual
-from ckbuilder.tuning.winners import ranked
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -23,8 +23,8 @@ from ckbuilder.errors import ArgumentError
 from ckbuilder.problem import Entry, load_problems
 from ckbuilder.problem.files import bundled_names
 from ckbuilder.problem.spelling import quote, suggest
+from ckbuilder.selection.winners import tuning_file
 from ckbuilder.targets import Target
-from ckbuilder.tuning.winners import tuning_file
 
 _SUFFIXES: dict[str, dict[str, Any]] = {
     "channels-first": {"channels_first": True},

@@ -15,9 +15,9 @@ from ckbuilder.errors import CkBuilderError
 from ckbuilder.problem import Entry
 from ckbuilder.problem.spelling import printable
 from ckbuilder.selection import Choice, choose
+from ckbuilder.selection.winners import ranked
 from ckbuilder.targets import Target
 from ckbuilder.tuning.declared import bind_expected, bind_usual, usual_form
-from ckbuilder.tuning.winners import ranked
 
 
 def list_kernels(

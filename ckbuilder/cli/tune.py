@@ -18,8 +18,8 @@ from ckbuilder.cli.output import complain, complain_about, figure, say, show_jso
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem import Entry
 from ckbuilder.problem.spelling import quote
+from ckbuilder.selection.winners import tuning_file, unreadable_lines
 from ckbuilder.tuning.batches import Outcome, compile_each, tune_each
-from ckbuilder.tuning.winners import tuning_file, unreadable_lines
 
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Use the workers of this Dask scheduler, one for each GPU.")

@@ -13,7 +13,7 @@ from ckbuilder.reference.case import Case
 T = TypeVar("T")
 
 _ROTATION_BYTES = 200_000_000  # More than an L2 cache holds.
-_MOST_COPIES = 2048
+_MAX_COPIES = 2048
 _REPLAYS = 5
 _SHORTEST_REPLAY = 1e-3  # Seconds; below it the gap between two replays would show.
 _LONG_HOST_CALL = 0.25  # Seconds; above it one call is measure enough.
@@ -44,7 +44,7 @@ def rotate(arrays: Arrays, inputs: T) -> list[T]:
     if not arrays.on_gpu:
         return [inputs]
     sizes = [leaf.nbytes for leaf in _leaves(inputs)]
-    copies = min(-(-_ROTATION_BYTES // max(sum(sizes), 1)), 4 * _MOST_COPIES // max(len(sizes), 4))
+    copies = min(-(-_ROTATION_BYTES // max(sum(sizes), 1)), 4 * _MAX_COPIES // max(len(sizes), 4))
     return [inputs, *(_copy(arrays, inputs) for _ in range(copies - 1))]
 
 

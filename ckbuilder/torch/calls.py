@@ -21,7 +21,7 @@ Request: TypeAlias = tuple[Instance, tuple[Tensor, ...], dict[str, Tensor]]
 
 _LAYOUTS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
 _NARROWEST_TF32 = 8  # Asking for TF32 rules out the direct kernels, which are better for narrower groups.
-_MOST_INSTANCES = 4096
+_MAX_INSTANCES = 4096
 
 
 class Form(NamedTuple):
@@ -39,7 +39,7 @@ class Form(NamedTuple):
     out_dtype: torch.dtype | None = None
 
 
-@lru_cache(maxsize=_MOST_INSTANCES)
+@lru_cache(maxsize=_MAX_INSTANCES)
 def _build(device: torch.device, tf32: bool, **fields: Any) -> Instance:
     if device.type != "cuda":
         return ConvolutionBuilder(parse_problem(fields), "host").build()

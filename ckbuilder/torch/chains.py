@@ -14,7 +14,7 @@ from ckbuilder.torch.tracing import BATCH_NORMS, Trace, own_forward
 
 _CONV_FORWARDS = (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
 _READ_ONLY = (nn.Sequential, nn.Identity, nn.AvgPool2d, nn.MaxPool2d, *BATCH_NORMS)
-_MOST_STEPS = 8
+_MAX_STEPS = 8
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Chain:
             self.steps.append(TO_CHANNELS_FIRST)
         else:
             found = match(node, self.nodes[-1], channels_first)
-            if found is None or len(self.names) == _MOST_STEPS or (found.arrays and found.name in self.names):
+            if found is None or len(self.names) == _MAX_STEPS or (found.arrays and found.name in self.names):
                 return False
             self.names.append(found.name)
             self.steps.append(found.step)

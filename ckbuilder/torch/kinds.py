@@ -19,7 +19,8 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from ckbuilder.call import Call
+from ckbuilder.bounded import put_bounded
+from ckbuilder.runtime.call import Call
 from ckbuilder.torch.arguments import PYTORCH, autocast_dtype
 from ckbuilder.torch.calls import Request, Tensors, permits_tf32
 
@@ -29,7 +30,8 @@ Run: TypeAlias = Callable[[Tensors], Tensor]
 Entry: TypeAlias = tuple[tuple[Any, ...], Callable[..., bool], T]
 """A kind's constants, which are compared because sizes come as lists; its guard; and what was prepared."""
 
-MOST_KINDS = 4096
+MAX_KINDS = 4096
+_MAX_KINDS_OF_ONE_SIZE = 64
 _PLAIN = (Tensor, torch.nn.Parameter)
 _ABSENT = torch.empty(0, device="meta")
 _numel = Tensor.numel
@@ -82,7 +84,6 @@ class Kinds(Generic[T]):
         self._prepare, self._casts = prepare, casts
         self._by_size: dict[tuple[int, ...], list[Entry[T]]] = {}
         self._by_site: dict[int, Entry[T]] = {}
-        self._count = 0
 
     def find(self, tensors: Tensors, constants: tuple[Any, ...], site: object = None) -> T | None:
         """None if the call has to go through PyTorch's dispatcher: something is watching, or a tensor is unusual.
@@ -108,12 +109,10 @@ class Kinds(Generic[T]):
                 return None
             constants = _copied(constants)
             entry = constants, _guard(given, self._casts), self._prepare(tensors, *constants)
-            self._by_size.setdefault(sizes, []).append(entry)
-            self._count += 1
+            entries = [entry, *self._by_size.get(sizes, ())][:_MAX_KINDS_OF_ONE_SIZE]
+            put_bounded(self._by_size, sizes, entries, MAX_KINDS)
         if site is not None:
-            self._by_site[id(site)] = entry
-        if self._count > MOST_KINDS or len(self._by_site) > MOST_KINDS:
-            self._by_size, self._by_site, self._count = {}, {}, 0
+            put_bounded(self._by_site, id(site), entry, MAX_KINDS)
         return entry[2]
 
 

@@ -17,13 +17,13 @@ from ckbuilder.families import rank
 from ckbuilder.kernel import Kernel
 from ckbuilder.problem import Entry, Problem, parse_problem
 from ckbuilder.reference.shapes import Form
-from ckbuilder.selection import Choice, choose
+from ckbuilder.selection import Choice, choose, winners
+from ckbuilder.selection.keys import key_of
+from ckbuilder.selection.winners import Winner
 from ckbuilder.targets import Target, parse_target
-from ckbuilder.tuning import trials, winners
+from ckbuilder.tuning import trials
 from ckbuilder.tuning.bundle import Bundle
 from ckbuilder.tuning.declared import dense_arguments, usual_form
-from ckbuilder.tuning.keys import key_of
-from ckbuilder.tuning.winners import Winner
 
 Problems: TypeAlias = Iterable[Problem | Entry | Mapping[str, Any]]
 _MAX_UNITS = 4096

@@ -15,7 +15,6 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel
 
 from ckbuilder.backends import CodeObject, Resources, compile_kernels
@@ -23,23 +22,20 @@ from ckbuilder.backends.compilation import Precompiled, source_digest
 from ckbuilder.binding import Arguments, Bound, Given
 from ckbuilder.binding.arguments import Argument, arrays_in
 from ckbuilder.errors import ArgumentError, CompilerError, ProblemFileError, UnsupportedProblem
-from ckbuilder.families.base import Candidate, Launch, Plan, Settings
+from ckbuilder.families.base import Candidate
 from ckbuilder.index.tensors import Scalar
 from ckbuilder.index.work import Groups
-from ckbuilder.kernel import Kernel, TensorMap
+from ckbuilder.kernel import Kernel
 from ckbuilder.problem import Problem
 from ckbuilder.selection import Choice, choose
+from ckbuilder.selection.stored import StoredPlan
+from ckbuilder.selection.winners import bare_name, ranked
 from ckbuilder.targets import Target
-from ckbuilder.tuning.winners import bare_name, ranked
 
 VERSION = 1
 
 
-class _Stored(BaseModel, defer_build=True):
-    pass
-
-
-class _Code(_Stored):
+class _Code(BaseModel, defer_build=True):
     entry: str
     threads: int
     shared_bytes: int
@@ -50,30 +46,16 @@ class _Code(_Stored):
     resources: Resources
 
 
-class _Launch(_Stored):
-    kernel: str
-    constants: str
-    blocks: int
-    maps: tuple[tuple[TensorMap, int, int], ...]
-
-
-class _Call(_Stored):
+class _Call(StoredPlan):
     arguments: str
     """What the plan was made for."""
-    family: str
-    name: str
-    settings: Settings
-    kernel_names: tuple[str, ...]
-    launches: list[_Launch]
-    workspace_bytes: int
-    table: list[list[int]] | None
 
 
-class _Manifest(_Stored):
+class _Manifest(BaseModel, defer_build=True):
     units: int
     calls: list[_Call]
     kernels: dict[str, _Code]
-    """By the digest of their source."""
+    """Each kernel, under the digest of its source."""
 
 
 def _checksum(value: object) -> str:
@@ -115,21 +97,7 @@ def _describe(bound: Bound, arguments: Arguments) -> str:
 
 
 def _stored_call(choice: Choice, arguments: Arguments) -> _Call:
-    candidate, plan = choice.candidate, choice.plan
-    launches = [
-        _Launch(kernel=source_digest(x.kernel), constants=x.constants.hex(), blocks=int(x.blocks), maps=x.maps)
-        for x in plan.launches
-    ]
-    return _Call(
-        arguments=_describe(choice.bound, arguments),
-        family=candidate.family,
-        name=candidate.name,
-        settings=candidate.settings,
-        kernel_names=candidate._kernels,
-        launches=launches,
-        workspace_bytes=int(plan.workspace_bytes),
-        table=None if plan.table is None else plan.table.tolist(),
-    )
+    return _Call.of(choice, source_digest, arguments=_describe(choice.bound, arguments))
 
 
 class Bundle:
@@ -170,12 +138,7 @@ class Bundle:
 
     def _stored_choice(self, manifest: _Manifest, call: _Call, bound: Bound, target: Target) -> Choice:
         kernels = {digest: self._kernel(manifest.kernels[digest]) for digest in {x.kernel for x in call.launches}}
-        launches = (Launch(kernels[x.kernel], bytes.fromhex(x.constants), x.blocks, x.maps) for x in call.launches)
-        plan = Plan(
-            tuple(launches), call.workspace_bytes, None if call.table is None else np.array(call.table, "int64")
-        )
-        candidate = Candidate(call.family, call.name, None, None, call.settings, call.kernel_names, lambda: plan)
-        return Choice(bound, target, candidate)
+        return Choice(bound, target, call.candidate(kernels))
 
     def _find(self, manifest: _Manifest, bound: Bound, arguments: Arguments, target: Target) -> Choice | None:
         described = _describe(bound, arguments)

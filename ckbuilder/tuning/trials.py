@@ -13,7 +13,6 @@ from typing import Any
 from ckbuilder.backends import CPU, Device, compile_kernels, current_device, library_of
 from ckbuilder.binding import Arguments, Bound, Given, Reader, bind
 from ckbuilder.binding.arguments import Argument, arrays_in
-from ckbuilder.call import Call
 from ckbuilder.errors import ArgumentError, CkBuilderError, DeviceError, UnsupportedProblem
 from ckbuilder.families import rank
 from ckbuilder.families.base import Candidate
@@ -21,18 +20,19 @@ from ckbuilder.problem import Problem
 from ckbuilder.reference import Arrays, Case, CupyArrays, TorchArrays, arrays_for, make_case
 from ckbuilder.reference.random_case import Kind
 from ckbuilder.reference.timing import rotate, time_calls
+from ckbuilder.runtime.call import Call
 from ckbuilder.selection import Choice, choose
+from ckbuilder.selection.keys import key_of
+from ckbuilder.selection.winners import Winner, bare_name, find, store
 from ckbuilder.targets import Target
 from ckbuilder.tuning.declared import declare, dense_arguments, usual_form
-from ckbuilder.tuning.keys import key_of
-from ckbuilder.tuning.winners import Winner, bare_name, find, ranked, store
 
-MOST_TRIALS = 8
-_HOPELESS = 4  # Times the default's estimate.
+MAX_TRIALS = 8
+_HOPELESS = 4  # A candidate whose estimate is this many times the default's is not tried.
 _NOISE = 0.01  # The default stays unless it loses by more.
 
-_turn = threading.RLock()  # Two timings at once would spoil each other.
-os.register_at_fork(after_in_child=_turn._at_fork_reinit)  # type: ignore[attr-defined]
+_timing_lock = threading.RLock()  # Two timings at once would spoil each other.
+os.register_at_fork(after_in_child=_timing_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def leading(bound: Bound, target: Target, candidates: Sequence[Candidate] = ()) -> list[Candidate]:
@@ -47,7 +47,7 @@ def leading(bound: Bound, target: Target, candidates: Sequence[Candidate] = ()) 
         differences = (sum(each.get(name) != value for name, value in candidate.settings.items()) for each in kin)
         return (candidate.cost or 0) / (1 + 0.15 * min((min(count, 3) for count in differences), default=10))
 
-    while left and len(chosen) < MOST_TRIALS:
+    while left and len(chosen) < MAX_TRIALS:
         chosen.append(min(left, key=price))
         left.remove(chosen[-1])
     return chosen
@@ -155,7 +155,7 @@ def measure(
     compile_all(bound, target, candidates)
     times: dict[int, float] = {}
     errors: dict[str, CkBuilderError] = {}
-    with _turn, _make_current(arrays, device):
+    with _timing_lock, _make_current(arrays, device):
         trials = _Trials(bound, arguments, target, arrays)
         for index, candidate in enumerate(candidates):
             try:
@@ -186,8 +186,9 @@ def measure(
     )
 
 
-def _tune(bound: Bound, arguments: Arguments, target: Target, device: Device, listed: Sequence[Candidate]) -> None:
-    with _turn:  # Another thread may store this very winner meanwhile.
+def _tune(bound: Bound, arguments: Arguments, target: Target, device: Device) -> None:
+    listed = rank(bound.work, target)
+    with _timing_lock:  # Another thread may store this very winner meanwhile.
         if not bound.is_empty and find(key_of(bound.work), target, listed) is None:
             winner = measure(bound, arguments, target, device, listed)
             store(winner)
@@ -195,14 +196,12 @@ def _tune(bound: Bound, arguments: Arguments, target: Target, device: Device, li
                 warnings.warn(f"tuning rejected {reason}", stacklevel=2)
 
 
-def tune_call(bound: Bound, arguments: Arguments, target: Target, device: Device) -> Choice:
-    """A call that can run is not refused because its trials cannot, as when they find no memory."""
-    listed = rank(bound.work, target)
+def tune_call(bound: Bound, arguments: Arguments, target: Target, device: Device) -> None:
+    """Stores a winner for the call. If its trials cannot run, as when they find no memory, the call still can."""
     try:
-        _tune(bound, arguments, target, device, listed)
+        _tune(bound, arguments, target, device)
     except (MemoryError, RuntimeError, ArgumentError, DeviceError, UnsupportedProblem) as error:
         warnings.warn(f"could not tune, so the default kernel runs: {error}", stacklevel=2)
-    return choose(bound, target, ranking=partial(ranked, candidates=listed))
 
 
 def tune_declared(problem: Problem, named: Target | None) -> None:
@@ -212,4 +211,4 @@ def tune_declared(problem: Problem, named: Target | None) -> None:
     if not device.is_capturing(stream):
         arguments = dense_arguments(problem, target, usual_form(problem))
         bound = bind(problem, target.fp8, arguments)
-        _tune(bound, arguments, target, device, rank(bound.work, target))
+        _tune(bound, arguments, target, device)

@@ -5,8 +5,9 @@ import pytest
 from ckbuilder import GroupedGemmDescriptor, ProblemDescriptor, selection
 from ckbuilder.backends import cache_info, clear_cache
 from ckbuilder.binding import bind
+from ckbuilder.selection import plan_cache
 from ckbuilder.targets import parse_target
-from ckbuilder.tuning import choices
+from ckbuilder.tuning.declared import dense_arguments
 
 SIZES = {"batch": 8, "in_channels": 64, "out_channels": 64, "input_size": 28, "filter_size": 3}
 CONV = ProblemDescriptor(layout="NHWC", dtype="fp16", **SIZES)
@@ -17,15 +18,17 @@ LISTS = GroupedGemmDescriptor(layout="RCR", dtype="bf16", sizes=[(5, 64, 32), (7
 def selections(tmp_path, monkeypatch):
     monkeypatch.setenv("CKBUILDER_CACHE_DIR", str(tmp_path))
     made = []
-    monkeypatch.setattr(choices, "choose", lambda *given: made.append(given) or selection.choose(*given))
+    monkeypatch.setattr(plan_cache, "choose", lambda *given: made.append(given) or selection.choose(*given))
     return made
 
 
 def assert_right_choice(problem, name="sm_90"):
     target = parse_target(name)
-    bound = bind(problem, target.fp8)
-    got, expected = choices.choose_declared(bound, target), selection.choose(bound, target)
-    assert (got.candidate, got.plan.launches) == (expected.candidate, expected.plan.launches)
+    arguments = dense_arguments(problem, target, "list")
+    bound = bind(problem, target.fp8, arguments)
+    got, expected = plan_cache.cached_choice(bound, arguments, target, None), selection.choose(bound, target)
+    assert (got.names, got.candidate.settings) == (expected.names, expected.candidate.settings)
+    assert got.plan.launches == expected.plan.launches
     assert (got.plan.workspace_bytes, str(got.plan.table)) == (expected.plan.workspace_bytes, str(expected.plan.table))
 
 
@@ -44,6 +47,6 @@ def test_a_damaged_choice_or_another_release_selects_again(selections, tmp_path,
     (entry,) = (tmp_path / "kernels").iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
     assert_right_choice(CONV)
-    monkeypatch.setattr(choices, "_RELEASE", b"the next")
+    monkeypatch.setattr(plan_cache, "_RELEASE", b"the next")
     assert_right_choice(CONV)
     assert len(selections) == 3

@@ -11,8 +11,8 @@ from ckbuilder import ConvolutionBuilder, GroupedGemmDescriptor
 from ckbuilder.backends import current_device
 from ckbuilder.binding import Reader, bind
 from ckbuilder.families import rank
+from ckbuilder.selection import token_classes
 from ckbuilder.targets import parse_target
-from ckbuilder.tuning import token_classes
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 

@@ -12,14 +12,14 @@ import ckbuilder
 PACKAGE = Path(ckbuilder.__file__).parent
 # A part may import those of earlier layers, and none of its own layer.
 LAYERS = [
-    "errors elements folders json_lines limits",
+    "bounded errors elements folders json_lines limits",
     "kernel targets",
     "problem backends",
     "index reference",
     "codegen binding",
-    "families overlap",
+    "families",
     "selection",
-    "call",
+    "runtime",
     "tuning",
     "instance",
     "builder",

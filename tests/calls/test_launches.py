@@ -7,7 +7,7 @@ import numpy as np
 
 from ckbuilder import ProblemDescriptor
 from ckbuilder.binding import Reader, bind
-from ckbuilder.call import Call
+from ckbuilder.runtime.call import Call
 from ckbuilder.selection import choose
 from ckbuilder.targets import parse_target
 

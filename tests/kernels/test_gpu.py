@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ckbuilder import ArgumentError, ConvolutionBuilder, parse_problem
-from ckbuilder.call import Call
+from ckbuilder.runtime.call import Call
 from kernels.guarded import download, same_bits
 from kernels.trial import Arrangement, Trial
 

@@ -13,7 +13,7 @@ def repeatable():
 @pytest.fixture
 def watch(monkeypatch):
     """Gives a list that gains `describe(call)` for each launched call."""
-    from ckbuilder.call import Call
+    from ckbuilder.runtime.call import Call
 
     def start(describe):
         seen, launch = [], Call.launch

@@ -107,7 +107,7 @@ def test_under_autocast_a_weights_gradient_is_never_rounded_to_16_bits(device):
 
 
 def test_kinds_are_forgotten(monkeypatch):
-    monkeypatch.setattr(kinds, "MOST_KINDS", 3)
+    monkeypatch.setattr(kinds, "MAX_KINDS", 3)
     sizes = kinds.Kinds(lambda tensors: len(tensors[0]))
     assert [sizes.find([torch.ones(size)], (), site=1) for size in range(1, 9)] == list(range(1, 9))
     assert len(sizes._by_size) <= 3

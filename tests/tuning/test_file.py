@@ -13,11 +13,11 @@ import ckbuilder
 from ckbuilder import ConvolutionBuilder, ProblemFileError
 from ckbuilder.families import rank
 from ckbuilder.families.base import Candidate
+from ckbuilder.selection import winners
+from ckbuilder.selection.keys import key_of
+from ckbuilder.selection.winners import Winner, find, store, unreadable_lines
 from ckbuilder.targets import HOST
-from ckbuilder.tuning import winners
 from ckbuilder.tuning.declared import bind_usual
-from ckbuilder.tuning.keys import key_of
-from ckbuilder.tuning.winners import Winner, find, store, unreadable_lines
 from tuning.problems import CONV, EXPERTS, UNFOLD
 
 VERSION_1 = Path(__file__).parents[1] / "released/tuning-measured.jsonl"

@@ -14,9 +14,9 @@ from ckbuilder import ArgumentError, CkBuilderError, ConvolutionBuilder, DeviceE
 from ckbuilder.backends import CPU
 from ckbuilder.bench.sweep import sweep
 from ckbuilder.binding import Reader, bind
-from ckbuilder.call import Call
 from ckbuilder.families import rank
 from ckbuilder.reference import TorchArrays, make_case
+from ckbuilder.runtime.call import Call
 from ckbuilder.targets import HOST, parse_target
 from ckbuilder.torch import convert, problems
 from ckbuilder.tuning import trials

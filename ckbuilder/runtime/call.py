@@ -10,10 +10,11 @@ import numpy as np
 
 from ckbuilder.backends import LIBRARIES, MAX_STREAMS, Device, Function, Library, Start, keep_for_graph, library_of
 from ckbuilder.binding import Arguments, Given
+from ckbuilder.bounded import put_bounded
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 from ckbuilder.index.work import Groups
-from ckbuilder.overlap import Overlaps, check_distinct_elements
+from ckbuilder.runtime.overlap import Overlaps, check_distinct_elements
 from ckbuilder.selection import Choice
 
 LoadedLaunch: TypeAlias = tuple[Function, int, bytes, list[tuple[int, int, int]]]
@@ -105,11 +106,12 @@ class Call:
         if table:
             self.device.upload(workspace, table, stream)
         self.device.submit(starts)
-        self._bound[stream] = bound
+        if len(self._bound) < MAX_STREAMS:
+            self._bound[stream] = bound
+        else:
+            put_bounded(self._bound, stream, bound, MAX_STREAMS)
 
     def _bind(self, addresses: list[int], stream: int) -> BoundLaunches:
-        if len(self._bound) >= MAX_STREAMS:
-            self._bound = {}
         starts, parameters = [], []
         for function, blocks, blank, maps in self._loaded or self._load(addresses):
             buffer = ctypes.create_string_buffer(blank, len(blank))

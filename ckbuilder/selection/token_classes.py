@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 
+from ckbuilder.bounded import put_bounded
 from ckbuilder.families import rank
 from ckbuilder.families.base import Candidate, Plan
 from ckbuilder.families.common.cost import GemmSizes
@@ -12,7 +13,7 @@ from ckbuilder.index.products import multiply
 from ckbuilder.index.values import upper_bound
 from ckbuilder.index.work import Groups, Work
 from ckbuilder.problem import Implementation
-from ckbuilder.selection import select
+from ckbuilder.selection.choice import select
 from ckbuilder.targets import Target
 
 _MAX_CLASSES = 256
@@ -27,9 +28,7 @@ def rank_once(work: Work, target: Target) -> list[Candidate]:
     if (known := _RANKED.get(key)) is not None:
         return [each if each.refusal else replace(each, _plan=partial(_plan_for, work, target, each)) for each in known]
     candidates = rank(work, target)
-    if len(_RANKED) >= _MAX_CLASSES:
-        _RANKED.clear()
-    _RANKED[key] = [replace(each, _plan=None) for each in candidates]
+    put_bounded(_RANKED, key, [replace(each, _plan=None, _estimate=None) for each in candidates], _MAX_CLASSES)
     return candidates
 
 

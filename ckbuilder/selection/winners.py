@@ -23,9 +23,9 @@ from ckbuilder.backends.code import Stamp, stamps
 from ckbuilder.families.base import Candidate, Settings
 from ckbuilder.index.work import Work
 from ckbuilder.json_lines import Piece, append_lines, pieces
+from ckbuilder.selection.keys import Key, key_of
+from ckbuilder.selection.token_classes import rank_once
 from ckbuilder.targets import Target
-from ckbuilder.tuning.keys import Key, key_of
-from ckbuilder.tuning.token_classes import rank_once
 
 _UNSAVED: dict[Path, bytes] = {}
 """Lines that the disk refused. They serve until the process ends, and go along with the next write."""
@@ -112,9 +112,9 @@ def may_have_winner(work: Work) -> bool:
     return bool(contents) and json.dumps(key_of(work).call).encode() in contents
 
 
-def ranked(work: Work, target: Target, candidates: Sequence[Candidate] = ()) -> list[Candidate]:
-    """The cost model's ranking, which the caller may have already, but with any stored winner first."""
-    candidates = candidates or rank_once(work, target)
+def ranked(work: Work, target: Target) -> list[Candidate]:
+    """The cost model's ranking, but with any stored winner first."""
+    candidates = rank_once(work, target)
     winner = find(key_of(work), target, candidates) if _contents() else None
     first = winner and winner.among(candidates)
     return sorted(candidates, key=lambda each: each is not first)

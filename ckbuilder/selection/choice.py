@@ -15,8 +15,7 @@ from ckbuilder.targets import Target
 
 Ranking: TypeAlias = Callable[[Work, Target], Sequence[Candidate]]
 
-_MOST_REASONS = 4
-"""For each family."""
+_MAX_REASONS_PER_FAMILY = 4
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Choice:
 
     @property
     def names(self) -> list[str]:
-        """Of the kernels in launch order: with their configurations, or bare while sizes are open."""
+        """The kernels in launch order: with their configurations, or bare while sizes are open."""
         return [name if self.bound.is_declared else name.partition("<")[0] for name in self.candidate._kernels]
 
 
@@ -66,4 +65,5 @@ def _reasons(candidates: Sequence[Candidate]) -> str:
     reasons: dict[str, dict[str, None]] = {}
     for candidate in candidates:
         reasons.setdefault(candidate.family, {})[candidate.refusal or "it has other configurations that fit"] = None
-    return "".join(f"\n  {family}: {'; '.join(list(why)[:_MOST_REASONS])}" for family, why in reasons.items())
+    lines = (f"\n  {family}: {'; '.join(list(why)[:_MAX_REASONS_PER_FAMILY])}" for family, why in reasons.items())
+    return "".join(lines)

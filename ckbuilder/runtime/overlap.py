@@ -10,7 +10,7 @@ import numpy as np
 from ckbuilder.binding import Given
 from ckbuilder.errors import ArgumentError
 
-_MOST_WORK = 100_000
+_MAX_WORK = 100_000
 """Of NumPy's overlap solver. A case that needs more is taken to overlap."""
 
 
@@ -43,7 +43,7 @@ def _ghost(given: Given, address: int) -> np.ndarray:
 def _shares(a: Given, b: Given, distance: int) -> bool:
     """Whether they meet, with b's address so many bytes after a's."""
     try:
-        return bool(np.shares_memory(_ghost(a, 1 << 62), _ghost(b, (1 << 62) + distance), max_work=_MOST_WORK))  # type: ignore[arg-type]
+        return bool(np.shares_memory(_ghost(a, 1 << 62), _ghost(b, (1 << 62) + distance), max_work=_MAX_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -1,0 +1,1 @@
+"""Launches a plan on a call's arrays."""
