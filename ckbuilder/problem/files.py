@@ -18,7 +18,8 @@ from ckbuilder.errors import ProblemFileError
 from ckbuilder.folders import PROBLEM_SPECS
 from ckbuilder.limits import MAX_FILE_BYTES, MAX_FILE_NESTING, MAX_GROUPS, MAX_LINE_LENGTH, MAX_LOG_BYTES, MAX_PROBLEMS
 from ckbuilder.problem.entries import Entry, entries_of, normal_keys
-from ckbuilder.problem.miopen import COMMAND, read_log
+from ckbuilder.problem.miopen import read_log
+from ckbuilder.problem.miopen_log import has_command, message_of
 from ckbuilder.problem.spelling import printable, quote, suggest
 
 _STRING_OR_COMMENT = re.compile(
@@ -29,7 +30,7 @@ _TOO_DEEP = f"expected lists and tables nested at most {MAX_FILE_NESTING} deep"
 
 
 class SkippedLineWarning(UserWarning):
-    """A log holds a convolution that no descriptor can express. The other lines were read."""
+    """A log holds a damaged command, or one that no descriptor can express. The other lines were read."""
 
 
 def bundled_names() -> list[str]:
@@ -44,7 +45,7 @@ def load_problems(path: str | os.PathLike[str]) -> list[Entry]:
     if not isinstance(path, str | os.PathLike):
         raise ProblemFileError(f"path: expected a file, a bundled name or an MIOpenDriver line; got {quote(path)}")
     source = os.fspath(path)
-    is_text = not os.path.exists(source) and COMMAND.search(source)
+    is_text = not os.path.exists(source) and has_command(source)
     label = "the MIOpenDriver text" if is_text else printable(source[:500])
     try:
         entries, skipped = _read_log(io.StringIO(source, newline=None), "line") if is_text else _read(_find(source))
@@ -77,7 +78,7 @@ def _find(source: str) -> Path:
 
 def _read(path: Path) -> tuple[list[Entry], list[str]]:
     suffix = path.suffix.lower()
-    if suffix not in (".json", ".toml"):
+    if suffix not in (".json", ".toml") or (suffix == ".json" and _is_json_log(path)):
         if path.stat().st_size > MAX_LOG_BYTES:
             raise ProblemFileError(f"expected a log of at most {MAX_LOG_BYTES} bytes; got {path.stat().st_size}")
         with path.open(encoding="utf-8-sig", errors="replace") as log:
@@ -94,6 +95,14 @@ def _read(path: Path) -> tuple[list[Entry], list[str]]:
     if level:
         raise ProblemFileError(_TOO_DEEP)
     return entries_of(document, path.stem), []
+
+
+def _is_json_log(path: Path) -> bool:
+    if not path.is_file():  # A pipe can be read only once.
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        line = file.readline(2**16)
+    return line.startswith("{") and '"layout"' not in line and message_of(line) is not None
 
 
 def _json(data: bytes) -> object:

@@ -1,92 +1,57 @@
-"""Reading `MIOpenDriver` command lines, alone or in a log."""
+"""The problems that `MIOpenDriver` commands describe, alone or in a log."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import ValidationError
 
 from ckbuilder.errors import ProblemFileError
-from ckbuilder.limits import MAX_COMMANDS_LENGTH, MAX_LINE_LENGTH, MAX_PROBLEMS
+from ckbuilder.limits import MAX_COMMANDS_LENGTH, MAX_PROBLEMS
 from ckbuilder.problem.entries import Entry, explain
+from ckbuilder.problem.miopen_flags import DEFAULTS, DEPTH_GEOMETRY, DTYPES, GEOMETRY, LONG_NAMES, SIZES
+from ckbuilder.problem.miopen_log import OLD_CALLERS, SEARCH, Command, find_commands
 from ckbuilder.problem.models import ProblemDescriptor
 from ckbuilder.problem.spelling import quote, suggest
-
-COMMAND = re.compile(r"MIOpenDriver(?:\.exe)?[:\s\"'`,\\]+(?=conv|CB?AInfer)", re.IGNORECASE)
-
-_DTYPES = {
-    "conv": "fp32",
-    "convfp32": "fp32",
-    "convfp16": "fp16",
-    "convbfp16": "bf16",
-    "convint8": "int8",
-    "convfp8": "fp8",
-}
-# short:long:default, for the flags that define the problem.
-_DEFINING = """
-    _:spatial_dim:2  n:batchsize:100  c:in_channels:3  k:out_channels:32  g:group_count:1
-    !:in_d:32  H:in_h:32  W:in_w:32  @:fil_d:3  y:fil_h:3  x:fil_w:3
-    #:conv_stride_d:1  u:conv_stride_h:1  v:conv_stride_w:1  ^:dilation_d:1  l:dilation_h:1  j:dilation_w:1
-    $:pad_d:0  p:pad_h:0  q:pad_w:0  z:pad_mode:default  m:mode:conv  F:forw:0  b:bias:0
-    %:trans_output_pad_d:0  Y:trans_output_pad_h:0  X:trans_output_pad_w:0  I:in_layout:  f:fil_layout:  O:out_layout:
-    Z:tensor_vect:0  L:vector_length:1  U:in_cast_type:-1  R:wei_cast_type:-1  T:out_cast_type:-1
-"""
-# These steer the driver's own run. `math_type` can permit TF32, which true fp32 satisfies too.
-_STEERING = """
-    i:iter:  t:time:  w:wall:  V:verify:  C:verification_cache:  s:search:  S:solution:  P:printconv:  r:pad_val:
-    o:dump_output:  d:in_data:  e:weights:  a:in_bias:  D:dout_data:  G:gpualloc:  ~:gpubuffer_check:
-    N:init_output_nan:  &:tuning_policy:  J:use_hip_graph:  M:math_type:
-"""
-_FLAGS = [flag.split(":") for flag in (_DEFINING + _STEERING).split()]
-_LONG_NAMES = {spelling: long for short, long, _ in _FLAGS for spelling in (f"-{short}", f"--{long}")}
-_DEFAULTS = {long: default for _, long, default in _FLAGS}
 
 _DIRECTIONS = {
     "conv": {1: "forward", 2: "backward_data", 4: "backward_weight"},
     "trans": {1: "backward_data", 2: "forward", 4: "backward_weight"},
 }
-_OLD_LOGS = {
-    "miopenConvolutionForward": "1",
-    "miopenConvolutionBackwardData": "2",
-    "miopenConvolutionBackwardWeights": "4",
-}
 
 
 def read_log(lines: Iterable[str], stem: str) -> tuple[list[Entry], list[str]]:
     """The distinct problems of a log with their counts, and why each other convolution was left out."""
-    counts: Counter[ProblemDescriptor] = Counter()
+    runs: Counter[ProblemDescriptor] = Counter()
+    searches: Counter[ProblemDescriptor] = Counter()
     names: dict[ProblemDescriptor, str] = {}
     refusals: dict[str, list[int]] = {}  # For each reason: its first line, and how many have it.
-    for (command, old_mask, logged), (number, count) in _commands(lines).items():
+    for command, (number, count) in _tally(lines).items():
         try:
-            problems = _problems(_words(command), old_mask, logged)
+            problems = _problems(command)
         except (ProblemFileError, ValidationError) as error:
             reason = explain(error) if isinstance(error, ValidationError) else str(error)
             refusals.setdefault(reason, [number, 0])[1] += count
             continue
         for problem in problems:
-            counts[problem] += count
+            (searches if command.caller == SEARCH else runs)[problem] += count
             names.setdefault(problem, f"{stem}:{number}/{problem.direction}")
-    return [Entry(problem, names[problem], count) for problem, count in counts.items()], [
+    # A search for a solver precedes a layer's run, and is no further use of it.
+    entries = [Entry(problem, name, runs[problem] or searches[problem]) for problem, name in names.items()]
+    return entries, [
         f"line {first}{f' and {count - 1} more' * (count > 1)}: {reason}" for reason, (first, count) in refusals.items()
     ]
 
 
-def _commands(lines: Iterable[str]) -> dict[tuple[str, str | None, bool], list[int]]:
-    """Each different command, with the directions that an old log implies and whether MIOpen wrote it; and for each,
-    its first line and its count. This is far quicker than understanding them, so the limits come first."""
-    found: dict[tuple[str, str | None, bool], list[int]] = {}
+def _tally(lines: Iterable[str]) -> dict[Command, list[int]]:
+    """Each different command's first line and count. This is quicker than understanding them, so limits come first."""
+    found: dict[Command, list[int]] = {}
     held = 0
-    for number, line in _joined(lines):
-        if "miopendriver" not in line.lower():
-            continue
-        prefix, *commands = COMMAND.split(line)
-        old_mask = next((mask for function, mask in _OLD_LOGS.items() if function in prefix), None)
-        for command in commands:
-            tally = found.setdefault((command, old_mask, "LogCmd" in prefix or old_mask is not None), [number, 0])
-            held += 0 if tally[1] else len(command)
-            tally[1] += 1
+    for number, command in find_commands(lines):
+        tally = found.setdefault(command, [number, 0])
+        held += 0 if tally[1] else len(command.arguments)
+        tally[1] += 1
         if len(found) > MAX_PROBLEMS or held > MAX_COMMANDS_LENGTH:
             raise ProblemFileError(
                 f"line {number}: expected at most {MAX_PROBLEMS} different commands, "
@@ -95,53 +60,44 @@ def _commands(lines: Iterable[str]) -> dict[tuple[str, str | None, bool], list[i
     return found
 
 
-def _joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Lines with their numbers, continued after a backslash as a shell does."""
-    held: list[str] = []
-    number = length = 0
-    for number, line in enumerate(lines, 1):
-        length += len(line)
-        if length > MAX_LINE_LENGTH:
-            raise ProblemFileError(
-                f"line {number - len(held)}: expected at most {MAX_LINE_LENGTH} characters in a line"
-            )
-        held.append(line.rstrip().removesuffix("\\"))
-        if not line.rstrip().endswith("\\"):
-            yield number + 1 - len(held), " ".join(held)
-            held, length = [], 0
-    yield number + 1 - len(held), " ".join(held)
-
-
-def _words(command: str) -> tuple[str, ...]:
-    """The driver's arguments, without colours, quotes, list punctuation, or what a shell would take for itself."""
-    command = re.sub(r"\x1b\[[\d;]*m|\\", "", command)
-    command = re.split(r"\d?>|[|;<]|\s[&#]", command, maxsplit=1)[0]
-    return tuple(re.sub(r"[\"'`,\[\]()]", " ", command).split())
-
-
-def _flags(words: tuple[str, ...]) -> dict[str, str]:
+def _flags(words: list[str]) -> dict[str, str]:
     flags = {}
     remaining = iter(words)
     for word in remaining:
         if word.startswith("$"):  # An unexpanded variable.
             continue
-        if not word.startswith("-") and not any(later in _LONG_NAMES for later in remaining):
-            break  # Prose, or a progress bar, after the command.
-        if word not in _LONG_NAMES:
-            known = (name for name in _LONG_NAMES if name.startswith("--"))
-            hint = f"; {suggest(word, known)}" if word.startswith("--") else ""
-            raise ProblemFileError(f"expected one of the driver's flags; got {quote(word)}{hint}")
+        if word not in LONG_NAMES:
+            known = (name for name in LONG_NAMES if name.startswith("--"))
+            hint = suggest(word, known) if word.startswith("--") else "is the line cut, wrapped or garbled there?"
+            raise ProblemFileError(f"expected one of the driver's flags; got {quote(word)}; {hint}")
         if (value := next(remaining, None)) is None:
-            raise ProblemFileError(f"{word} has no value")
-        flags[_LONG_NAMES[word]] = value
+            raise ProblemFileError(f"{word} has no value; is the line cut there?")
+        flags[LONG_NAMES[word]] = value
     return flags
 
 
-class _Command:
+def _check_whole(command: Command, flags: dict[str, str]) -> None:
+    """Refuse a command in which the driver's defaults would stand in for flags that were lost."""
+    if command.caller:
+        is_3d = flags.get("spatial_dim", "3" if "in_d" in flags else "2") == "3"
+        # The last of these shows that the number before it was not cut.
+        required = [*GEOMETRY, *DEPTH_GEOMETRY * is_3d, "mode", "time" if command.caller in OLD_CALLERS else "forw"]
+        cause = "MIOpen logs every flag, so the line is cut or wrapped"
+    elif command.sign_of_cut:
+        required, cause = [*SIZES, "forw"], f"{command.sign_of_cut}, so the line seems cut"
+    elif command.has_other_text and flags.keys().isdisjoint(GEOMETRY + DEPTH_GEOMETRY):
+        raise ProblemFileError("expected the flags of a problem; this text only mentions the driver")
+    else:
+        return
+    if missing := [flag for flag in required if flag not in flags]:
+        raise ProblemFileError(f"--{missing[0]} is missing; {cause}")
+
+
+class _Flags:
     """One command's flags, over the driver's defaults."""
 
     def __init__(self, flags: dict[str, str]) -> None:
-        self.flags = _DEFAULTS | flags
+        self.flags = DEFAULTS | flags
         self.rank = int(self.choice("spatial_dim", ("2", "3")))
 
     def number(self, flag: str) -> int:
@@ -200,21 +156,23 @@ class _Command:
         }
 
 
-def _problems(words: tuple[str, ...], old_mask: str | None, logged: bool) -> tuple[ProblemDescriptor, ...]:
-    if words[0].lower() not in _DTYPES:
-        raise ProblemFileError(f"we can honour the commands {', '.join(_DTYPES)}; got {quote(words[0])}")
-    flags = {"forw": old_mask or "0"} | _flags(words[1:])
-    if max(map(len, flags.values())) > 4096:
+def _problems(command: Command) -> tuple[ProblemDescriptor, ...]:
+    sub_command, *words = command.arguments.split()
+    if sub_command.lower() not in DTYPES:
+        raise ProblemFileError(f"we can honour the commands {', '.join(DTYPES)}; got {quote(sub_command)}")
+    given = _flags(words)
+    _check_whole(command, given)
+    if max(map(len, given.values()), default=0) > 4096:
         raise ProblemFileError("expected values of at most 4096 characters")
-    dtype, command = _DTYPES[words[0].lower()], _Command(flags)
-    command.choice("tensor_vect", ("0",))
-    command.choice("vector_length", ("1",))
+    dtype, flags = DTYPES[sub_command.lower()], _Flags({"forw": OLD_CALLERS.get(command.caller or "", "0")} | given)
+    flags.choice("tensor_vect", ("0",))
+    flags.choice("vector_length", ("1",))
     for array in ("in", "wei", "out"):
-        command.choice(f"{array}_cast_type", ("-1", dtype))
-    mode = command.choice("mode", _DIRECTIONS)
-    mask = int(command.choice("forw", tuple("01234567"))) or 7
-    fields = {"dtype": dtype, **command.layouts(), **command.geometry(mode == "trans", logged)}
-    epilogue = "acc + bias" if command.number("bias") else None
+        flags.choice(f"{array}_cast_type", ("-1", dtype))
+    mode = flags.choice("mode", _DIRECTIONS)
+    mask = int(flags.choice("forw", tuple("01234567"))) or 7
+    fields = {"dtype": dtype, **flags.layouts(), **flags.geometry(mode == "trans", command.caller is not None)}
+    epilogue = "acc + bias" if flags.number("bias") else None
     return tuple(
         ProblemDescriptor.model_validate({**fields, "direction": direction, "epilogue": epilogue if bit == 1 else None})
         for bit, direction in _DIRECTIONS[mode].items()

@@ -32,8 +32,8 @@ def problems(text):
     "text",
     [
         LINE,
-        f"7 MIOpen(HIP)   0.088: Command [LogCmdConvolution] ./bin/{LINE} -t 1 -S -1 -M 0",
-        f"miopenConvolutionForward: MIOpenDriver: convfp16 {FLAGS}",
+        f"7 MIOpen(HIP)   0.088: Command [LogCmdConvolution] ./bin/{LINE} -m conv -t 1 -S -1 -M 0",
+        f"miopenConvolutionForward: MIOpenDriver: convfp16 {FLAGS} -m conv -t 1",
         f"$ A=1 {LINE.replace('Driver', 'Driver.exe')}  $MORE 2>&1 | tee -a log",
         f"It fails with `{LINE}` on one card.",
         f"\x1b[32m{LINE}\x1b[0m",
