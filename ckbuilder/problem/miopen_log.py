@@ -22,6 +22,8 @@ OLD_CALLERS = {
 
 # Where Docker, journald, Google Cloud and most JSON loggers keep a record's text.
 _MESSAGE_KEYS = ("log", "MESSAGE", "textPayload", "message", "msg")
+_LONGEST_COMMAND = 2048
+"""Characters; twice what all the long flags take. A longer command is not continued, which bounds the work."""
 
 _CALLER = re.compile(rf"LogCmd(?:Find)?|(?:{'|'.join(OLD_CALLERS)})(?=\w*[:\]])")
 _DRIVER = re.compile(r"MIOpenDriver(?:\.exe)?[:\s\"'`,\\^*]+(?=conv|con?$|c$|CB?AInfer)", re.IGNORECASE)
@@ -39,9 +41,9 @@ _PUNCTUATION = re.compile(r"[\"'`,\[\]()]|\\[nrt]|(?<!-)\^")
 _ARGUMENTS = re.compile(r"\S*(?: -\S* \S+| \$\S*)*+")
 _ELLIPSIS = re.compile(r"\.\.\.|\btrunc|\bsnip|\betc\b")
 # A flag whose dash may be lost or garbled, with its number.
-_SIZE = r"(?<![A-Za-z])(?:[ncHWkyxpquvljgF]|batchsize|[a-z_]+_(?:[dhw]|channels)) \d+\b"
+_SIZE = r"(?<![A-Za-z])(?:[ncHWkyxpquvljgF]|batchsize|[a-z_]{2,16}_(?:[dhw]|channels)) \d+\b"
 _GARBLED_FLAG = re.compile(rf"\S*?{_SIZE}")
-_TWO_SIZES = re.compile(rf"{_SIZE} \S*?{_SIZE}")
+_TWO_SIZES = re.compile(rf"{_SIZE} \S{{0,16}}?{_SIZE}")
 
 
 class Command(NamedTuple):
@@ -109,28 +111,30 @@ class _Pending:
         """Append the line if it is the rest of this command, wrapped or continued by `^` or a backtick."""
         if (self.caller and " -t " in self.text) or "miopendriver" in line.lower():
             return False  # MIOpen writes nothing after `-t` that changes the problem.
+        if len(self.text) > _LONGEST_COMMAND:
+            return False
         if _COMMENTED.match(self.before):
             line = _COMMENTED.sub("", line)
         line = _PROMPT.sub("", line)
         if not self._is_continued_by(line):
             return False
         self.text = f"{self.text.partition(' #')[0]} {line}"
-        _check_length(len(self.text), self.number)
         return True
 
     def _is_continued_by(self, line: str) -> bool:
         own, words = _words(self.text.partition(" #")[0]), _words(line)
         if not own or not words or line.lstrip().startswith("#"):
             return False
-        if own[-1] in LONG_NAMES:  # Its value is still to come.
-            return True
+        starts_with_value = len(words) == 1 or words[1].startswith("-")
+        if own[-1] in LONG_NAMES:
+            return starts_with_value
         if _size_flags(own) & _size_flags(words):
             return False
         if _CONTINUATION_MARK.search(self.text) or words[0] in LONG_NAMES:
             return True
         # In the remaining cases the line was broken inside a number, or each of its parts has a prefix. Joining them
         # puts a stray word among the flags, so the command is refused.
-        if words[0].isdigit() and (len(words) == 1 or words[1].startswith("-")):
+        if words[0].isdigit() and starts_with_value:
             return True
         return bool(_TWO_SIZES.search(" ".join(words)))
 

@@ -11,6 +11,7 @@ _SHORT.maxstring = _SHORT.maxother = 80
 _DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2043\u2212\u2500\u2e3a\ufe58\ufe63\uff0d"
 # Word processors make one dash of the two before a long flag.
 _LONG_FLAG_DASH = re.compile(rf"(?<![\w{_DASHES}-])[{_DASHES}](?=[a-z_]{{2}})")
+_PROSE_DASH = re.compile(rf"(?<=\s)[{_DASHES}](?=\s)")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _TYPOGRAPHY = {
     **dict.fromkeys(map(ord, _DASHES), "-"),
@@ -25,7 +26,9 @@ def as_typed(text: str) -> str:
     """A command line without a terminal's colours, or a word processor's dashes, quotes and spaces."""
     if "\x1b" in text:
         text = _COLOUR.sub("", text)
-    return text if text.isascii() else _LONG_FLAG_DASH.sub("--", text).translate(_TYPOGRAPHY)
+    if text.isascii():
+        return text
+    return _LONG_FLAG_DASH.sub("--", _PROSE_DASH.sub("", text)).translate(_TYPOGRAPHY)
 
 
 def quote(value: object) -> str:

@@ -52,6 +52,7 @@ def test_typographic_dashes(dash):
     "text",
     [
         f"\u201c{TYPED.removesuffix(' -t 1')}\u201d",
+        f"{TYPED} \u2014 the slow one",
         str(TYPED.split()).replace("'", "\u2019"),
         TYPED.replace(" ", "\xa0"),
         TYPED.replace(" ", "\u202f\u200b"),
@@ -86,7 +87,7 @@ def test_a_line_wrapped_at_any_width(line):
 
 
 @pytest.mark.parametrize("line", [LOGGED, OLD], ids=["logged", "old"])
-@pytest.mark.parametrize("then", ["", "\n", "Killed\n", "\n{line}\n", "{line}\n"])
+@pytest.mark.parametrize("then", ["", "\n", "Killed\n", "\n2 epochs left\n", "\n{line}\n", "{line}\n"])
 def test_a_logged_line_cut_anywhere(line, then):
     for end in range(line.index(" conv") + 5, line.index(" -t") - 1):
         problems, skipped = read(line[:end] + then.format(line=line))
@@ -143,6 +144,12 @@ def test_other_lines_leave_a_command_alone(other):
 def test_a_command_without_the_drivers_name(before):
     assert counts(before + ARGUMENTS) == [(PROBLEM, 1)]
     assert counts(f"{TYPED}\n{before}{ARGUMENTS}\n{before}{ARGUMENTS}") == [(PROBLEM, 3)]
+
+
+def test_a_column_of_numbers_after_a_command_is_passed_over_quickly():
+    start = time.process_time()
+    assert read(f"{TYPED}\n" + "1\n" * 50_000) == ([PROBLEM], [])
+    assert time.process_time() - start < 5
 
 
 def test_flags_without_a_sub_command_are_reported():
