@@ -10,7 +10,10 @@ MACHINE ?= $(shell uname -m)
 TORCH_lowest ?= torch==2.9.0
 TORCH_newest ?= torch
 NVRTC_LOWEST := nvidia-cuda-nvrtc-cu12==12.4.127
-ROCM_LOWEST := hip-runtime-amd=6.0.2
+# comgr holds the compiler that hiprtc calls. conda-forge's hiprtc 6.0 and comgr 6.1 both abort on any
+# program, so the two are paired across releases.
+COMGR_LOWEST := rocm-comgr=6.0.2
+HIPRTC_LOWEST := hip-runtime-amd=6.1.0
 
 BIN := .venv/bin
 INSTALL := install --quiet --disable-pip-version-check
@@ -104,7 +107,8 @@ endif
 
 .tools/rocm-lowest/.installed: | .venv/.test
 	$(or $(CONDA),$(error The lowest hiprtc needs micromamba, mamba or conda)) create --yes --quiet \
-		--prefix $(CURDIR)/$(@D) --channel conda-forge '$(ROCM_LOWEST)'
+		--prefix $(CURDIR)/$(@D) --channel conda-forge '$(COMGR_LOWEST)' libnuma
+	$(CONDA) install --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --no-deps '$(HIPRTC_LOWEST)'
 	@touch $@
 
 clean:

@@ -11,6 +11,8 @@ import sys
 from multiprocessing.connection import Connection
 from typing import Any
 
+_NO_HEADER = "--hiprtc-no-builtin-header"
+
 
 def _known_architectures(comgr_path: str) -> list[str]:
     comgr = ctypes.CDLL(comgr_path)
@@ -98,6 +100,9 @@ def _serve(connection: Connection) -> None:
         while True:
             source, headers, arch, options = connection.recv()
             failure, binary, log = _compile(source, headers, arch, options)
+            if f"unsupported option '{_NO_HEADER}'" in log:  # ROCm 6.1 and earlier always include their header.
+                options = tuple(option for option in options if option != _NO_HEADER)
+                failure, binary, log = _compile(source, headers, arch, options)
             connection.send((failure, binary, log, _disassemble(binary, arch)))
     except (EOFError, ConnectionError):
         pass  # The parent has gone.

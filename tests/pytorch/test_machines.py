@@ -1,9 +1,10 @@
 """What depends on the machine: TF32's default on each vendor's build, and Ctrl-C while compiling."""
 
 import signal
+import subprocess
+import sys
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,30 +13,44 @@ from torch import nn
 import ckbuilder.torch
 from ckbuilder.backends import code
 from ckbuilder.instance import Instance
+
+# PyTorch's precision flags are global and cannot be put back to their defaults, so each case gets a forked process.
+TF32_SCRIPT = """
+import os, sys, types, torch
 from ckbuilder.torch.calls import permits_tf32
 
-ON_A_GPU = SimpleNamespace(dtype=torch.float32, is_cuda=True)
+for statements in sys.argv[1:]:
+    if not os.fork():
+        exec(statements, {"backends": torch.backends, "version": torch.version})
+        print(permits_tf32(types.SimpleNamespace(dtype=torch.float32, is_cuda=True)), flush=True)
+        os._exit(0)
+    os.wait()
+"""
 
 
-@pytest.mark.parametrize(
-    ("hip", "settings", "expected"),
-    [
-        (None, [], (True, False)),
-        ("7.0", [], (False, False)),
-        ("7.0", [(torch.backends, "tf32")], (True, True)),
-        ("7.0", [(torch.backends.cudnn, "tf32")], (True, True)),
-        ("7.0", [(torch.backends.cuda.matmul, "tf32")], (False, True)),
-        ("7.0", [(torch.backends, "tf32"), (torch.backends.cudnn.conv, "ieee")], (False, True)),
-    ],
-)
-def test_rocm_gets_tf32_only_on_request(monkeypatch, hip, settings, expected):
-    monkeypatch.setattr(torch.version, "hip", hip)
-    for backend, precision in settings:
-        monkeypatch.setattr(backend, "fp32_precision", precision)
-    assert permits_tf32(ON_A_GPU) == expected
+def test_rocm_gets_tf32_only_on_request():
+    rocm = "version.hip = '7.0'; "
+    expected = {
+        "version.hip = None": (True, False),
+        rocm: (False, False),
+        rocm + "backends.fp32_precision = 'tf32'": (True, True),
+        rocm + "backends.cudnn.fp32_precision = 'tf32'": (True, True),
+        rocm + "backends.cuda.matmul.fp32_precision = 'tf32'": (False, True),
+        rocm + "backends.fp32_precision = 'tf32'; backends.cudnn.conv.fp32_precision = 'ieee'": (False, True),
+    }
+    output = subprocess.check_output([sys.executable, "-c", TF32_SCRIPT, *expected], text=True)
+    assert output.splitlines() == list(map(str, expected.values()))
 
 
-def test_ctrl_c_in_precompile_drops_the_queued_compiles(monkeypatch):
+@pytest.fixture
+def ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored, and Python then installs no handler."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_in_precompile_drops_the_queued_compiles(monkeypatch, ctrl_c):
     layers = [nn.Conv1d(channels, channels + 1, 1) for channels in range(1, 5)]
     model = ckbuilder.torch.convert(nn.Sequential(*layers))
     all_queued, compiled = threading.Event(), []
