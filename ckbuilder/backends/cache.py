@@ -15,15 +15,12 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from ckbuilder.backends.code import CodeObject, Resources
+from ckbuilder.folders import cache_folder
 
 FORMAT = 1
 LIMIT_BYTES = 1 << 30
 KERNEL, CHOICE = ".ckb", ".ckb-choice"
-NO_FOLDER = Path(os.devnull)
-"""The cache folder of a user with no home. Nothing can be made under it, so it behaves like a read-only disk."""
 _CHECKSUM_BYTES = 32
 
 
@@ -34,14 +31,6 @@ class CacheInfo:
     """How many kernels are cached. Stored choices count towards `bytes` only."""
     bytes: int
     limit_bytes: int
-
-
-def cache_folder() -> Path:
-    """The root of what ckbuilder keeps between runs. It may not exist yet."""
-    try:
-        return Path(os.environ.get("CKBUILDER_CACHE_DIR") or user_cache_path("ckbuilder")).expanduser()
-    except RuntimeError:  # There is no HOME and no passwd entry, as in a container with an arbitrary user id.
-        return NO_FOLDER
 
 
 def _entry_folder() -> Path:

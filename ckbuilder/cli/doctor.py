@@ -10,7 +10,6 @@ from typing import Any
 import typer
 
 from ckbuilder.backends import cache_folder, compile_kernels, cuda_versions, current_device, hiprtc, nvrtc
-from ckbuilder.backends.cache import NO_FOLDER
 from ckbuilder.backends.discovery import current_gpu
 from ckbuilder.bench import in_parallel
 from ckbuilder.bench.layer import resolve
@@ -20,6 +19,7 @@ from ckbuilder.cli.output import say, show_json, show_table, with_progress
 from ckbuilder.errors import CkBuilderError
 from ckbuilder.families import rank
 from ckbuilder.families.base import Candidate
+from ckbuilder.folders import NO_FOLDER
 from ckbuilder.instance import Instance
 from ckbuilder.problem import Direction, Problem, parse_problem
 from ckbuilder.reference import arrays_for, check

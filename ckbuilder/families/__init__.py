@@ -3,6 +3,7 @@
 import math
 
 from ckbuilder.families.base import CONVOLUTIONS, Candidate, Decline, Family, requests_of
+from ckbuilder.families.calibrated import with_calibrated_costs
 from ckbuilder.families.depthwise.banded import Banded
 from ckbuilder.families.depthwise.sliding_family import Depthwise
 from ckbuilder.families.direct.family import FewChannels, SmallGroups
@@ -54,7 +55,7 @@ def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]
             if how.family is not None and how.family.lower() != family.name.lower():
                 raise Decline(f"implementation.family asks for {how.family!r}")
             family.check_requests(how)
-            candidates += family.candidates(work, target)
+            candidates += with_calibrated_costs(family, family.candidates(work, target), target)
         except Decline as reason:
             candidates.append(Candidate(family.name, family.name, str(reason)))
     return sorted(candidates, key=lambda each: math.inf if each.refusal or each.cost is None else each.cost)
