@@ -57,15 +57,22 @@ class ConvolutionBuilder:
         return choose(self._bound, self._target, ranking=ranked).names
 
     def build(
-        self, tune: bool = False, *, candidate: Candidate | None = None, bundle: str | os.PathLike[str] | None = None
+        self,
+        tune: bool = False,
+        *,
+        candidate: Candidate | None = None,
+        bundle: str | os.PathLike[str] | None = None,
+        wait: bool = True,
     ) -> Instance:
         """An instance, compiled now if all sizes are declared and else on its first run.
 
         `tune` times the leading candidates, unless the tuning file has a winner already. `candidate` is one of
         `candidates()`, to be used in place of the best. `bundle` is a folder that `ckbuilder compile` made.
+        With `wait=False` the kernels compile in the background, and the first run waits for them, and tunes.
         """
-        if not isinstance(tune, bool):
-            raise ArgumentError(f"tune: expected True or False; got {type(tune).__name__}")
+        for name, switch in (("tune", tune), ("wait", wait)):
+            if not isinstance(switch, bool):
+                raise ArgumentError(f"{name}: expected True or False; got {type(switch).__name__}")
         if tune + (candidate is not None) + (bundle is not None) > 1:
             raise ArgumentError("tune, candidate and bundle each decide the kernel: expected at most one; got several")
         if not isinstance(candidate, Candidate | None):
@@ -76,7 +83,7 @@ class ConvolutionBuilder:
             self.problem, self._named_target, candidate, tune, None if bundle is None else Bundle(bundle)
         )
         try:
-            instance._compile_ahead()
+            instance._compile_ahead(wait)
         except (CompilerError, DeviceError):
             # With no target named, the arrays may yet be on the CPU, which needs nothing of the GPU's tools. If they
             # are on the GPU, the first run compiles again and raises this error.

@@ -11,6 +11,7 @@ from ckbuilder.backends import (
     Resources,
     compile_kernels,
     current_device,
+    start_kernels,
     stream_handle,
 )
 from ckbuilder.binding import Arguments, Bound, Reader, bind
@@ -148,11 +149,11 @@ class Instance:
             return self._bundle.choose(bound, arguments, target, compiles)
         return cached_choice(bound, arguments, target, self._wanted)
 
-    def _compile_ahead(self) -> None:
-        if self._tune and bind(self.problem, self._listed_for.fp8).is_declared:
+    def _compile_ahead(self, wait: bool) -> None:
+        if wait and self._tune and bind(self.problem, self._listed_for.fp8).is_declared:
             tune_declared(self.problem, self._target)
-        if self._expected.bound.is_declared:
-            compile_kernels(self._expected.kernels, self._expected.target)
+        if (wait or not self._bundle) and self._expected.bound.is_declared:
+            (compile_kernels if wait else start_kernels)(self._expected.kernels, self._expected.target)
 
     def _prepare(
         self, operands: tuple[Any, ...], out: Any, named: dict[str, Any], runs: bool = False, stream: Any = None

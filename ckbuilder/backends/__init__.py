@@ -3,7 +3,7 @@
 from ckbuilder.backends.arrays import LIBRARIES, ForeignArrayFound, library_of
 from ckbuilder.backends.cache import CacheInfo, cache_info, clear_cache
 from ckbuilder.backends.code import CodeObject, Resources
-from ckbuilder.backends.compilation import compile_kernel, compile_kernels
+from ckbuilder.backends.compilation import compile_kernel, compile_kernels, start_kernels
 from ckbuilder.backends.device import Device, Function, Start
 from ckbuilder.backends.discovery import current_device
 from ckbuilder.backends.foreign import Importer
@@ -34,5 +34,6 @@ __all__ = [
     "current_device",
     "keep_for_graph",
     "library_of",
+    "start_kernels",
     "stream_handle",
 ]

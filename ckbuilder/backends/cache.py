@@ -22,6 +22,8 @@ FORMAT = 1
 LIMIT_BYTES = 1 << 30
 KERNEL, CHOICE = ".ckb", ".ckb-choice"
 _CHECKSUM_BYTES = 32
+_LISTINGS_PER_FILL = 256
+"""How often the cache is listed, on average, while `LIMIT_BYTES` are written."""
 
 
 @dataclass(frozen=True)
@@ -73,19 +75,22 @@ def write(path: Path, code: CodeObject) -> None:
     write_body(path, json.dumps(asdict(code.resources)).encode() + b"\n" + code.binary)
 
 
-def write_body(path: Path, body: bytes, evicts: bool = True) -> None:
+def write_body(path: Path, body: bytes) -> None:
     """Store an entry if the disk allows it, and evict the least recently used ones past the limit."""
+    checksum = _checksum(path, body)
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # With the entries' suffix, what a killed writer leaves is counted and evicted like them.
         descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix="partial-", suffix=path.suffix)
         try:
             with open(descriptor, "wb") as file:
-                file.write(_checksum(path, body) + body)
+                file.write(checksum + body)
             os.replace(partial, path)
         finally:
             Path(partial).unlink(missing_ok=True)
-        if evicts:
+        # Listing the cache is slow, so a write does it with a chance in proportion to its size. The checksum serves
+        # as the random number, and processes need share no count.
+        if int.from_bytes(checksum) % LIMIT_BYTES < len(body) * _LISTINGS_PER_FILL:
             _shrink(path.parent, LIMIT_BYTES)
 
 

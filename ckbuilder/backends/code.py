@@ -1,9 +1,9 @@
 """What every compiler is given, and what it gives back."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -50,8 +50,15 @@ class Compiler(Protocol):
 
     def compile(self, kernel: Kernel, headers: Mapping[str, str]) -> CodeObject: ...
 
+    def __hash__(self) -> int: ...
+
 
 Stamp = tuple[str, int, int]
+Settings = tuple[tuple[str, str | None], ...]
+"""Environment variables and their values. None means unset."""
+
+_RECENT_SECONDS, _SETTLED_SECONDS, _MAX_RECENT = 1, 60, 16
+_recent: dict[tuple[str, ...], tuple[float, tuple[Stamp, ...]]] = {}
 
 
 def stamps(paths: Iterable[str | Path]) -> tuple[Stamp, ...]:
@@ -66,26 +73,32 @@ def stamps(paths: Iterable[str | Path]) -> tuple[Stamp, ...]:
     return tuple((path, *marks) for path, marks in found.items())
 
 
-def settings(*names: str) -> tuple[tuple[str, str], ...]:
-    """Those of these environment variables that are set."""
-    return tuple((name, os.environ[name]) for name in names if name in os.environ)
+def recent_stamps(paths: tuple[str, ...]) -> tuple[Stamp, ...]:
+    """`stamps`, up to a second old, so that a model's kernels do not each examine the same installed files.
+
+    Files that have changed in the last minute are being worked on, and are examined every time.
+    """
+    expiry, found = _recent.get(paths, (0.0, ()))
+    if time.monotonic() < expiry:
+        return found
+    found = stamps(paths)
+    with suppress(OSError):
+        if found and max(os.stat(path).st_ctime for path, _, _ in found) < time.time() - _SETTLED_SECONDS:
+            if len(_recent) >= _MAX_RECENT:
+                _recent.clear()
+            _recent[paths] = time.monotonic() + _RECENT_SECONDS, found
+    return found
+
+
+def settings(*names: str) -> Settings:
+    return tuple((name, os.environ.get(name)) for name in names)
 
 
 def folders_in(*names: str) -> list[str]:
     """The folders that these environment variables list."""
-    return [folder for _, value in settings(*names) for folder in value.split(os.pathsep) if folder]
+    return [folder for name in names for folder in os.environ.get(name, "").split(os.pathsep) if folder]
 
 
 def cores() -> int:
     """How many cores this process may use."""
     return len(os.sched_getaffinity(0))
-
-
-@contextmanager
-def compile_pool(max_threads: int | None = None) -> Iterator[Executor]:
-    """A thread for each core. Leaving the block cancels the queued jobs, so that Ctrl-C or an error stops promptly."""
-    pool = ThreadPoolExecutor(min(cores(), max_threads or cores()))
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -4,13 +4,11 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-from ckbuilder.backends.code import CodeObject, Resources, Stamp, settings, stamps
+from ckbuilder.backends.code import CodeObject, Resources, Settings, Stamp, settings, stamps
+from ckbuilder.backends.processes import Process, temporary_folder
 from ckbuilder.errors import CompilerError
 from ckbuilder.kernel import Kernel
 from ckbuilder.targets import Target
@@ -25,26 +23,23 @@ _OPTIONS = (
 class Cxx:
     command: tuple[str, ...]
     programs: tuple[Stamp, ...]
-    environment: tuple[tuple[str, str], ...]
+    environment: Settings
     machine: str
 
     def compile(self, kernel: Kernel, headers: Mapping[str, str]) -> CodeObject:
         try:
-            with tempfile.TemporaryDirectory(prefix="ckbuilder-") as folder:
+            with temporary_folder() as folder:
                 for name, text in {**headers, "kernel.cpp": kernel.source}.items():
-                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                    Path(folder, name).write_text(text, encoding="utf-8")
-                done = subprocess.run(
-                    [*self.command, "-I.", "kernel.cpp", "-o", "kernel.so"],
-                    cwd=folder,
-                    stdin=subprocess.DEVNULL,
-                    capture_output=True,
-                    text=True,
-                    errors="replace",
-                )
-                if done.returncode:
-                    raise CompilerError(f"{self.command[0]} could not compile {kernel.entry}", done.stderr)
-                return CodeObject(Path(folder, "kernel.so").read_bytes(), Resources(shared_bytes=kernel.shared_bytes))
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / name).write_text(text, encoding="utf-8")
+                process = Process([*self.command, "-I.", "kernel.cpp", "-o", "kernel.so"], self.environment, cwd=folder)
+                try:
+                    if process.popen.wait():
+                        log = process.take_output()
+                        raise CompilerError(f"{self.command[0]} could not compile {kernel.entry}", log)
+                finally:
+                    process.stop()
+                return CodeObject((folder / "kernel.so").read_bytes(), Resources(shared_bytes=kernel.shared_bytes))
         except OSError as error:
             raise CompilerError(f"could not run {self.command[0]} in a temporary folder (TMPDIR): {error}") from error
 

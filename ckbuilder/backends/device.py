@@ -2,11 +2,11 @@
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from ckbuilder.backends.code import CodeObject
-from ckbuilder.backends.compilation import compile_kernel
+from ckbuilder.backends.compilation import compile_kernels
 from ckbuilder.errors import ArgumentError, DeviceError
 from ckbuilder.kernel import Kernel, TensorMap
 from ckbuilder.targets import Target
@@ -51,9 +51,14 @@ class Device(ABC):
 
     def load(self, kernel: Kernel, target: Target) -> Function:
         """Compile a kernel, through the caches, and make it ready to launch here."""
+        return self.load_all([kernel], target)[kernel]
+
+    def load_all(self, kernels: Sequence[Kernel], target: Target) -> dict[Kernel, Function]:
+        """The same for several kernels, which compile side by side."""
         if target.backend != self.kind:
             raise ArgumentError(f"target: arrays on {self} need one like {self.target.name}; got {target.name}")
-        return self._load(kernel, compile_kernel(kernel, target))
+        codes = compile_kernels(kernels, target)
+        return {kernel: self._load(kernel, code) for kernel, code in zip(kernels, codes, strict=True)}
 
     @abstractmethod
     def _load(self, kernel: Kernel, code: CodeObject) -> Function: ...

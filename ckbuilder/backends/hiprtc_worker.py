@@ -1,14 +1,7 @@
-"""The process that `hiprtc.py` starts. It is run by path and imports nothing of ckbuilder, so it starts quickly.
-
-Its arguments are the file descriptor of a connection, and the paths of comgr and hiprtc. It sends None once hiprtc is
-loaded. It then answers each request with (an error message or "", the code object, the log, the disassembly), until the
-connection closes.
-"""
+"""Calls hiprtc, in a worker process. It imports nothing of ckbuilder, so that it starts quickly."""
 
 import ctypes
 import struct
-import sys
-from multiprocessing.connection import Connection
 from typing import Any
 
 _NO_HEADER = "--hiprtc-no-builtin-header"
@@ -25,9 +18,9 @@ def _known_architectures(comgr_path: str) -> list[str]:
     return names
 
 
-def _disassemble(binary: bytes, arch: str) -> list[tuple[int, str]]:
+def _disassemble(comgr_path: str, binary: bytes, arch: str) -> list[tuple[int, str]]:
     """The file offset and text of each instruction in the executable sections."""
-    comgr, info, size = ctypes.CDLL(sys.argv[2]), ctypes.c_uint64(), ctypes.c_uint64()
+    comgr, info, size = ctypes.CDLL(comgr_path), ctypes.c_uint64(), ctypes.c_uint64()
     instructions: list[tuple[int, str]] = []
     position = 0
 
@@ -67,13 +60,15 @@ def _output(program: Any, get_size: Any, get: Any) -> bytes:
     return bytes(buffer)
 
 
-def _compile(source: str, headers: dict[str, str], arch: str, options: tuple[str, ...]) -> tuple[str, bytes, str]:
+def _compile(
+    comgr_path: str, source: str, headers: dict[str, str], arch: str, options: tuple[str, ...]
+) -> tuple[str, bytes, str]:
     try:
         from hip import hiprtc
     except ImportError as error:
         return "hip-python is missing: install ckbuilder's `rocm` extra, or `pip install hip-python`", b"", str(error)
-    if arch not in _known_architectures(sys.argv[2]):  # hiprtc would crash.
-        return f"this hiprtc ({sys.argv[2]}) does not know {arch}: set ROCM_PATH to a newer ROCm", b"", ""
+    if arch not in _known_architectures(comgr_path):  # hiprtc would crash.
+        return f"this hiprtc ({comgr_path}) does not know {arch}: set ROCM_PATH to a newer ROCm", b"", ""
 
     texts = [f"{text}\n".encode() for text in headers.values()]  # An empty header would be refused.
     names = [name.encode() for name in headers]
@@ -91,22 +86,18 @@ def _compile(source: str, headers: dict[str, str], arch: str, options: tuple[str
         hiprtc.hiprtcDestroyProgram(program.createRef())
 
 
-def _serve(connection: Connection) -> None:
-    # hiprtc is loaded by its path, so that it finds its dependencies, and then by the name that hip-python asks for.
-    for library in (sys.argv[3], "libhiprtc.so"):
+def load(hiprtc_path: str) -> None:
+    """By its path, so that it finds its dependencies, and then by the name that hip-python asks for."""
+    for library in (hiprtc_path, "libhiprtc.so"):
         ctypes.CDLL(library)
-    try:
-        connection.send(None)
-        while True:
-            source, headers, arch, options = connection.recv()
-            failure, binary, log = _compile(source, headers, arch, options)
-            if f"unsupported option '{_NO_HEADER}'" in log:  # ROCm 6.1 and earlier always include their header.
-                options = tuple(option for option in options if option != _NO_HEADER)
-                failure, binary, log = _compile(source, headers, arch, options)
-            connection.send((failure, binary, log, _disassemble(binary, arch)))
-    except (EOFError, ConnectionError):
-        pass  # The parent has gone.
 
 
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+def build(
+    comgr_path: str, source: str, headers: dict[str, str], arch: str, options: tuple[str, ...]
+) -> tuple[str, bytes, str, list[tuple[int, str]]]:
+    """An error message or "", the code object, the log and the disassembly."""
+    failure, binary, log = _compile(comgr_path, source, headers, arch, options)
+    if f"unsupported option '{_NO_HEADER}'" in log:  # ROCm 6.1 and earlier always include their header.
+        options = tuple(option for option in options if option != _NO_HEADER)
+        failure, binary, log = _compile(comgr_path, source, headers, arch, options)
+    return failure, binary, log, _disassemble(comgr_path, binary, arch)

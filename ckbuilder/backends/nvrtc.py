@@ -1,27 +1,42 @@
-"""NVIDIA's run-time compiler.
+"""NVIDIA's run-time compiler, which `nvrtc_worker.py` calls in a process of its own."""
 
-It is called through ctypes, because the library has to match the driver: each release of NVIDIA's Python bindings
-loads only its own major release of NVRTC, and PyTorch pins the bindings.
-"""
-
-import ctypes
 import re
 import sys
-from collections.abc import Iterable, Mapping
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
-from ckbuilder.backends.code import CodeObject, Resources, Stamp, folders_in, settings, stamps
+from ckbuilder.backends.code import CodeObject, Resources, Settings, Stamp, folders_in, recent_stamps, settings
 from ckbuilder.backends.cuda_versions import MIN_NVRTC, Version, dotted, driver_version
+from ckbuilder.backends.processes import Crash, Worker, borrow_worker
 from ckbuilder.errors import CompilerError
 from ckbuilder.kernel import Kernel
 from ckbuilder.targets import Target
 
 OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
+_WORKER = Path(__file__).with_name("nvrtc_worker.py")
 _MAJOR_RELEASES = (13, 12)
 _REMEDY = "install ckbuilder's `cuda` extra"
+
+
+@dataclass(frozen=True)
+class _Installation:
+    library: Stamp
+    environment: Settings
+
+    def start(self) -> Worker:
+        path, worker = self.library[0], Worker(_WORKER, self.environment, "-S")
+        try:
+            version = worker.call("version", path)
+            if version < MIN_NVRTC:
+                worker.stop()
+                needed = dotted(MIN_NVRTC)
+                raise CompilerError(f"{path} is NVRTC {dotted(version)}, and ckbuilder needs {needed}: {_REMEDY}")
+            # NVRTC opens this library by its bare name, and a wheel's folder is not on the loader's path.
+            worker.call("load", str(Path(path).with_name(f"libnvrtc-builtins.so.{dotted(version)}")))
+        except Crash as crash:
+            raise CompilerError(f"could not load NVRTC ({path}): {_REMEDY}", crash.log) from None
+        return worker
 
 
 @dataclass(frozen=True)
@@ -29,75 +44,29 @@ class Nvrtc:
     library: Stamp
     arch: str
     options: tuple[str, ...]
-    environment: tuple[tuple[str, str], ...]
+    environment: Settings
+
+    @property
+    def _installation(self) -> _Installation:
+        return _Installation(self.library, self.environment)
 
     @property
     def version(self) -> Version:
-        return _load(self.library[0])[1]
+        with borrow_worker(self._installation) as worker:
+            version: Version = worker.call("version", self.library[0])
+        return version
 
     def compile(self, kernel: Kernel, headers: Mapping[str, str]) -> CodeObject:
-        nvrtc, version = _load(self.library[0])
-        arch = _nearest_architecture(nvrtc, self.arch)
-        options = [f"-arch={arch}", *self.options]
-        if version >= (12, 9):
-            options.append("--no-cache")  # Its own cache leaves the resources out of the log, and starts the driver.
-        program, texts, names = c_void_p(), _strings(headers.values()), _strings(headers)
-        status = nvrtc.nvrtcCreateProgram(
-            byref(program), kernel.source.encode(), b"kernel.cu", len(names), texts, names
-        )
-        if status:
-            raise CompilerError(f"NVRTC could not read {kernel.entry}: status {status}")
+        request = self.library[0], kernel.source, dict(headers), self.arch, self.options
         try:
-            status = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
-            log = _output(nvrtc, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            if status:
-                raise CompilerError(f"NVRTC {dotted(version)} could not compile {kernel.entry}", log)
-            if arch.startswith("compute_"):  # Registers are allocated only when the driver compiles the PTX.
-                return CodeObject(_output(nvrtc, program, "PTX"), Resources(shared_bytes=kernel.shared_bytes))
-            return CodeObject(_output(nvrtc, program, "CUBIN"), _resources(kernel, log))
-        finally:
-            nvrtc.nvrtcDestroyProgram(byref(program))
-
-
-@cache
-def _load(path: str) -> tuple[ctypes.CDLL, Version]:
-    try:
-        nvrtc, major, minor = ctypes.CDLL(path), c_int(), c_int()
-        nvrtc.nvrtcVersion(byref(major), byref(minor))
-        version = major.value, minor.value
-        if version < MIN_NVRTC:
-            raise CompilerError(
-                f"{path} is NVRTC {dotted(version)}, and ckbuilder needs {dotted(MIN_NVRTC)}: {_REMEDY}"
-            )
-        # NVRTC opens this library by its bare name, and a wheel's folder is not on the loader's path.
-        ctypes.CDLL(str(Path(path).with_name(f"libnvrtc-builtins.so.{dotted(version)}")))
-    except OSError as error:
-        raise CompilerError(f"could not load NVRTC ({error}): {_REMEDY}") from error
-    return nvrtc, version
-
-
-def _nearest_architecture(nvrtc: ctypes.CDLL, arch: str) -> str:
-    """`arch` if this NVRTC knows it. Otherwise the newest earlier one as PTX, which the driver compiles on loading."""
-    count = c_int()
-    nvrtc.nvrtcGetNumSupportedArchs(byref(count))
-    supported = (c_int * count.value)()
-    nvrtc.nvrtcGetSupportedArchs(supported)
-    wanted = int(arch.removeprefix("sm_").removesuffix("a"))
-    nearest = max(each for each in supported if each <= wanted)
-    return arch if nearest == wanted else f"compute_{nearest}"
-
-
-def _strings(texts: Iterable[str]) -> "ctypes.Array[c_char_p]":
-    encoded = [text.encode() for text in texts]
-    return (c_char_p * len(encoded))(*encoded)
-
-
-def _output(nvrtc: ctypes.CDLL, program: c_void_p, name: str) -> bytes:
-    size = c_size_t()
-    getattr(nvrtc, f"nvrtcGet{name}Size")(program, byref(size))
-    buffer = ctypes.create_string_buffer(size.value)
-    getattr(nvrtc, f"nvrtcGet{name}")(program, buffer)
-    return buffer.raw
+            with borrow_worker(self._installation) as worker:
+                binary, is_ptx, log = worker.call("build", *request)
+        except Crash as crash:
+            raise CompilerError(f"NVRTC crashed on {kernel.entry} with status {crash.status}", crash.log) from None
+        if not binary:
+            raise CompilerError(f"NVRTC {dotted(self.version)} could not compile {kernel.entry}", log)
+        # The registers of PTX are allocated only when the driver compiles it.
+        return CodeObject(binary, Resources(shared_bytes=kernel.shared_bytes) if is_ptx else _resources(kernel, log))
 
 
 def _resources(kernel: Kernel, log: str) -> Resources:
@@ -124,7 +93,8 @@ def find(target: Target) -> Nvrtc:
 
     Failing that, the first of any release, since the code may be meant for another machine.
     """
-    found = stamps(f"{folder}/libnvrtc.so.{major}" for folder in _library_folders() for major in _MAJOR_RELEASES)
+    paths = (f"{folder}/libnvrtc.so.{major}" for folder in _library_folders() for major in _MAJOR_RELEASES)
+    found = recent_stamps(tuple(paths))
     if not found:
         raise CompilerError(f"NVIDIA targets need NVRTC, and libnvrtc.so.13 or .12 was not found: {_REMEDY}")
     driver = driver_version()

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ckbuilder.backends import compile_kernel
-from ckbuilder.backends.code import compile_pool, cores
+from ckbuilder.backends.code import cores
+from ckbuilder.backends.service import compile_pool
 from ckbuilder.bench.layer import Layer, peer_arrays, resolve
 from ckbuilder.bench.rows import Row
 from ckbuilder.builder import ConvolutionBuilder

@@ -122,7 +122,7 @@ class Call:
     def _load(self, addresses: list[int]) -> list[LoadedLaunch]:
         """Compiles the kernels if need be. The driver is slow to encode a tensor map, so it does that only once."""
         device, loaded = self.device, []
-        functions = {kernel: device.load(kernel, self.choice.target) for kernel in self.choice.kernels}
+        functions = device.load_all(self.choice.kernels, self.choice.target)
         for launch in self.choice.plan.launches:
             if launch.blocks:
                 blank, maps = bytes(self._head.size) + launch.constants, []

@@ -36,8 +36,7 @@ def cached_choice(bound: Bound, arguments: Arguments, target: Target, wanted: Ca
     choice = choose(bound, target)
     keys = {kernel: str(number) for number, kernel in enumerate(choice.kernels)}
     entry = _Entry.of(choice, keys.__getitem__, kernels={key: kernel for kernel, key in keys.items()})
-    # Listing the cache takes longer than selecting, and these entries are small: one in sixteen does it.
-    disk.write_body(path, entry.model_dump_json().encode(), evicts=key.startswith("0"))
+    disk.write_body(path, entry.model_dump_json().encode())
     return choice
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ckbuilder.backends.code import compile_pool
+from ckbuilder.backends.service import compile_pool
 from ckbuilder.builder import ConvolutionBuilder
 from ckbuilder.problem import Direction, GroupedGemmDescriptor, Problem, ProblemDescriptor
 from ckbuilder.torch.calls import Request

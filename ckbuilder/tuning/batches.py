@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ckbuilder.backends import CodeObject, compile_kernel
-from ckbuilder.backends.code import compile_pool
 from ckbuilder.backends.compilation import source_digest
+from ckbuilder.backends.service import compile_pool
 from ckbuilder.binding import Arguments, Bound, bind
 from ckbuilder.errors import ArgumentError, CkBuilderError, CompilerError, ProblemFileError
 from ckbuilder.families import rank

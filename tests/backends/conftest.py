@@ -1,6 +1,14 @@
 import pytest
 
 from ckbuilder import folders
+from ckbuilder.targets import parse_target
+
+
+@pytest.fixture(params=[("host", "c++"), ("gfx942", "hiprtc"), ("sm_90", "nvrtc")], ids=lambda pair: pair[0])
+def target(request, needs):
+    name, tool = request.param
+    needs(tool)
+    return parse_target(name)
 
 
 @pytest.fixture

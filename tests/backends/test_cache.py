@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from backends import tiny
-from ckbuilder.backends import CodeObject, Resources, cache, cache_info, clear_cache, compilation, compile_kernel
+from ckbuilder.backends import CodeObject, Resources, cache, cache_info, clear_cache, code, compilation, compile_kernel
 from ckbuilder.targets import HOST, parse_target
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -30,7 +30,7 @@ def runs(compiler):
 
 
 def run_from_disk(kernel):
-    compilation._obtain.cache_clear()
+    compilation.SERVICE.close()
     return tiny.run(kernel)[0]
 
 
@@ -54,9 +54,9 @@ def test_a_cached_build_in_a_fresh_process_is_light(needs, target, tool):
         code = compile_kernel(tiny.kernel(), parse_target(sys.argv[1]))
         print(time.thread_time() - start, len(events), code.resources)
     """
-    code = compile_kernel(tiny.kernel(), parse_target(target))
+    resources_here = compile_kernel(tiny.kernel(), parse_target(target)).resources
     seconds, events, resources = tiny.python(script, target).split(maxsplit=2)
-    assert (events, resources) == ("0", str(code.resources))
+    assert (events, resources) == ("0", str(resources_here))
     assert float(seconds) < 0.005
 
 
@@ -167,6 +167,34 @@ def test_the_least_recently_used_entries_are_evicted(empty_cache, monkeypatch):
     cache.read(cache.entry_path("a"))
     cache.write(cache.entry_path("d"), CODE)
     assert sorted(path.stem for path in empty_cache.iterdir()) == ["a", "c", "d"]
+
+
+def test_few_writes_list_the_cache_and_yet_it_stays_near_its_limit(monkeypatch):
+    listings, entries = [], cache._entries
+    monkeypatch.setattr(cache, "_entries", lambda folder: listings.append(folder) or entries(folder))
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 200_000)
+    for key in range(400):
+        cache.write_body(cache.entry_path(str(key)), bytes(4000 if key >= 200 and key % 4 == 0 else 40))
+        if key == 199:
+            assert len(listings) < 20
+    assert 190_000 < cache_info().bytes < 210_000
+
+
+def test_installed_files_are_examined_once_a_second_and_fresh_ones_always(tmp_path, monkeypatch):
+    file = tmp_path / "header"
+    paths = (str(file),)
+
+    def size_after(text):
+        file.write_text(text)
+        return code.recent_stamps(paths)[0][1]
+
+    assert [size_after("a"), size_after("ab")] == [1, 2]
+    monkeypatch.setattr(code, "_SETTLED_SECONDS", -10)
+    monkeypatch.setattr(code.time, "monotonic", lambda: now)
+    now = 100
+    assert [size_after("abc"), size_after("abcd")] == [3, 3]
+    now = 101.1
+    assert size_after("abcde") == 5
 
 
 def test_clearing_deletes_only_entries(empty_cache):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from backends import tiny
-from ckbuilder.backends import amdgpu, compile_kernel, compile_kernels, hiprtc, nvrtc
+from ckbuilder.backends import amdgpu, compile_kernel, compile_kernels, hiprtc, nvrtc, processes
 from ckbuilder.errors import CompilerError
 from ckbuilder.targets import HOST, parse_target
 
@@ -21,13 +21,6 @@ LDS = (
     "static __attribute__((shared)) int s[256]; s[__builtin_amdgcn_workitem_id_x()] = p.value;"
     "__builtin_amdgcn_s_barrier(); p.out[block] = s[p.value];"
 )
-
-
-@pytest.fixture(params=[("host", "c++"), ("gfx942", "hiprtc"), ("sm_90", "nvrtc")], ids=lambda pair: pair[0])
-def target(request, needs):
-    name, tool = request.param
-    needs(tool)
-    return parse_target(name)
 
 
 def test_an_error_has_the_log_and_does_not_harm_the_next_build(target, headers):
@@ -149,26 +142,34 @@ class TestHiprtcWorkers:
 
     def test_a_worker_is_reused_and_a_dead_one_replaced(self):
         compile_kernel(tiny.constant(1), GFX942)
-        worker = hiprtc._idle[-1]
+        *_, worker = processes._idle
         compile_kernel(tiny.constant(2), GFX942)
-        assert hiprtc._idle[-1] is worker
-        worker.process.kill()
-        worker.process.wait()
+        assert list(processes._idle)[-1] is worker
+        worker.kill()
+        worker.popen.wait()
         compile_kernel(tiny.constant(3), GFX942)
-        assert worker not in hiprtc._idle
+        assert worker not in processes._idle
+
+    def test_an_idle_worker_ends_by_itself(self, monkeypatch):
+        processes.stop_idle()
+        monkeypatch.setattr(processes, "IDLE_SECONDS", 0.5)
+        compile_kernel(tiny.constant(1), GFX942)
+        (worker,) = processes._idle
+        assert worker.popen.wait(30) == 0
 
     @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
     def test_builds_go_in_parallel_processes(self, monkeypatch):
-        both, processes, compile_ = threading.Barrier(2, timeout=60), set(), hiprtc._Worker.compile
+        both, pids, call = threading.Barrier(2, timeout=60), set(), processes.Worker.call
 
-        def meet(worker, *arguments):
-            processes.add(worker.process.pid)
-            both.wait()
-            return compile_(worker, *arguments)
+        def meet(worker, function, *arguments):
+            if function == "build":
+                pids.add(worker.popen.pid)
+                both.wait()
+            return call(worker, function, *arguments)
 
-        monkeypatch.setattr(hiprtc._Worker, "compile", meet)
+        monkeypatch.setattr(processes.Worker, "call", meet)
         compile_kernels([tiny.constant(1), tiny.constant(2)], GFX942)
-        assert len(processes) == 2
+        assert len(pids) == 2
 
     def test_a_script_with_no_main_guard_and_its_data_loader_workers(self, needs, tmp_path):
         needs("torch")
@@ -176,13 +177,13 @@ class TestHiprtcWorkers:
         script.write_text("""
 from torch.utils.data import DataLoader
 from backends import tiny
-from ckbuilder.backends import compile_kernel, hiprtc
+from ckbuilder.backends import compile_kernel, processes
 from ckbuilder.targets import parse_target
 
 def build(values):
     code = compile_kernel(tiny.constant(0x12345600 + values[0]), parse_target("gfx942"))
     assert (0x12345600 + values[0]).to_bytes(4, "little") in code.binary
-    return hiprtc._idle[-1].process.pid
+    return list(processes._idle)[-1].popen.pid
 
 print("started")
 first = build([0])

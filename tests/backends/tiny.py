@@ -5,6 +5,7 @@ import struct
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,13 @@ def run(tiny, blocks=1, value=1):
     out = np.zeros(blocks, np.int32)
     CPU.load(tiny, HOST).launch(blocks, pack(out.ctypes.data, value), 0)
     return out
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def start(code, *arguments, python=sys.executable, **environment):

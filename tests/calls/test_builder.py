@@ -6,9 +6,10 @@ import time
 
 import numpy as np
 import pytest
+from backends.tiny import eventually
 
 from calls.small import CONVOLUTION, FOLD, GROUPS, SIZES, build, builder, case_of, convolved, ends, whole
-from ckbuilder import ArgumentError, ConvolutionBuilder, UnsupportedProblem
+from ckbuilder import ArgumentError, CompilerError, ConvolutionBuilder, UnsupportedProblem
 from ckbuilder.backends import Device, compilation, current_device
 
 DECLARED = CONVOLUTION | SIZES
@@ -22,8 +23,8 @@ FORWARD_DL = "DeviceGroupedConvFwdDlMultipleD_NHWC_KYXC_NHWK"
 @pytest.fixture
 def compiled(monkeypatch):
     """The kernels that have been asked of a compiler or its caches."""
-    kernels, obtain = set(), compilation._obtain
-    monkeypatch.setattr(compilation, "_obtain", lambda job: kernels.add(job.kernel) or obtain(job))
+    kernels, jobs = set(), compilation._jobs
+    monkeypatch.setattr(compilation, "_jobs", lambda asked, target: kernels.update(asked) or jobs(asked, target))
     return kernels
 
 
@@ -155,13 +156,32 @@ def test_building_compiles_what_the_first_dense_call_uses(fields, compiled):
     assert compiled == ahead
 
 
+def test_building_without_waiting_leaves_the_wait_and_the_error_to_the_first_run(empty_cache, tmp_path, monkeypatch):
+    script, fields = tmp_path / "compiler", FOLD | {"batch": 2, "channels": 8}
+    script.write_text(
+        f"#!/bin/sh\ntouch {tmp_path}/begun\nuntil [ -e {tmp_path}/go ]; do sleep 0.01; done\n"
+        f'[ -e {tmp_path}/mended ] && exec c++ "$@"\n'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("CXX", str(script))
+    instance, case = builder(fields, "host").build(wait=False), case_of(fields)
+    eventually((tmp_path / "begun").exists)
+    (tmp_path / "go").touch()
+    with pytest.raises(CompilerError, match="could not compile"):
+        case.run(instance)
+    (tmp_path / "mended").touch()
+    assert case.compare(case.run(instance))
+    with pytest.raises(ArgumentError, match="wait: expected True or False"):
+        builder(fields, "host").build(wait="no")
+
+
 @pytest.mark.parametrize("target", ["host", "gfx942", "sm_90"])
 def test_a_cached_build_takes_under_20_ms(target, needs):
     if target != "host":
         needs("nvrtc" if target == "sm_90" else "hiprtc")
     seconds = []
     for _ in range(10):
-        compilation._obtain.cache_clear()  # As in a new process, the code comes from the disk.
+        compilation.SERVICE.close()  # As in a new process, the code comes from the disk.
         start = time.process_time()
         build(LAYER, target)
         seconds.append(time.process_time() - start)

@@ -1,0 +1,23 @@
+"""The program of a `processes.Worker`. It is run by path and imports nothing of ckbuilder, so it starts quickly.
+
+Its arguments are a Python file, the descriptor of a connection, and the seconds after which it ends if idle. It answers
+each (function of that file, arguments) with the function's result.
+"""
+
+import runpy
+import sys
+from multiprocessing.connection import Connection
+
+
+def _serve(module: str, connection: Connection, idle_seconds: float) -> None:
+    functions = runpy.run_path(module)
+    try:
+        while connection.poll(idle_seconds):
+            name, arguments = connection.recv()
+            connection.send(functions[name](*arguments))
+    except (EOFError, ConnectionError):
+        pass  # The parent has gone.
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], Connection(int(sys.argv[2])), float(sys.argv[3]))
