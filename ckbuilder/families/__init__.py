@@ -4,8 +4,8 @@ import math
 
 from ckbuilder.families.base import CONVOLUTIONS, Candidate, Decline, Family, requests_of
 from ckbuilder.families.calibrated import with_calibrated_costs
-from ckbuilder.families.depthwise.banded import Banded
-from ckbuilder.families.depthwise.sliding_family import Depthwise
+from ckbuilder.families.depthwise.banded import BandedFamily
+from ckbuilder.families.depthwise.sliding_family import SlidingWindowFamily
 from ckbuilder.families.direct.family import FewChannels, SmallGroups
 from ckbuilder.families.gather.family import Rearrange
 from ckbuilder.families.sm90.backward_weight import BackwardWeightWgmma
@@ -24,8 +24,8 @@ FAMILIES: tuple[Family, ...] = (
     Dl("GroupedConvBwdWeightTwoStage_Dl", "backward_weight"),
     BackwardWeightWgmma("GroupedConvBwdWeightTwoStage_Wgmma", "backward_weight"),
     Xdl("GroupedConvBwdWeightTwoStage_Xdl_CShuffle", "backward_weight"),
-    Depthwise("DeviceDepthwiseConv_Direct", *CONVOLUTIONS),
-    Banded("DeviceDepthwiseConv_Banded", *CONVOLUTIONS),
+    SlidingWindowFamily("DeviceDepthwiseConv_Direct", *CONVOLUTIONS),
+    BandedFamily("DeviceDepthwiseConv_Banded", *CONVOLUTIONS),
     Dl("DeviceGroupedConvFwdDlMultipleD_NHWC_KYXC_NHWK", "forward"),
     SlidingFamily("GroupedConvFwd_Wgmma", "forward"),
     Xdl("GroupedConvFwdMultipleABD_Xdl_CShuffle", "forward"),

@@ -1,160 +1,176 @@
-// Depthwise convolution with a large filter, on matrix cores. A wave takes one channel, and a task is one tile.
+// Depthwise convolution with a large filter, on the matrix cores. A task is one tile of the output, and each wave takes
+// one channel of it. The block stages the tile's input patch in shared memory, and a wave computes
 //
-// Sums(i, j) = the sum over (y, x) of Patch(i + y, j + x) Taps(y, x). For each y that is a product of the patch's rows
-// with a banded matrix, whose entry (j, k) is Taps(y, k - j). Forward and in backward data the taps are the filter.
-// In backward weight they are a tile of the output's gradient, and the sums are the filter.
+//   Result(i, j) = sum over (y, x) of Patch(i + y, j + x) Taps(y, x)
+//                = sum over y, k of Patch(i + y, k) T_y(j, k),   where T_y(j, k) = Taps(y, k - j).
+//
+// So each row y of taps is one GEMM: the patch, shifted up by y rows, times the banded Toeplitz matrix T_y. That matrix
+// is never stored. Its fragments are read straight from the row of taps, which has zeros on either side.
+//
+// Forward and in backward data, `Taps` is the filter and `Result` a tile of the output. In backward weight (wgrad),
+// `Taps` is a tile of dy and `Result` is the filter, which accumulates over the block's tasks.
 #pragma once
 
-#include "depthwise/grid.hpp"
+#include "common/epilogue.hpp"
 #include "common/mma.hpp"
+#include "depthwise/grid.hpp"
 
-template <class Config> struct DepthwiseBands {
+template <class Config> struct BandedDepthwise {
   using Parameters = typename Config::Parameters;
   using Tile = typename Config::Tile;
   using Op = typename Config::Op;
-  using In = typename Config::In;
-  using Out = typename Config::Out;
-  using Filter = typename Config::Filter;
-  using Element = typename In::Element;
+  using ThreadEpilogue = Epilogue<typename Config::Visitor>;
 
-  // Each of these gives its rows, its columns, its pitch in bytes and where it starts in a channel's shared memory.
-  // Zeros lie between the rows of taps, and the sums take the patch's place.
+  // The views of global memory. Rows are (task, channel), or for the filter channels. Columns are (row, column).
+  using Input = typename Config::Input;
+  using Output = typename Config::Output;
+  using Filter = typename Config::Filter;
+  using Element = typename Input::Element;
+
+  // The matrices in each channel's shared memory, with `rows`, `cols`, `pitch` and `start`. Result overwrites Patch.
   using Patch = typename Config::Patch;
   using Taps = typename Config::Taps;
-  using Sums = typename Config::Sums;
+  using Result = typename Config::Result;
 
-  static constexpr int group = CK_THREADS / CK_WAVE, depth = Op::elements * Op::groups;
-  static constexpr int m = ceil_div(Sums::rows, Op::rows), n = ceil_div(Sums::cols, Op::cols);
-  using Accumulators = typename Op::Accumulators[n][m][1];
+  static constexpr int fragment_k = Op::elements * Op::groups;
+  static constexpr int m = ceil_div(Result::rows, Op::rows), n = ceil_div(Result::cols, Op::cols);  // MMA atoms
+  using Accumulators = typename Op::Accumulators[n][m][1];  // Each column of atoms is an m x 1 operand of Op::multiply.
 
-  template <class Area> static DEVICE int at(int member, int row, int col) {
-    return member * Config::channel_bytes + Area::start + row * Area::pitch + col * (is_same_v<Area, Sums> ? 4 : 2);
+  template <class Matrix> static DEVICE int shared_offset(int channel, int row, int col) {
+    constexpr int element_bytes = is_same_v<Matrix, Result> ? 4 : 2;
+    return channel * Config::channel_bytes + Matrix::start + row * Matrix::pitch + col * element_bytes;
   }
-  // A patch that holds the whole image ends with a row of zeros, which stands for all the padding.
+
+  // A patch that holds the whole image ends in a row of zeros, which stands for all padding. The unsigned minimum sends
+  // the rows above the image there too.
   static DEVICE int patch_row(int row) { return math::min(u32(row + Config::row_shift), u32(Patch::rows - 1)); }
 
-  // Calls second(first(place, valid), place, valid, shared) for each vector of an area, in batches that are in flight
-  // together.
-  template <class View, class Area, class First, class Second>
-  static DEVICE void each_vector(const Parameters& p, const Tile& t, index_t task, First first, Second second) {
-    constexpr int deep = View::along_rows ? View::vector : 1, wide = View::vector / deep;
-    constexpr int members = group / deep, pixels = Area::rows * Area::cols / wide, count = members * pixels;
-    constexpr int each = ceil_div(count, CK_THREADS), together = ceil_div(each, ceil_div(each, 4));
-    NO_UNROLL for (u32 start = thread_index(); start < count; start += together * CK_THREADS) {
-      typename View::Coord place[together];
-      bool valid[together];
-      int shared[together];
-      decltype(first(place[0], true)) carried[together];
-      UNROLL for (int j = 0; j < together; ++j) {
-        const u32 i = start + j * CK_THREADS;
-        const u32 member = (View::along_rows ? i % members : i / pixels) * deep;
-        const u32 pixel = (View::along_rows ? i / members : i % pixels) * wide;
-        place[j] =
-            View::origin(p, t) + View::row(p, t, task * Filter::rows(p, t) + t.row + member) + View::col(p, t, pixel);
-        valid[j] = (i < count) & (t.row + index_t(member) < Filter::rows(p, t)) & View::inside(p, t, place[j]);
-        shared[j] = at<Area>(member, pixel / Area::cols, pixel % Area::cols);
-        carried[j] = first(place[j], valid[j]);
-      }
-      UNROLL for (int j = 0; j < together; ++j)
-        if (start + j * CK_THREADS < count) second(carried[j], place[j], valid[j], shared[j]);
-    }
-  }
-
-  template <class View, class Area> static DEVICE void stage(const Parameters& p, const Tile& t, index_t task) {
-    const GlobalReader<Element, View::under_2gb> source(View::data(p, t));
-    each_vector<View, Area>(
-        p, t, task,
-        [&](const auto& place, bool valid) CK_INLINE { return load_operand<View>(p, t, source, place, valid); },
-        [](const Pack<Element, View::vector>& piece, const auto&, bool, int to) CK_INLINE {
-          if constexpr (View::along_rows) {
-            UNROLL for (int e = 0; e < View::vector; ++e)
-              store_shared<2>(to + e * Config::channel_bytes, {piece.bits(e)});
-          } else {
-            store_shared<2 * View::vector>(to, piece);
-          }
-        });
-  }
-
-  // The sums pass through shared memory, so that a thread gets those that are adjacent in the result.
-  template <class View>
-  static DEVICE void store(const Parameters& p, const Tile& t, index_t task, const Accumulators& sums) {
-    wave_barrier();
-    each_sum([&](int j, int i, int r, int row, int col) CK_INLINE {
-      store_shared<4>(at<Sums>(wave_index(), row, col), bit_cast<Words<4>>(sums[j][i][0][r]));
-    });
-    barrier();
-    each_vector<View, Sums>(
-        p, t, task,
-        [&](const auto& place, bool valid) CK_INLINE { return valid ? View::read(p, t, place)
-            : typename View::Inputs{}; },
-        [&](const typename View::Inputs& inputs, const auto& place, bool valid, int from) CK_INLINE {
-          Pack<float, View::vector> values;
-          UNROLL for (int e = 0; e < View::vector; ++e)
-            values.put(e, load_shared<4>(from + e * (View::along_rows ? Config::channel_bytes : 4)).word[0]);
-          if (valid) Epilogue<>{}.template store<View>(p, t, place, inputs, values);
-        });
-  }
-
-  template <class Visit> static DEVICE void each_sum(Visit visit) {
+  // Calls body(j, i, r, row, col) for each of the lane's accumulators: acc[j][i][0][r] is Result(row, col).
+  template <class Body> static DEVICE void for_each_accumulator(Body body) {
     UNROLL for (int j = 0; j < n; ++j)
       UNROLL for (int i = 0; i < m; ++i)
         UNROLL for (int r = 0; r < Op::accumulators; ++r)
-          visit(j, i, r, i * Op::rows + Op::accumulator_row(lane_index(), r), j * Op::cols + Op::accumulator_col(lane_index(), r));
+          body(j, i, r, i * Op::rows + Op::accumulator_row(lane_index(), r), j * Op::cols + Op::accumulator_col(lane_index(), r));
   }
 
+  // The whole block walks over a matrix of all its channels, in the view's vectors. A thread calls load(coord, valid) for
+  // up to four vectors, so that their loads are in flight together, and then use(loaded, coord, valid, shared_offset).
+  template <class View, class Matrix, class Load, class Use>
+  static DEVICE void for_each_vector(const Parameters& p, const Tile& t, index_t task, Load load, Use use) {
+    constexpr int vector_channels = View::along_rows ? View::vector : 1, vector_pixels = View::vector / vector_channels;
+    constexpr int channel_vectors = Config::tile_channels / vector_channels, pixel_vectors = Matrix::rows * Matrix::cols / vector_pixels;
+    constexpr int vectors = channel_vectors * pixel_vectors, vectors_per_thread = ceil_div(vectors, CK_THREADS);
+    constexpr int in_flight = ceil_div(vectors_per_thread, ceil_div(vectors_per_thread, 4));
+    NO_UNROLL for (u32 first = thread_index(); first < vectors; first += in_flight * CK_THREADS) {
+      typename View::Coord coord[in_flight];
+      bool valid[in_flight];
+      int offset[in_flight];
+      decltype(load(coord[0], true)) loaded[in_flight];
+      UNROLL for (int j = 0; j < in_flight; ++j) {
+        const u32 i = first + j * CK_THREADS;
+        const u32 channel = (View::along_rows ? i % channel_vectors : i / pixel_vectors) * vector_channels;
+        const u32 pixel = (View::along_rows ? i / channel_vectors : i % pixel_vectors) * vector_pixels;
+        coord[j] = View::origin(p, t) + View::row(p, t, task * Filter::rows(p, t) + t.row + channel) + View::col(p, t, pixel);
+        valid[j] = (i < vectors) & (t.row + index_t(channel) < Filter::rows(p, t)) & View::inside(p, t, coord[j]);
+        offset[j] = shared_offset<Matrix>(channel, pixel / Matrix::cols, pixel % Matrix::cols);
+        loaded[j] = load(coord[j], valid[j]);
+      }
+      UNROLL for (int j = 0; j < in_flight; ++j)
+        if (first + j * CK_THREADS < vectors) use(loaded[j], coord[j], valid[j], offset[j]);
+    }
+  }
+
+  // Copies from global to shared memory. A vector of channels is transposed: each element goes to its own channel.
+  template <class View, class Matrix> static DEVICE void stage(const Parameters& p, const Tile& t, index_t task) {
+    const GlobalReader<Element, View::under_2gb> reader(View::data(p, t));
+    const auto load = [&](const auto& coord, bool valid) CK_INLINE { return load_operand<View>(p, t, reader, coord, valid); };
+    const auto store = [](const Pack<Element, View::vector>& vector, const auto&, bool, int offset) CK_INLINE {
+      if constexpr (View::along_rows) {
+        UNROLL for (int e = 0; e < View::vector; ++e) store_shared<2>(offset + e * Config::channel_bytes, {vector.bits(e)});
+      } else {
+        store_shared<2 * View::vector>(offset, vector);
+      }
+    };
+    for_each_vector<View, Matrix>(p, t, task, load, store);
+  }
+
+  // CShuffle: the accumulators pass through shared memory, so that a thread gets those that are adjacent in the result.
+  template <class View>
+  static DEVICE void shuffle_and_store(const Parameters& p, const Tile& t, ThreadEpilogue& epilogue, index_t task, const Accumulators& acc) {
+    wave_barrier();  // The wave has finished reading the patch that it now overwrites.
+    for_each_accumulator([&](int j, int i, int r, int row, int col) CK_INLINE {
+      store_shared<4>(shared_offset<Result>(wave_index(), row, col), bit_cast<Words<4>>(acc[j][i][0][r]));
+    });
+    barrier();
+    const auto load = [&](const auto& coord, bool valid) CK_INLINE {
+      return valid ? epilogue.template load<View>(p, t, coord) : typename View::Inputs{};
+    };
+    const auto store = [&](const typename View::Inputs& inputs, const auto& coord, bool valid, int offset) CK_INLINE {
+      constexpr int element_distance = View::along_rows ? Config::channel_bytes : 4;
+      Pack<float, View::vector> values;
+      UNROLL for (int e = 0; e < View::vector; ++e) values.put(e, load_shared<4>(offset + e * element_distance).word[0]);
+      if (valid) epilogue.template store<View>(p, t, coord, inputs, values);
+    };
+    for_each_vector<View, Result>(p, t, task, load, store);
+  }
+
+  // The A operand: the fragment of the patch whose first element is (row, col).
   static DEVICE typename Op::Fragment patch_fragment(int row, int col) {
-    const int from = at<Patch>(wave_index(), patch_row(row + Op::a_line(lane_index())),
-        col + Op::chunk(lane_index()) * Op::elements);
+    const int offset =
+        shared_offset<Patch>(wave_index(), patch_row(row + Op::a_line(lane_index())), col + Op::chunk(lane_index()) * Op::elements);
     typename Op::Fragment fragment;
     if constexpr (Op::by_ldmatrix) {
-      fragment = {ldmatrix<false>(from)};
+      fragment = {ldmatrix<false>(offset)};
     } else {
-      UNROLL for (int e = 0; e < Op::elements; e += 8) fragment.put(e, Pack<Element, 8>{load_shared<16>(from + 2 * e)});
+      UNROLL for (int e = 0; e < Op::elements; e += 8) fragment.put(e, Pack<Element, 8>{load_shared<16>(offset + 2 * e)});
     }
     return fragment;
   }
 
-  // The part of a band whose entry (0, 0) is tap (y, x).
-  static DEVICE typename Op::Fragment band_fragment(int y, int x) {
+  // The B operand: the Toeplitz fragment whose element (j, k) is Taps(y, x + k - j). Its rows are not aligned in shared
+  // memory, so a lane reads element by element.
+  static DEVICE typename Op::Fragment toeplitz_fragment(int y, int x) {
     const int lane = lane_index();
     typename Op::Fragment fragment;
     UNROLL for (int e = 0; e < Op::elements; ++e) {
-      const int own = Op::b_element(e, Op::per_lane);
-      const int offset = Op::by_ldmatrix ? Op::k_index(lane, own) - Op::row(lane, own, Op::per_lane)
-                                         : Op::chunk(lane) * Op::elements + e - Op::b_line(lane);
-      fragment.put(e, load_shared<2>(at<Taps>(wave_index(), y, x + offset)).word[0]);
+      const int element = Op::b_element(e, Op::per_lane);
+      const int k_minus_j = Op::by_ldmatrix ? Op::k_index(lane, element) - Op::row(lane, element, Op::per_lane)
+                                            : Op::chunk(lane) * Op::elements + e - Op::b_line(lane);
+      fragment.put(e, load_shared<2>(shared_offset<Taps>(wave_index(), y, x + k_minus_j)).word[0]);
     }
     return fragment;
   }
 
-  static DEVICE void multiply(Accumulators& sums) {
-    constexpr int ks = Patch::cols / depth;
-    const auto corner = [](int j, int k) { return k * depth - j * Op::cols - Config::col_shift; };
-    const auto in_band = [&](int j, int k) {
-      return corner(j, k) + depth > 0 && corner(j, k) - Op::cols + 1 < Taps::cols;
+  // One GEMM for each row of taps. Fragments that lie wholly outside the band are skipped at compile time.
+  static DEVICE void main_loop(Accumulators& acc) {
+    constexpr int k_fragments = Patch::cols / fragment_k;
+    const auto corner_tap = [](int j, int k) { return k * fragment_k - j * Op::cols - Config::col_shift; };
+    const auto meets_band = [&](int j, int k) {
+      return corner_tap(j, k) + fragment_k > 0 && corner_tap(j, k) - Op::cols + 1 < Taps::cols;
     };
     NO_UNROLL for (int y = 0; y < Taps::rows; ++y) {
-      typename Op::Fragment bands[ks][n][1];
-      UNROLL for (int k = 0; k < ks; ++k)
+      typename Op::Fragment b[k_fragments][n][1];
+      UNROLL for (int k = 0; k < k_fragments; ++k)
         UNROLL for (int j = 0; j < n; ++j)
-          if (in_band(j, k)) bands[k][j][0] = band_fragment(y, corner(j, k));
-      UNROLL for (int k = 0; k < ks; ++k) {
-        typename Op::Fragment rows[m];
-        UNROLL for (int i = 0; i < m; ++i) rows[i] = patch_fragment(i * Op::rows + y, k * depth);
+          if (meets_band(j, k)) b[k][j][0] = toeplitz_fragment(y, corner_tap(j, k));
+      UNROLL for (int k = 0; k < k_fragments; ++k) {
+        typename Op::Fragment a[m];
+        UNROLL for (int i = 0; i < m; ++i) a[i] = patch_fragment(i * Op::rows + y, k * fragment_k);
         UNROLL for (int j = 0; j < n; ++j)
-          if (in_band(j, k)) Op::multiply(sums[j], rows, bands[k][j]);
+          if (meets_band(j, k)) Op::multiply(acc[j], a, b[k][j]);
       }
     }
   }
 
-  // A pixel that is not finite also meets the band's zeros, and spoils sums that it has no part in. So every sum that
-  // comes out NaN is made again, from its own terms alone.
-  static DEVICE void mend(const Parameters& p, const Tile& t, index_t task, Accumulators& sums) {
-    bool spoilt = false;
-    each_sum([&](int j, int i, int r, int, int) CK_INLINE { spoilt |= sums[j][i][0][r] != sums[j][i][0][r]; });
-    if (!spoilt) return;
-    const auto value = [](int from) CK_INLINE { return widen<Element>(load_shared<2>(from).word[0]); };
-    const auto corner = Out::origin(p, t) + Out::row(p, t, task * Filter::rows(p, t));
+  // The MMAs also multiply each pixel by the zeros outside the band, so an infinity or a NaN turns results into NaN that
+  // do not depend on it. A lane that holds a NaN therefore recomputes its accumulators with FMAs, from their true terms.
+  static DEVICE void recompute_if_nan(const Parameters& p, const Tile& t, index_t task, Accumulators& acc) {
+    bool has_nan = false;
+    for_each_accumulator([&](int j, int i, int r, int, int) CK_INLINE { has_nan |= acc[j][i][0][r] != acc[j][i][0][r]; });
+    if (!has_nan) return;
+
+    const auto read = [](int offset) CK_INLINE { return widen<Element>(load_shared<2>(offset).word[0]); };
+    const auto dy_corner = Output::origin(p, t) + Output::row(p, t, task * Filter::rows(p, t));
     NO_UNROLL for (int e = 0; e < n * m * Op::accumulators; ++e) {
       const int row = e / Op::accumulators % m * Op::rows + Op::accumulator_row(lane_index(), e % Op::accumulators);
       const int col = e / Op::accumulators / m * Op::cols + Op::accumulator_col(lane_index(), e % Op::accumulators);
@@ -162,39 +178,51 @@ template <class Config> struct DepthwiseBands {
       NO_UNROLL for (int tap = 0; tap < Taps::rows * Taps::cols; ++tap) {
         const int y = tap / Taps::cols, x = tap % Taps::cols;
         const u32 k = col + x + Config::col_shift;
-        if (k < Patch::cols && (!Config::gradient || Out::inside(p, t, corner + Out::col(p, t, tap))))
-          sum = native::fma(value(at<Patch>(wave_index(), patch_row(row + y), k)), value(at<Taps>(wave_index(), y,
-              x)), sum);
+        // In wgrad, a tile's dy past the image's edge is no true term either.
+        if (k < Patch::cols && (!Config::is_wgrad || Output::inside(p, t, dy_corner + Output::col(p, t, tap)))) {
+          const float pixel = read(shared_offset<Patch>(wave_index(), patch_row(row + y), k));
+          sum = native::fma(pixel, read(shared_offset<Taps>(wave_index(), y, x)), sum);
+        }
       }
-      each_sum([&](int j, int i, int r, int, int) CK_INLINE {
-        if ((j * m + i) * Op::accumulators + r == e) sums[j][i][0][r] = sum;
+      // Registers cannot be indexed by e, so each accumulator tests whether it is the one.
+      for_each_accumulator([&](int j, int i, int r, int, int) CK_INLINE {
+        if ((j * m + i) * Op::accumulators + r == e) acc[j][i][0][r] = sum;
       });
     }
   }
 
   static DEVICE void run(const Parameters& p) {
     if (block_index() >= Config::blocks(p)) return;
-    for (int i = thread_index() * 16; i < CK_SHARED_BYTES; i += CK_THREADS * 16) store_shared<16>(i, {});
+    // The zeros around the rows of taps are written here, and never overwritten.
+    for (int offset = thread_index() * 16; offset < CK_SHARED_BYTES; offset += CK_THREADS * 16) store_shared<16>(offset, {});
     grid_dependency_wait_and_launch();
-    const Tile t = locate_strips<Config>(p);
-    const index_t first = t.split * Config::turns(p), end = math::min(first + Config::turns(p), Config::tasks(p));
-    Accumulators total = {};
+    const Tile t = locate_channel_tile<Config>(p);
+    const index_t first = t.split * Config::block_iterations(p);
+    const index_t end = math::min(first + Config::block_iterations(p), Config::tasks(p));
+
+    // To the epilogue, all of the block's tasks are one tile.
+    ThreadEpilogue epilogue;
+    epilogue.begin_tile(p, t);
+    Accumulators filter_acc = {};
     NO_UNROLL for (index_t task = first; task < end; ++task) {
       barrier();
-      stage<In, Patch>(p, t, task);
-      if constexpr (Config::gradient) stage<Out, Taps>(p, t, task);
+      stage<Input, Patch>(p, t, task);
+      if constexpr (Config::is_wgrad) stage<Output, Taps>(p, t, task);
       else if (task == first) stage<Filter, Taps>(p, t, 0);
       barrier();
-      Accumulators sums = {};
-      multiply(sums);
-      mend(p, t, task, sums);
-      if constexpr (Config::gradient)
-        each_sum([&](int j, int i, int r, int, int) CK_INLINE { total[j][i][0][r] += sums[j][i][0][r]; });
-      else store<Out>(p, t, task, sums);
+
+      // Each task starts from zero even in wgrad, so that it can be recomputed alone.
+      Accumulators acc = {};
+      main_loop(acc);
+      recompute_if_nan(p, t, task, acc);
+      if constexpr (Config::is_wgrad)
+        for_each_accumulator([&](int j, int i, int r, int, int) CK_INLINE { filter_acc[j][i][0][r] += acc[j][i][0][r]; });
+      else shuffle_and_store<Output>(p, t, epilogue, task, acc);
     }
-    if constexpr (Config::gradient) {
+    if constexpr (Config::is_wgrad) {
       barrier();
-      store<Filter>(p, t, 0, total);
+      shuffle_and_store<Filter>(p, t, epilogue, 0, filter_acc);
     }
+    epilogue.end_tile(p, t);
   }
 };

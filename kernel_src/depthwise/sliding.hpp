@@ -1,297 +1,434 @@
-// Depthwise convolution in every direction, without matrix cores.
+// Depthwise convolution in every direction, by a sliding window in registers and without matrix cores.
 //
-// A thread owns `channels` adjacent channels and a few columns, and slides down a strip of rows with the filter and a
-// window of the input in registers. Forward, each step sums the window into outputs. Backward data is the same with
-// flipped taps, of which a stride lets only some meet each output. Backward weight sums the window into the filter.
+// A thread owns a few adjacent channels. It slides down a strip of a few columns with their filters and a window of the
+// input in registers, so each step loads only the rows that are new to the window:
 //
-// The rows of `In` and `Out` are (task, channel), where a task is one strip. Their columns count from the strip's
-// corner: (step, layer, row, column). Layers are the taps of any further axes. If they are too many for registers
-// (`looped`), a step is one layer instead, and a task has one row of outputs. `Filter` is channels by taps.
+//   forward, backward data   output(r, s) = sum over (y, x) of filter(y, x) window(r + y, s + x)
+//   backward weight (wgrad)  filter(y, x) += sum over (r, s) of output(r, s) window(r + y, s + x)
+//
+// `window_pixel` adds stride and padding to these indices. ckbuilder/families/depthwise/geometry.py defines strips,
+// steps, tasks and outer taps, and builds the views:
+//
+//   view    rows             columns
+//   Input   (task, channel)  (step, outer tap, window row, window column)
+//   Output  (task, channel)  (step, row, column)
+//   Filter  channel          (outer tap, y, x)
+//
+// If the outer taps do not fit in registers (`loops_over_outer_taps`), a task is one row of outputs instead, and each
+// of its steps adds one outer tap to them.
 #pragma once
 
+#include "common/epilogue.hpp"
 #include "depthwise/grid.hpp"
-#include "depthwise/image.hpp"
 
-// Which of the window's pixels a tap brings to an output, on one axis; -1 for none, or one that is always padding.
-template <class Axis> constexpr int link(int output, int tap) {
-  const int spread = output * Axis::stride + tap + Axis::shift, pixel = spread / Axis::up;
-  return spread % Axis::up == 0 && pixel >= Axis::first && pixel < Axis::end ? pixel : -1;
+// The window's pixel that an output multiplies by a tap, on one axis. It is -1 if that pixel is always padding, or is
+// one of the zeros that backward data inserts to undo a stride. The loops are unrolled, so those products cost nothing.
+template <class Axis> constexpr int window_pixel(int output, int tap) {
+  const int upsampled = output * Axis::stride + tap + Axis::shift, pixel = upsampled / Axis::upsampling;
+  return upsampled % Axis::upsampling == 0 && pixel >= Axis::first_unpadded && pixel < Axis::end_unpadded ? pixel : -1;
 }
 
-template <class Config> struct Depthwise {
+enum class CopyTo { shared, global };
+
+// A thread's access to the input or the output.
+//
+// With channels first, the rows of a small image are too short for coalesced accesses. But the block's planes (one
+// channel of one image each) are contiguous, so a staged kernel copies them to or from shared memory as one run.
+template <class Config, class Layout> struct Activation {
   using Parameters = typename Config::Parameters;
   using Tile = typename Config::Tile;
-  using In = typename Config::In;
-  using Out = typename Config::Out;
+  using View = typename Layout::View;
+  using Planes = typename Layout::Planes;  // Rows are images, and columns are (channel, pixel).
+  using Element = typename View::Element;
+  using Coord = typename View::Coord;
+  using Vector = Pack<Element, View::vector>;
+  static constexpr int element_bytes = sizeof(Element), shared_start = Layout::shared_start;
+  static constexpr int column_guard = Layout::column_guard;  // the column's index in Coord::at; -1 if it is never checked
+
+  const Parameters& p;
+  const Tile& t;
+  GlobalReader<Element, View::under_2gb> reader;
+  offset_t planes_offset = 0;  // where the staged planes start in the tensor
+
+  DEVICE Activation(const Parameters& p, const Tile& t) : p(p), t(t), reader(View::data(p, t)) {}
+
+  // The bounds check has two halves. Columns are the same for all rows of a strip, so a task checks them once, and
+  // keeps a bit for each vector of a row.
+  template <int vectors> DEVICE auto column_mask(const Coord& corner) const {
+    conditional_t<(vectors > 32), u64, u32> mask = 0;
+    UNROLL for (int i = 0; i < vectors; ++i) {
+      Coord column{};
+      if constexpr (column_guard >= 0)
+        column.at[column_guard] = (corner + View::col(p, t, i * View::vector / Config::thread_channels)).at[column_guard];
+      mask |= decltype(mask)(View::inside(p, t, column)) << i;
+    }
+    return mask;
+  }
+  DEVICE bool row_inside(Coord coord) const {
+    if constexpr (column_guard >= 0) coord.at[column_guard] = 0;
+    return View::inside(p, t, coord);
+  }
+
+  DEVICE int shared_offset(offset_t offset) const { return shared_start + int(offset - planes_offset) * element_bytes; }
+
+  DEVICE Vector load(const Coord& coord, bool valid) const {
+    if constexpr (Config::is_staged) return valid ? Vector{load_shared<Vector::bytes>(shared_offset(coord.offset[0]))} : Vector{};
+    else return load_operand<View>(p, t, reader, coord, valid);
+  }
+
+  template <class Accumulator>
+  DEVICE void store(Epilogue<typename Config::Visitor>& epilogue, const Coord& coord, const typename View::Inputs& inputs,
+                    const Accumulator* acc) const {
+    if constexpr (Config::is_staged) {
+      const auto result = [&](int e) { return epilogue.template visit<View>(p, t, coord, true, inputs, e, acc[e]); };
+      store_shared<Vector::bytes>(shared_offset(coord.offset[0]), Vector::of(result));
+    } else {
+      epilogue.template store<View>(p, t, coord, inputs, acc);
+    }
+  }
+
+  // The rest serves staged kernels only.
+  DEVICE index_t plane_pixels() const { return Planes::cols(p, t) / Config::Filter::rows(p, t); }
+  DEVICE void select_image(index_t image) {
+    planes_offset = (Planes::origin(p, t) + Planes::row(p, t, image) + Planes::col(p, t, t.row * plane_pixels())).offset[0];
+  }
+
+  // The whole block copies. cp.async has all of a thread's vectors in flight at once, and registers hold four.
+  template <CopyTo destination> DEVICE void copy_planes() const {
+    constexpr bool to_shared = destination == CopyTo::shared;
+    constexpr int bytes = Planes::vector * element_bytes;
+    constexpr int capacity = math::max(Config::channel_vectors * Layout::plane_capacity, 1);
+    constexpr int vectors_per_thread = ceil_div(capacity, CK_THREADS * Planes::vector);
+    constexpr bool is_async = to_shared && Config::has_cp_async && bytes >= 4;
+    constexpr int in_flight = is_async ? vectors_per_thread : math::min(vectors_per_thread, 4);
+    const int elements = math::min(Planes::cols(p, t) - t.row * plane_pixels(), Config::channel_vectors * plane_pixels());
+    Element* const data = View::data(p, t) + planes_offset;
+    NO_UNROLL for (int first = 0; first < vectors_per_thread; first += in_flight) {
+      const auto element = [&](int i) { return ((first + i) * CK_THREADS + thread_index()) * Planes::vector; };
+      Words<bytes> words[in_flight];
+      UNROLL for (int i = 0; i < in_flight; ++i) {
+        if (element(i) >= elements) continue;
+        if constexpr (is_async) cp_async<bytes>(shared_start + element(i) * element_bytes, data + element(i), true);
+        else words[i] = to_shared ? load_global<bytes>(data + element(i))
+                                  : load_shared<bytes>(shared_start + element(i) * element_bytes);
+      }
+      UNROLL for (int i = 0; i < in_flight; ++i) {
+        if (is_async || element(i) >= elements) continue;
+        if constexpr (to_shared) store_shared<bytes>(shared_start + element(i) * element_bytes, words[i]);
+        else store_global<bytes>(data + element(i), words[i]);
+      }
+    }
+  }
+};
+
+template <class Config> struct SlidingWindow {
+  using Parameters = typename Config::Parameters;
+  using Tile = typename Config::Tile;
+  using Input = Activation<Config, typename Config::Input>;
+  using Output = Activation<Config, typename Config::Output>;
+  using InputView = typename Input::View;
+  using OutputView = typename Output::View;
   using Filter = typename Config::Filter;
   using Rows = typename Config::Rows;
   using Cols = typename Config::Cols;
-  using Element = typename In::Element;
-  using Sum = AccumulatorOf<Element>;
-  using Input = Image<Config, In, typename Config::InPlanes, Config::in_base, Config::in_capacity, Config::in_guard>;
-  using Output =
-      Image<Config, Out, typename Config::OutPlanes, Config::out_base, Config::out_capacity, Config::out_guard>;
+  using Element = typename InputView::Element;
+  using Accumulator = AccumulatorOf<Element>;
+  using ThreadEpilogue = Epilogue<typename Config::Visitor>;
 
-  static constexpr bool gradient = Config::gradient, looped = Config::looped;
-  static constexpr int channels = Config::channels, layers = Config::layers, taps = layers * Rows::taps * Cols::taps;
-  static constexpr int in_pieces = Cols::span * channels / In::vector;
-  static constexpr int out_pieces = Cols::outputs * channels / Out::vector;
-  static constexpr int kept = Rows::span - Rows::advance, ahead = Config::ahead;
-  // NVIDIA's assembler counts all loads in flight as one. Left alone, it starts a step's loads so late, or waits for
-  // the step before's so late, that no products hide them.
-  static constexpr bool pinned = Config::async && Config::channels_last && ahead == 1 && Config::unrolled > 1;
+  static constexpr bool is_wgrad = Config::is_wgrad, loops_over_outer_taps = Config::loops_over_outer_taps;
+  static constexpr int channels = Config::thread_channels, prefetch = Config::prefetch;
+  static constexpr int outer_taps = Config::outer_taps, taps = outer_taps * Rows::taps * Cols::taps;  // those in registers
+  static constexpr int input_vectors = Cols::span * channels / InputView::vector;                     // in a row
+  static constexpr int output_vectors = Cols::outputs * channels / OutputView::vector;
+  static constexpr int kept_rows = Rows::span - Rows::advance;  // the rows that a window shares with the next
 
-  // A block is `group` sets of channels by `workers` tasks, with whichever is adjacent in memory in adjacent threads.
-  static constexpr int group = Config::group, workers = Config::workers;
-  static DEVICE int member() {
-    return Config::channels_last ? u32(thread_index()) % group : u32(thread_index()) / workers;
+  // A thread's registers. The accumulators are `Outputs`, or in wgrad `Taps`. Operands are widened to the same type.
+  using Taps = Accumulator[channels][taps];
+  using Window = Accumulator[outer_taps][Rows::span][Cols::span * channels];
+  using Outputs = Accumulator[Rows::outputs][Cols::outputs * channels];
+  template <int rows> using LoadedRows = typename Input::Vector[outer_taps][rows][input_vectors];
+
+  // A block is `channel_vectors` x `task_threads` threads. Whichever is adjacent in memory goes to adjacent threads.
+  static constexpr int channel_vectors = Config::channel_vectors, task_threads = Config::task_threads;
+  static DEVICE int channel_vector() {
+    return Config::channels_last ? u32(thread_index()) % channel_vectors : u32(thread_index()) / task_threads;
   }
-  static DEVICE int worker() {
-    return Config::channels_last ? u32(thread_index()) / group : u32(thread_index()) % workers;
-  }
-
-  using Taps = Sum[channels][taps];
-  using Window = Sum[layers][Rows::span][Cols::span * channels];
-  using Results = Sum[Rows::outputs][Cols::outputs * channels];
-  template <int rows> using Loaded = typename Input::Piece[layers][rows][in_pieces];
-
-  static DEVICE void add_product(Sum& sum, Sum a, Sum b) {
-    if constexpr (is_same_v<Sum, int>) sum = fn::add(sum, a * b);
-    else sum = native::fma(a, b, sum);
+  static DEVICE int task_thread() {
+    return Config::channels_last ? u32(thread_index()) / channel_vectors : u32(thread_index()) % task_threads;
   }
 
-  // Hides a value's origin from AMD's compiler. It would keep all that follows from it in registers throughout a loop,
-  // and a second copy of the window for packed products.
-  template <class T> static DEVICE void obscure([[maybe_unused]] T& value) {
+  static DEVICE void multiply_add(Accumulator& acc, Accumulator a, Accumulator b) {
+    if constexpr (is_same_v<Accumulator, int>) acc = fn::add(acc, a * b);
+    else acc = native::fma(a, b, acc);
+  }
+
+  // An optimisation barrier for AMD's compiler. Without it, that compiler hoists all that derives from the value out of
+  // the main loop, and keeps a second copy of the window for packed FMAs. Both cost registers.
+  template <class T> static DEVICE void make_opaque([[maybe_unused]] T& value) {
 #if defined(__HIP__)
     value = opaque(value);
 #endif
   }
 
-  // Filters lie with their taps adjacent, so threads that each read their own would touch a cache line for each tap.
+  // Copies the block's filters to shared memory, with adjacent threads on adjacent taps. If each thread read its own
+  // filter from global memory, no load would be coalesced.
   static DEVICE void stage_filters(const Parameters& p, const Tile& t) {
-    constexpr int each = Config::filter_taps, across = math::min(each, CK_THREADS), sets = CK_THREADS / across;
-    constexpr int rounds = ceil_div(group, sets), together = ceil_div(rounds, ceil_div(rounds * channels, 24));
-    const GlobalReader<Element, Filter::under_2gb> source(Filter::data(p, t));
-    const int present = math::min((Filter::rows(p, t) - t.row) / channels, index_t(group));
-    NO_UNROLL for (int tap = u32(thread_index()) % across; tap < Filter::cols(p, t) && thread_index() < sets * across;
-        tap += across)
-      NO_UNROLL for (int first = u32(thread_index()) / across; first < present; first += together * sets) {
+    constexpr int tap_threads = math::min(Config::filter_taps, CK_THREADS), vectors_per_pass = CK_THREADS / tap_threads;
+    constexpr int copying_threads = vectors_per_pass * tap_threads;
+    constexpr int passes = ceil_div(channel_vectors, vectors_per_pass), max_loads_in_flight = 24;
+    constexpr int passes_in_flight = ceil_div(passes, ceil_div(passes * channels, max_loads_in_flight));
+    const GlobalReader<Element, Filter::under_2gb> reader(Filter::data(p, t));
+    const int valid_vectors = math::min((Filter::rows(p, t) - t.row) / channels, index_t(channel_vectors));
+    NO_UNROLL for (int tap = u32(thread_index()) % tap_threads; tap < Filter::cols(p, t) && thread_index() < copying_threads;
+                   tap += tap_threads)
+      NO_UNROLL for (int first = u32(thread_index()) / tap_threads; first < valid_vectors; first += passes_in_flight * vectors_per_pass) {
         const auto column = Filter::origin(p, t) + Filter::col(p, t, tap);
-        Pack<Element, 1> loaded[together][channels];
-        UNROLL for (int j = 0; j < together; ++j)
+        Pack<Element, 1> loaded[passes_in_flight][channels];
+        UNROLL for (int pass = 0; pass < passes_in_flight; ++pass)
           UNROLL for (int c = 0; c < channels; ++c) {
-            const int set = first + j * sets;
-            loaded[j][c] = load_operand<Filter>(p, t, source, column + Filter::row(p, t, t.row + set * channels + c),
-                set < present);
+            const int vector = first + pass * vectors_per_pass;
+            const auto coord = column + Filter::row(p, t, t.row + vector * channels + c);
+            loaded[pass][c] = load_operand<Filter>(p, t, reader, coord, vector < valid_vectors);
           }
-        UNROLL for (int j = 0; j < together; ++j)
-          UNROLL for (int c = 0; c < channels; ++c)
-            if (const int set = first + j * sets; set < present)
-              store_shared<sizeof(Element)>(set * Config::filter_pitch + (c * each + tap) * sizeof(Element),
-                  loaded[j][c]);
+        UNROLL for (int pass = 0; pass < passes_in_flight; ++pass)
+          UNROLL for (int c = 0; c < channels; ++c) {
+            const int vector = first + pass * vectors_per_pass;
+            if (vector < valid_vectors)
+              store_shared<sizeof(Element)>(filter_offset(vector, c * Config::filter_taps + tap), loaded[pass][c]);
+          }
       }
     barrier();
   }
+  static DEVICE int filter_offset(int vector, int element) { return vector * Config::filter_pitch + element * sizeof(Element); }
 
-  // The thread's own channels, from tap `first` on.
-  static DEVICE void read_filters(Taps& filter, int first) {
+  // Reads the thread's own filters from shared memory.
+  static DEVICE void read_filters(Taps& filter, int first_tap) {
     UNROLL for (int c = 0; c < channels; ++c)
       UNROLL for (int tap = 0; tap < taps; ++tap) {
-        const int at = member() * Config::filter_pitch + (c * Config::filter_taps + first + tap) * sizeof(Element);
-        filter[c][tap] = widen<Element>(load_shared<sizeof(Element)>(at).word[0]);
+        const int offset = filter_offset(channel_vector(), c * Config::filter_taps + first_tap + tap);
+        filter[c][tap] = widen<Element>(load_shared<sizeof(Element)>(offset).word[0]);
       }
   }
 
-  // Adds up the workers' sums in order.
-  static DEVICE void store_filters(const Parameters& p, const Tile& t, const Taps& filter) {
-    constexpr int each = channels * taps;
-    const auto at = [](int e, int thread) { return (e * (CK_THREADS + 1) + thread) * 4; };
-    UNROLL for (int e = 0; e < each; ++e)
-      store_shared<4>(at(e, thread_index()), bit_cast<Words<4>>(filter[e / taps][e % taps]));
+  // Wgrad's last step: adds the accumulators of each channel's threads in a fixed order, and stores the block's split-K
+  // partial. Shared memory holds a row for each accumulator, with one word of padding against bank conflicts.
+  static DEVICE void reduce_and_store_filters(const Parameters& p, const Tile& t, ThreadEpilogue& epilogue, const Taps& filter) {
+    constexpr int per_thread = channels * taps;
+    const auto offset = [](int e, int thread) { return (e * (CK_THREADS + 1) + thread) * 4; };
+    UNROLL for (int e = 0; e < per_thread; ++e)
+      store_shared<4>(offset(e, thread_index()), bit_cast<Words<4>>(filter[e / taps][e % taps]));
     barrier();
-    NO_UNROLL for (u32 i = thread_index(); i < group * each && t.row + i / taps < Filter::rows(p, t); i += CK_THREADS) {
-      Sum sum = 0;
-      for (int w = 0; w < workers; ++w) {
-        const int thread = Config::channels_last ? w * group + i / each : i / each * workers + w;
-        sum = fn::add(sum, bit_cast<Sum>(load_shared<4>(at(i % each, thread))));
+    NO_UNROLL for (u32 i = thread_index(); i < channel_vectors * per_thread && t.row + i / taps < Filter::rows(p, t); i += CK_THREADS) {
+      Accumulator sum = 0;
+      for (int j = 0; j < task_threads; ++j) {
+        const int thread = Config::channels_last ? j * channel_vectors + i / per_thread : i / per_thread * task_threads + j;
+        sum = fn::add(sum, bit_cast<Accumulator>(load_shared<4>(offset(i % per_thread, thread))));
       }
-      const auto place = Filter::origin(p, t) + Filter::row(p, t, t.row + i / taps) + Filter::col(p, t, i % taps);
-      Epilogue<>{}.template store<Filter>(p, t, place, Filter::read(p, t, place), &sum);
+      const auto coord = Filter::origin(p, t) + Filter::row(p, t, t.row + i / taps) + Filter::col(p, t, i % taps);
+      epilogue.template store<Filter>(p, t, coord, epilogue.template load<Filter>(p, t, coord), &sum);
     }
   }
 
-  // So many of the window's rows, from row `first` on, in every layer.
-  template <int rows, class Bits>
-  static DEVICE void load_rows(const Input& in, const typename In::Coord& corner, int first, Bits columns,
-      Loaded<rows>& loaded) {
-    UNROLL for (int l = 0; l < layers; ++l)
+  // Loads `rows` rows of the window at `corner`, for each outer tap.
+  template <int rows, class Mask>
+  static DEVICE void load_rows(const Input& input, const typename Input::Coord& corner, int first_row, Mask column_mask,
+                               LoadedRows<rows>& loaded) {
+    UNROLL for (int z = 0; z < outer_taps; ++z)
       UNROLL for (int r = 0; r < rows; ++r) {
-        const auto row = corner + In::col(in.p, in.t, (l * Rows::span + first + r) * Cols::span);
-        const Bits valid = in.row_inside(row) ? columns : 0;
-        UNROLL for (int i = 0; i < in_pieces; ++i)
-          loaded[l][r][i] = in.load(row + In::col(in.p, in.t, i * In::vector / channels), valid >> i & 1);
+        const auto row = corner + InputView::col(input.p, input.t, (z * Rows::span + first_row + r) * Cols::span);
+        const Mask valid = input.row_inside(row) ? column_mask : 0;
+        UNROLL for (int i = 0; i < input_vectors; ++i)
+          loaded[z][r][i] = input.load(row + InputView::col(input.p, input.t, i * InputView::vector / channels), valid >> i & 1);
       }
   }
 
-  // Moves the window on by `rows`. The compiler renames registers for it, as the main loop is unrolled far enough.
-  template <int rows> static DEVICE void push_rows(Window& window, const Loaded<rows>& loaded) {
-    UNROLL for (int l = 0; l < layers; ++l)
+  // Shifts the window up and appends the loaded rows. The main loop is unrolled over the window's period, so the
+  // compiler turns the shift into a renaming of registers.
+  template <int rows> static DEVICE void push_rows(Window& window, const LoadedRows<rows>& loaded) {
+    UNROLL for (int z = 0; z < outer_taps; ++z)
       UNROLL for (int r = 0; r < Rows::span; ++r)
         UNROLL for (int e = 0; e < Cols::span * channels; ++e)
-          window[l][r][e] = r + rows < Rows::span ? window[l][r + rows][e]
-              : loaded[l][r + rows - Rows::span][e / In::vector][e % In::vector];
+          window[z][r][e] = r + rows < Rows::span ? window[z][r + rows][e]
+                                                  : loaded[z][r + rows - Rows::span][e / InputView::vector][e % InputView::vector];
   }
 
-  // Calls visit(tap, channel, pixel) for all that meets in one output.
-  template <class Visit> static DEVICE void each_product(const Window& window, int row, int col, Visit visit) {
-    UNROLL for (int l = 0; l < layers; ++l)
+  // Calls body(tap, channel, pixel) for each product that belongs to the step's output (row, col).
+  template <class Body> static DEVICE void for_each_product(const Window& window, int row, int col, Body body) {
+    UNROLL for (int z = 0; z < outer_taps; ++z)
       UNROLL for (int y = 0; y < Rows::taps; ++y)
         UNROLL for (int x = 0; x < Cols::taps; ++x)
-          UNROLL for (int c = 0; c < channels; ++c)
-            if (const int r = link<Rows>(row, y), s = link<Cols>(col, x); r >= 0 && s >= 0)
-              visit((l * Rows::taps + y) * Cols::taps + x, c, window[l][r][s * channels + c]);
+          UNROLL for (int c = 0; c < channels; ++c) {
+            const int r = window_pixel<Rows>(row, y), s = window_pixel<Cols>(col, x);
+            if (r >= 0 && s >= 0) body((z * Rows::taps + y) * Cols::taps + x, c, window[z][r][s * channels + c]);
+          }
   }
 
-  static DEVICE typename Out::Coord piece_place(const Output& out, const typename Out::Coord& corner, int row,
-      int piece) {
-    return corner + Out::col(out.p, out.t, row * Cols::outputs + piece * Out::vector / channels);
+  static DEVICE typename Output::Coord output_coord(const Output& output, const typename Output::Coord& corner, int row, int vector) {
+    return corner + OutputView::col(output.p, output.t, row * Cols::outputs + vector * OutputView::vector / channels);
   }
 
-  // All of the epilogue's inputs are loaded before any store, which could alias them.
-  static DEVICE void store_results(const Output& out, const typename Out::Coord& corner, const Results& results) {
+  // The epilogue's inputs for a row are loaded before any of its stores, which could alias them.
+  static DEVICE void store_outputs(const Output& output, ThreadEpilogue& epilogue, const typename Output::Coord& corner,
+                                   const Outputs& outputs) {
     UNROLL for (int r = 0; r < Rows::outputs; ++r) {
-      typename Out::Inputs inputs[out_pieces];
-      UNROLL for (int i = 0; i < out_pieces; ++i)
-        if (const auto place = piece_place(out, corner, r, i); Out::inside(out.p, out.t, place))
-          inputs[i] = Out::read(out.p, out.t, place);
-      UNROLL for (int i = 0; i < out_pieces; ++i)
-        if (const auto place = piece_place(out, corner, r, i); Out::inside(out.p, out.t, place))
-          out.store(place, inputs[i], results[r] + i * Out::vector);
+      typename OutputView::Inputs inputs[output_vectors];
+      UNROLL for (int i = 0; i < output_vectors; ++i) {
+        const auto coord = output_coord(output, corner, r, i);
+        if (OutputView::inside(output.p, output.t, coord)) inputs[i] = epilogue.template load<OutputView>(output.p, output.t, coord);
+      }
+      UNROLL for (int i = 0; i < output_vectors; ++i) {
+        const auto coord = output_coord(output, corner, r, i);
+        if (OutputView::inside(output.p, output.t, coord)) output.store(epilogue, coord, inputs[i], outputs[r] + i * OutputView::vector);
+      }
     }
   }
 
-  // One task. Each step moves the window on, starts the loads of a later step, and multiplies.
-  static DEVICE void slide(const Parameters& p, const Tile& t, const Input& in, const Output& out, index_t row,
-      Taps& filter) {
-    constexpr int in_step = layers * Rows::span * Cols::span, out_step = Rows::outputs * Cols::outputs;
-    const index_t steps = looped ? Filter::cols(p, t) / taps : Config::steps(p);
-    // The corners of the next window to be loaded, of this step's outputs, and of the next gradients to be loaded.
-    typename In::Coord from = In::origin(p, t) + In::row(p, t, row);
-    typename Out::Coord to = Out::origin(p, t) + Out::row(p, t, row), given = to;
-    auto in_columns = in.template columns_inside<in_pieces>(from);
-    auto out_columns = out.template columns_inside<out_pieces>(to);
+  // The main loop, for one task. `view_row` is the task and the thread's first channel, as a row of the views.
+  // Each step pushes the rows that have arrived into the window, starts the loads of a later step, and multiplies.
+  static DEVICE void slide(const Parameters& p, const Tile& t, const Input& input, const Output& output, ThreadEpilogue& epilogue,
+                           index_t view_row, Taps& filter) {
+    constexpr int window_pixels = outer_taps * Rows::span * Cols::span, step_pixels = Rows::outputs * Cols::outputs;
+    const index_t steps = loops_over_outer_taps ? Filter::cols(p, t) / taps : Config::task_steps(p);
+    // `input_corner` and wgrad's `dy_corner` belong to the next step to be loaded, and `output_corner` to the current one.
+    typename Input::Coord input_corner = InputView::origin(p, t) + InputView::row(p, t, view_row);
+    typename Output::Coord output_corner = OutputView::origin(p, t) + OutputView::row(p, t, view_row), dy_corner = output_corner;
+    auto input_mask = input.template column_mask<input_vectors>(input_corner);
+    auto output_mask = output.template column_mask<output_vectors>(output_corner);
     Window window = {};
-    Results results = {};
-    Loaded<Rows::advance> coming[ahead];
-    typename Output::Piece gradients[ahead][out_pieces];
+    Outputs outputs = {};
+    LoadedRows<Rows::advance> prefetched[prefetch];
+    typename Output::Vector prefetched_dy[prefetch][output_vectors];
 
-    // Starts a step's loads into one of the `ahead` slots. From step `end` on they give zeros.
-    const auto fetch = [&](index_t step, int slot, index_t end) CK_INLINE {
-      load_rows<Rows::advance>(in, looped ? from + In::col(p, t, step * in_step) : from, kept,
-          step < end ? in_columns : 0, coming[slot]);
-      if constexpr (!looped) from = from + In::col(p, t, in_step);
-      if constexpr (gradient) {
-        const auto valid = step < end && out.row_inside(given) ? out_columns : 0;
-        UNROLL for (int i = 0; i < out_pieces; ++i)
-          gradients[slot][i] = out.load(piece_place(out, given, 0, i), valid >> i & 1);
-        given = given + Out::col(p, t, out_step);
+    // Starts a step's loads into one set of registers. Steps from `end` on load zeros, which avoids a branch.
+    const auto load = [&](index_t step, int set, index_t end) CK_INLINE {
+      load_rows<Rows::advance>(input, loops_over_outer_taps ? input_corner + InputView::col(p, t, step * window_pixels) : input_corner,
+                               kept_rows, step < end ? input_mask : 0, prefetched[set]);
+      if constexpr (!loops_over_outer_taps) input_corner = input_corner + InputView::col(p, t, window_pixels);
+      if constexpr (is_wgrad) {
+        const auto valid = step < end && output.row_inside(dy_corner) ? output_mask : 0;
+        UNROLL for (int i = 0; i < output_vectors; ++i)
+          prefetched_dy[set][i] = output.load(output_coord(output, dy_corner, 0, i), valid >> i & 1);
+        dy_corner = dy_corner + OutputView::col(p, t, step_pixels);
       }
     };
-    // The first window needs the rows that later ones keep from the one before.
-    Loaded<math::max(kept, 1)> top;
-    if constexpr (kept > 0) load_rows<kept>(in, from, 0, in_columns, top);
-    UNROLL for (int i = 0; i < ahead; ++i) fetch(i, i, steps);
-    if constexpr (kept > 0) push_rows<kept>(window, top);
 
-    const auto advance = [&](index_t step, int slot) CK_INLINE {
-      obscure(from.offset[0]), obscure(to.offset[0]), obscure(in_columns), obscure(out_columns);
-      push_rows<Rows::advance>(window, coming[slot]);
-      if constexpr (looped) read_filters(filter, step * taps);
-      else {
-        UNROLL for (int e = 0; e < out_step * channels; ++e) {
-          Sum& result = results[e / (Cols::outputs * channels)][e % (Cols::outputs * channels)];
-          if constexpr (gradient) result = gradients[slot][e / Out::vector][e % Out::vector];
-          else result = 0;
+    // The prologue loads the rows that every later window inherits from the one before, and fills the pipeline.
+    LoadedRows<math::max(kept_rows, 1)> top_rows;
+    if constexpr (kept_rows > 0) load_rows<kept_rows>(input, input_corner, 0, input_mask, top_rows);
+    UNROLL for (int i = 0; i < prefetch; ++i) load(i, i, steps);
+    if constexpr (kept_rows > 0) push_rows<kept_rows>(window, top_rows);
+
+    const auto advance = [&](index_t step, int set) CK_INLINE {
+      make_opaque(input_corner.offset[0]);
+      make_opaque(output_corner.offset[0]);
+      make_opaque(input_mask);
+      make_opaque(output_mask);
+      push_rows<Rows::advance>(window, prefetched[set]);
+      if constexpr (loops_over_outer_taps) {
+        read_filters(filter, step * taps);
+      } else {
+        UNROLL for (int e = 0; e < step_pixels * channels; ++e) {
+          Accumulator& value = outputs[e / (Cols::outputs * channels)][e % (Cols::outputs * channels)];
+          if constexpr (is_wgrad) value = prefetched_dy[set][e / OutputView::vector][e % OutputView::vector];
+          else value = 0;
         }
       }
-      // `steps` has no sign, so this adds nothing. It makes the next loads start after the wait for the last ones.
-      constexpr int piece = math::min(Cols::first * channels / In::vector, in_pieces - 1);
-      const u32 arrived = coming[slot][layers - 1][0][piece].word[0];
-      fetch(step + ahead, slot, pinned ? steps | (steps >> (8 * sizeof(index_t) - 1) & arrived) : steps);
+      // ptxas tracks all these loads with one scoreboard, so a wait for the last step's would also wait for the new ones,
+      // and no FMAs would hide them. A false dependency pins the new loads behind that wait:
+      // steps | (sign(steps) & arrived) equals steps, which is never negative, but ptxas cannot know that.
+      constexpr int first_loaded = math::min(Cols::first_unpadded * channels / InputView::vector, input_vectors - 1);
+      constexpr int sign_bit = 8 * sizeof(index_t) - 1;
+      const u32 arrived = prefetched[set][outer_taps - 1][0][first_loaded].word[0];
+      load(step + prefetch, set, Config::pins_loads ? steps | (steps >> sign_bit & arrived) : steps);
     };
+
     const auto multiply = [&]() CK_INLINE {
       UNROLL for (int r = 0; r < Rows::outputs; ++r)
         UNROLL for (int s = 0; s < Cols::outputs; ++s) {
-          Sum* const result = results[r] + s * channels;
-          // A gradient past the edge is not a zero: that would turn an infinite pixel into NaN.
-          if (gradient && !(out_columns >> s * channels / Out::vector & 1)) continue;
-          each_product(window, r, s, [&](int tap, int c, Sum pixel) CK_INLINE {
-            if constexpr (gradient) add_product(filter[c][tap], result[c], pixel);
-            else add_product(result[c], filter[c][tap], pixel);
+          Accumulator* const values = outputs[r] + s * channels;
+          // A dy past the image's edge is skipped. Multiplying by its zero would turn an infinite pixel into NaN.
+          if (is_wgrad && !(output_mask >> (s * channels / OutputView::vector) & 1)) continue;
+          for_each_product(window, r, s, [&](int tap, int c, Accumulator pixel) CK_INLINE {
+            if constexpr (is_wgrad) multiply_add(filter[c][tap], values[c], pixel);
+            else multiply_add(values[c], filter[c][tap], pixel);
           });
         }
       UNROLL for (int c = 0; c < channels; ++c) {
-        UNROLL for (int tap = 0; tap < taps * gradient; ++tap) obscure(filter[c][tap]);
-        UNROLL for (int e = 0; e < out_step * !gradient; ++e)
-          obscure(results[e / Cols::outputs][e % Cols::outputs * channels + c]);
+        if constexpr (is_wgrad) {
+          UNROLL for (int tap = 0; tap < taps; ++tap) make_opaque(filter[c][tap]);
+        } else {
+          UNROLL for (int e = 0; e < step_pixels; ++e) make_opaque(outputs[e / Cols::outputs][e % Cols::outputs * channels + c]);
+        }
       }
-      if constexpr (!looped) {
-        if constexpr (!gradient) store_results(out, to, results);
-        to = to + Out::col(p, t, out_step);
+      if constexpr (!loops_over_outer_taps) {
+        if constexpr (!is_wgrad) store_outputs(output, epilogue, output_corner, outputs);
+        output_corner = output_corner + OutputView::col(p, t, step_pixels);
       }
     };
+
+    // A task ends after its last step, or at the bottom of the image.
     const auto take_steps = [&]() CK_INLINE {
-      NO_UNROLL for (index_t first = 0;; first += Config::unrolled)
-        UNROLL for (int i = 0; i < Config::unrolled; ++i) {
+      NO_UNROLL for (index_t first = 0;; first += Config::unroll)
+        UNROLL for (int i = 0; i < Config::unroll; ++i) {
           if (first + i >= steps) return;
-          advance(first + i, i % ahead);
+          advance(first + i, i % prefetch);
 #if defined(__CUDACC_RTC__)
-          if constexpr (pinned) __syncwarp(__activemask());  // Keeps the loads on this side of the next branch.
+          if constexpr (Config::pins_loads) __syncwarp(__activemask());  // This stops ptxas sinking the loads past the branch.
 #endif
-          if (!Out::inside(p, t, to)) return;
+          if (!OutputView::inside(p, t, output_corner)) return;
           multiply();
         }
     };
     take_steps();
-    if constexpr (looped) store_results(out, to, results);
+    if constexpr (loops_over_outer_taps) store_outputs(output, epilogue, output_corner, outputs);
   }
 
   static DEVICE void run(const Parameters& p) {
     if (block_index() >= Config::blocks(p)) return;
     grid_dependency_wait_and_launch();
-    const Tile t = locate_strips<Config>(p);
-    const index_t channel = t.row + member() * channels;
-    const bool active = thread_index() < group * workers && worker() < Config::width(p) && channel < Filter::rows(p, t);
-    const index_t first = t.split * Config::turns(p), end = math::min(first + Config::turns(p), Config::all_turns(p));
+    const Tile t = locate_channel_tile<Config>(p);
+    const index_t channel = t.row + channel_vector() * channels;
+    const bool is_active = thread_index() < channel_vectors * task_threads && task_thread() < Config::tasks_per_iteration(p) &&
+                           channel < Filter::rows(p, t);
+    const index_t first = t.split * Config::block_iterations(p);
+    const index_t end = math::min(first + Config::block_iterations(p), Config::iterations(p));
 
-    Input in(p, t);
-    Output out(p, t);
-    const auto stage = [&](index_t image) CK_INLINE {
-      in.select(image);
-      in.template move<true>();
-      if constexpr (gradient) out.select(image), out.template move<true>();
+    // In a staged kernel, iteration i takes image i.
+    Input input(p, t);
+    Output output(p, t);
+    const auto stage_image = [&](index_t image) CK_INLINE {
+      input.select_image(image);
+      input.template copy_planes<CopyTo::shared>();
+      if constexpr (is_wgrad) {
+        output.select_image(image);
+        output.template copy_planes<CopyTo::shared>();
+      }
       cp_async_commit_group();
     };
-    if constexpr (Config::staged) stage(first);
-    Taps filter = {};
-    if constexpr (!gradient) stage_filters(p, t);
-    if (!gradient && !looped && active) read_filters(filter, 0);
+    if constexpr (Config::is_staged) stage_image(first);
 
-    NO_UNROLL for (index_t turn = first; turn < end; ++turn) {
-      if constexpr (Config::staged) {
-        out.select(turn);
+    Taps filter = {};
+    if constexpr (!is_wgrad) stage_filters(p, t);
+    if (!is_wgrad && !loops_over_outer_taps && is_active) read_filters(filter, 0);
+
+    // To the epilogue, all of the block's tasks are one tile.
+    ThreadEpilogue epilogue;
+    epilogue.begin_tile(p, t);
+    NO_UNROLL for (index_t iteration = first; iteration < end; ++iteration) {
+      if constexpr (Config::is_staged) {
+        output.select_image(iteration);
         cp_async_wait_group<0>();
         barrier();
       }
-      const index_t task = turn * Config::width(p) + worker();
-      if (active && task < Config::tasks(p)) slide(p, t, in, out, task * Filter::rows(p, t) + channel, filter);
-      if constexpr (Config::staged) {
+      const index_t task = iteration * Config::tasks_per_iteration(p) + task_thread();
+      if (is_active && task < Config::tasks(p)) slide(p, t, input, output, epilogue, task * Filter::rows(p, t) + channel, filter);
+      if constexpr (Config::is_staged) {  // The next image's loads overlap this one's stores.
         barrier();
-        if (turn + 1 < end) stage(turn + 1);
-        if constexpr (!gradient) out.template move<false>();
+        if (iteration + 1 < end) stage_image(iteration + 1);
+        if constexpr (!is_wgrad) output.template copy_planes<CopyTo::global>();
       }
     }
-    if constexpr (gradient) store_filters(p, t, filter);
+    if constexpr (is_wgrad) reduce_and_store_filters(p, t, epilogue, filter);
+    epilogue.end_tile(p, t);
   }
 };

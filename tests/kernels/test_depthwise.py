@@ -1,10 +1,12 @@
-"""The direct depthwise families: each kind of kernel, values that are not finite, selection and refusals."""
+"""The depthwise families: each kind of kernel, values that are not finite, selection, cost models and refusals."""
+
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 
 from ckbuilder import ConvolutionBuilder, Instance, parse_problem
-from ckbuilder.families import rank
+from ckbuilder.families import FAMILIES, rank
 from ckbuilder.targets import parse_target
 from kernels.trial import Arrangement, Trial
 
@@ -29,8 +31,12 @@ KINDS = {
     "banded": (layer("NHWC", 12, [35, 20], [13, 9], dtype="fp16", epilogue="bias"), BANDED, {}),
     "causal": (layer("NCW", 5, 200, 4, padding=[[3, 0]], epilogue="silu(acc)"), DIRECT, {"columns": 8}),
     "dilated": (layer("NHWC", 6, [13, 10], 3, 2, dilation=[3, 2], dtype="fp32"), DIRECT, {"flat": False}),
-    "held layers": (layer("NDHWC", 8, [4, 6, 5], 3, stride=[1, 2, 2], dtype="int8"), DIRECT, {"flat": False}),
-    "looped layers": (layer("NCDHW", 3, [5, 7, 8], [3, 4, 3], 2, stride=[2, 3, 1]), DIRECT, {"flat": True}),
+    "outer taps in registers": (
+        layer("NDHWC", 8, [4, 6, 5], 3, stride=[1, 2, 2], dtype="int8"),
+        DIRECT,
+        {"flat": False},
+    ),
+    "loop over outer taps": (layer("NCDHW", 3, [5, 7, 8], [3, 4, 3], 2, stride=[2, 3, 1]), DIRECT, {"flat": True}),
     "banded planes": (layer("NCHW", 5, [12, 40], [31, 17], padding=[[20, 9], [3, 18]]), BANDED, {}),
     "banded signal": (layer("NWC", 8, 90, 63), BANDED, {}),
 }
@@ -58,7 +64,7 @@ def test_each_kind_of_kernel_matches_float64(request, kind, direction, target):
 
 @pytest.mark.parametrize("direction", ["forward", "backward_weight"])
 @pytest.mark.parametrize("family", [DIRECT, BANDED])
-def test_an_infinite_pixel_reaches_only_its_own_sums(family, direction):
+def test_an_infinite_pixel_reaches_only_the_results_that_depend_on_it(family, direction):
     fields = layer("NHWC", 4, [37, 17], 5, dtype="fp16", out_dtype="fp32", padding=0, batch=1, direction=direction)
     generator = np.random.default_rng(0)
     x, w, dy = (
@@ -87,6 +93,23 @@ def test_models_layers_select_these_families(target, direction):
     ):
         names = ConvolutionBuilder(fields | {"batch": 32, "direction": direction}, target).kernel_names()
         assert names[0].startswith(family), fields
+
+
+@pytest.mark.parametrize("family", [DIRECT, BANDED])
+def test_estimates_give_the_costs_and_depend_on_every_coefficient(family):
+    model = next(each for each in FAMILIES if each.name == family).coefficients.of(parse_target("sm_90"))
+    layers = (layer("NHWC", 144, 56, 7), layer("NCHW", 728, 14, 3), layer("NCHW", 64, 32, 31))
+    candidates = [
+        each
+        for fields in layers
+        for direction in ("forward", "backward_weight")
+        for each in ConvolutionBuilder(fields | {"batch": 32, "direction": direction}, "sm_90").candidates()
+        if each.family == family and each.refusal is None
+    ]
+    assert [each._estimate(model) for each in candidates] == [each.cost for each in candidates]
+    for name, value in asdict(model).items():
+        changed = replace(model, **{name: 2 * value})
+        assert any(each._estimate(changed) != each.cost for each in candidates), name
 
 
 @pytest.mark.parametrize(

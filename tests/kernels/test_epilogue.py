@@ -12,12 +12,17 @@ from ckbuilder.reference import make_case
 CONV = {"layout": "NHWC", "dtype": "fp16", "batch": 2, "in_channels": 24, "out_channels": 40, "input_size": [11, 9]}
 CONV |= {"filter_size": 3, "padding": 1}
 GROUPS = {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[3, 48, 32], [70, 48, 32]]}
+DEPTHWISE = CONV | {"groups": 12, "in_channels": 12, "out_channels": 12, "filter_size": 5, "padding": 2}
+SMALL_PLANES = DEPTHWISE | {"layout": "NCHW", "groups": 96, "in_channels": 96, "out_channels": 96, "input_size": 7}
 
 # Each kernel, with a target, a problem and the `implementation` that reach it.
 KERNELS = {
     "tiled": ("host:gfx942", CONV, {"family": "GroupedConvFwdMultipleABD_Xdl_CShuffle", "split_k": 1}),
     "split-K reduction": ("host", CONV, {"family": "GroupedConvFwdMultipleABD_Xdl_CShuffle", "split_k": 3}),
     "tiled, grouped": ("host", GROUPS, {"family": "DeviceGroupedGemm_Dl"}),
+    "sliding window": ("host", DEPTHWISE, {"family": "DeviceDepthwiseConv_Direct"}),
+    "sliding window, staged": ("host", SMALL_PLANES, {"family": "DeviceDepthwiseConv_Direct"}),
+    "banded": ("host", DEPTHWISE | {"input_size": [35, 9]}, {"family": "DeviceDepthwiseConv_Banded"}),
 }
 
 # The epilogue's `zero` is the first element of a larger buffer, in which the visitor keeps its outputs.

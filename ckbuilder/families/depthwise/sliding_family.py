@@ -1,149 +1,173 @@
-"""Depthwise convolution in every direction without matrix cores, by `kernel_src/depthwise/sliding.hpp`."""
+"""The sliding-window family: it ranks the configurations, and generates `kernel_src/depthwise/sliding.hpp` for one."""
 
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
-from ckbuilder.families.base import Candidate, Decline, Plan, printed
-from ckbuilder.families.common.cost import CYCLES_PER_US
-from ckbuilder.families.depthwise.cost import Estimate
-from ckbuilder.families.depthwise.launch import DepthwiseFamily, Grid
-from ckbuilder.families.depthwise.sliding import THREADS, Sliding
-from ckbuilder.families.depthwise.strips import INPUT, OUTPUT, Frame, Slide, Strips
-from ckbuilder.index.values import Dynamic, is_constant, upper_bound
-from ckbuilder.index.work import Work
+from ckbuilder.codegen.program import Program
+from ckbuilder.families.base import Candidate, Decline, Plan
+from ckbuilder.families.depthwise.base import DepthwiseFamily, StripGrid
+from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeometry, StripAxis, Strips, StripSizes
+from ckbuilder.families.depthwise.sliding_config import THREADS, SlidingWindowConfig, fitting_configs
+from ckbuilder.families.depthwise.sliding_cost import SlidingWindowCoefficients, SlidingWindowCost, StripSchedule
+from ckbuilder.index.values import Dynamic
+from ckbuilder.index.work import Convolution, Work
 from ckbuilder.targets import Target
 
-_REFINED = 7
-_LONGEST = 64
-"""Taps or stride along an axis that slides."""
-_MAX_PIECES = 64
-"""Accesses in a row of the window: the kernel keeps a bit for each."""
+_SHORTLIST = 7
+"""The configurations whose schedules are searched. Searching those of all would make selection slow."""
 
 
-class Depthwise(DepthwiseFamily):
+class _Scheduled(NamedTuple):
+    """A configuration with a schedule, and its time under the target's own coefficients."""
+
+    config: SlidingWindowConfig
+    sizes: StripSizes
+    schedule: StripSchedule
+    cost: float
+
+    def estimate(self, model: SlidingWindowCoefficients) -> float:
+        """The schedule stays as it is under other coefficients, since it is the one that gets timed."""
+        return SlidingWindowCost(self.config, self.sizes, model).microseconds(self.schedule)
+
+
+class SlidingWindowFamily(DepthwiseFamily):
+    coefficients = SlidingWindowCoefficients
+
     def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
-        work = self.accepted(work)
-        frames = [Frame(work, flat) for flat in (False, True) if flat or len(work.window.axes) > 1]
-        kernels = [kernel for frame in frames if _can_slide(frame) for kernel in _kernels(frame, target)]
-        if not kernels:
+        assert isinstance(work, Convolution)
+        self.check_gemm(work)
+        model = SlidingWindowCoefficients.of(target)
+
+        guesses = []
+        for rows_are_batch in (False, True) if len(work.window.axes) > 1 else (True,):
+            geometry = DepthwiseGeometry(work, rows_are_batch)
+            sizes = geometry.selection_sizes(target)
+            guesses += [
+                _schedule(each, sizes, model, search=False) for each in fitting_configs(geometry, sizes, target)
+            ]
+        if not guesses:
             raise Decline(
                 "the last axis has too many taps or too long a stride for registers, or in backward data both stride "
                 "and dilation"
             )
-        for cycles, kernel in _weighed(kernels):
-            settings = {
-                "channels": kernel.channels,
-                "columns": kernel.strips.cols.outputs,
-                "ahead": kernel.ahead,
-                "staged": kernel.staged,
-                "flat": kernel.strips.frame.flat,
-            }
-            name = printed(self.name, THREADS, *map(int, settings.values()))
-            cost, plan = cycles / CYCLES_PER_US, partial(_plan, kernel, self.name)
-            yield Candidate(self.name, name, None, cost, settings, self.kernels(work, name), plan)
+        guesses.sort(key=lambda guess: guess.cost)
+
+        shortlist = [
+            _schedule(config, guess.sizes, model, search=True)
+            for guess in guesses[:_SHORTLIST]
+            for config in guess.config.prefetch_variants()
+        ]
+        for each in shortlist:
+            yield self._candidate(each.config, [each])
+        # The others stay available for tuning, but never rank ahead of a configuration on the shortlist.
+        slowest = max(shortlist, key=lambda each: each.cost)
+        for guess in guesses[_SHORTLIST:]:
+            for config in guess.config.prefetch_variants():
+                yield self._candidate(config, [guess, slowest])
+
+    def _candidate(self, config: SlidingWindowConfig, bounds: list[_Scheduled]) -> Candidate:
+        """Its cost is the largest of the `bounds`."""
+        settings = {
+            "channels": config.thread_channels,
+            "columns": config.cols.outputs,
+            "ahead": config.prefetch,
+            "staged": config.threads_per_plane,
+            "flat": config.geometry.rows_are_batch,
+        }
+
+        def estimate(model: SlidingWindowCoefficients) -> float:
+            return max(each.estimate(model) for each in bounds)
+
+        cost = max(each.cost for each in bounds)
+        return self.candidate(config.geometry, THREADS, settings, cost, partial(_plan, self.name, config), estimate)
 
 
-def _can_slide(frame: Frame) -> bool:
-    for slide in (frame.rows, frame.slides[-1]):
-        if max(slide.axis.taps, slide.stride, slide.up) > _LONGEST or (slide.up > 1 and slide.axis.dilation > 1):
-            return False
-    return frame.flat or frame.batches == 1
+def _schedule(
+    config: SlidingWindowConfig, sizes: StripSizes, model: SlidingWindowCoefficients, search: bool
+) -> _Scheduled:
+    cost = SlidingWindowCost(config, sizes, model)
+    schedule = cost.best_schedule() if search else cost.likely_schedule()
+    return _Scheduled(config, sizes, schedule, cost.microseconds(schedule))
 
 
-def _can_stage(frame: Frame) -> bool:
-    """Whether each image is one dense run of planes, which is read as it is."""
-    window, read = frame.work.window, frame.operands if frame.is_wgrad else frame.operands[:OUTPUT]
-    if frame.flat or frame.channels_last or window.k > 1 or not window.batch or any(each.op for each in read):
-        return False
-    walks = (frame.planes(side).col_modes for side in (INPUT, OUTPUT))
-    return all(len(each) == 1 and is_constant(each[0].steps[0], 1) for each in walks)
+def _plan(entry: str, config: SlidingWindowConfig) -> Plan:
+    """The kernel, with the best schedule for the call's own sizes."""
+    geometry, target = config.geometry, config.target
+    schedule = SlidingWindowCost(config, geometry.call_sizes(), SlidingWindowCoefficients.of(target)).best_schedule()
+    task_steps = 1 if geometry.loops_over_outer_taps else Dynamic(schedule.task_steps, "task_steps")
+    strips = Strips(geometry, config.width, task_steps)
+    tasks_per_iteration = strips.task_count // geometry.batch if config.is_staged else config.task_threads
+    grid = StripGrid(strips, config.tile_channels, tasks_per_iteration, schedule.block_iterations)
 
-
-def _kernels(frame: Frame, target: Target) -> Iterator[Sliding]:
-    """All that fit, each with one step's loads in flight."""
-    typical, length, can_stage = frame.sizes(target), frame.slides[-1].length, _can_stage(frame)
-    # A width that divides the image wastes nothing, and one that spans it knows where the padding is.
-    exact = [n for n in range(3, 17) if length % n == 0] if type(length) is int else []
-    for width in sorted({1, 2, 4, 8, 16, *exact}):
-        strips = Strips(frame, width)
-        if max(strips.cols.span // strips.cols.piece, strips.cols.outputs) > _MAX_PIECES:
-            continue
-        for channels in (1, 2, 4, 8):
-            if frame.channel_vector % channels or not (kernel := Sliding(strips, typical, target, channels)).fits:
-                break
-            yield kernel
-        if can_stage:
-            staged = (Sliding(strips, typical, target, 1, staged=workers) for workers in _plane_sharers(strips))
-            yield from (kernel for kernel in staged if kernel.fits)
-
-
-def _plane_sharers(strips: Strips) -> list[int]:
-    """The counts of threads that may share a staged plane. Each of its strips needs at least one."""
-    sizes = strips.frame.sizes()
-    least = sizes.strips(strips.cols) // sizes.batch
-    if type(strips.frame.plane_size(INPUT)) is int:
-        counts = [least * cut for cut in (1, 2, 4, 7, 8) if cut <= sizes.length]
-    else:
-        counts = [2**i for i in range(8)]
-    return [count for count in counts if least <= count <= THREADS]
-
-
-def _weighed(kernels: list[Sliding]) -> list[tuple[float, Sliding]]:
-    """Each with its cycles, and again with more loads in flight. Only the most promising have their schedule sought."""
-    ranked = sorted(((Estimate(each, each.typical).rough(), each) for each in kernels), key=lambda pair: pair[0])
-    best = [(Estimate(each, each.typical).best().cycles, each) for _, k in ranked[:_REFINED] for each in k.depths()]
-    behind = max(cycles for cycles, _ in best)
-    return best + [(max(rough, behind), each) for rough, kernel in ranked[_REFINED:] for each in kernel.depths()]
-
-
-def _plan(kernel: Sliding, entry: str) -> Plan:
-    frame, target = kernel.strips.frame, kernel.target
-    schedule = Estimate(kernel, frame.sizes()).best()
-    strips = kernel.strips if frame.looped else Strips(frame, kernel.strips.width, Dynamic(schedule.steps, "steps"))
-    tasks_in_turn = upper_bound(strips.tasks.extent) // frame.work.window.batch if kernel.staged else kernel.workers
-    grid = Grid(strips, target, kernel.group * kernel.channels, tasks_in_turn, schedule.turns)
-    if target.compiler == "ptxas":  # NVIDIA's loads can add a constant only to an offset that does not wrap at 32 bits.
-        grid.program.need_offset(2**33)
+    program = Program(geometry.signature, target)
+    if target.compiler == "ptxas":
+        # It folds a constant into a load's address only if the offset cannot wrap, so offsets get 64 bits.
+        program.need_offset(2**33)
     types = {
-        "Rows": grid.program.struct("AxisRows", constants=_axis_constants(strips.rows)),
-        "Cols": grid.program.struct("AxisCols", constants=_axis_constants(strips.cols)),
+        "Rows": _write_axis(program, "RowAxis", strips.rows),
+        "Cols": _write_axis(program, "ColAxis", strips.cols),
+        "Input": _write_activation(program, "Input", INPUT, config, grid),
+        "Output": _write_activation(program, "Output", OUTPUT, config, grid),
     }
+    prefetches_one_step = config.prefetch == 1 and config.unroll > 1
     constants = {
-        "channels": kernel.channels,
-        "layers": kernel.layers,
-        "ahead": kernel.ahead,
-        "unrolled": kernel.unrolled,
-        "filter_taps": frame.taps,
-        "filter_pitch": kernel.filter_pitch,
-        "group": kernel.group,
-        "workers": kernel.workers,
-        "looped": frame.looped,
-        "staged": kernel.staged > 0,
-        "async": target.has_cp_async,
-        "channels_last": frame.channels_last,
+        "thread_channels": config.thread_channels,
+        "channel_vectors": config.channel_vectors,
+        "task_threads": config.task_threads,
+        "channels_last": geometry.channels_last,
+        "outer_taps": config.window_outer_taps,
+        "loops_over_outer_taps": geometry.loops_over_outer_taps,
+        "filter_taps": geometry.taps,
+        "filter_pitch": config.filter_pitch,
+        "prefetch": config.prefetch,
+        "unroll": config.unroll,
+        "pins_loads": target.compiler == "ptxas" and geometry.channels_last and prefetches_one_step,
+        "is_staged": config.is_staged,
+        "has_cp_async": target.has_cp_async,
     }
-    for side, name, view in ((INPUT, "In", strips.input), (OUTPUT, "Out", strips.output)):
-        types[name] = types[f"{name}Planes"] = grid.view(name, view, kernel.channels > 1, kernel.vectors[side])
-        if kernel.staged:
-            run = math.gcd(frame.planes(side).vector(False), kernel.group * frame.plane_size(side))
-            types[f"{name}Planes"] = grid.view(f"{name}Planes", frame.planes(side), False, run)
-        last_axis, prefix = strips.cols.names[side], name.lower()
-        constants[f"{prefix}_capacity"] = kernel.capacities[side]
-        constants[f"{prefix}_base"] = kernel.bases[side]
-        constants[f"{prefix}_guard"] = view.guards.index(last_axis) if last_axis in view.guards else -1
     return grid.plan(
+        program,
         entry,
-        "Depthwise",
+        "SlidingWindow",
         "depthwise/sliding.hpp",
         types,
         constants,
-        min_occupancy=1 if target.compiler == "amdgpu" else kernel.resident,
         threads=THREADS,
-        shared_bytes=kernel.shared_bytes,
+        shared_bytes=config.shared_bytes,
+        occupancy=config.occupancy,
     )
 
 
-def _axis_constants(slide: Slide) -> dict[str, int]:
-    own = {name: getattr(slide, name) for name in ("stride", "up", "outputs", "advance", "span")}
-    return own | {"taps": slide.axis.taps, "shift": slide.shift, "first": slide.real.start, "end": slide.real.stop}
+def _write_axis(program: Program, name: str, axis: StripAxis) -> str:
+    constants = {
+        "taps": axis.taps,
+        "stride": axis.stride,
+        "upsampling": axis.upsampling,
+        "shift": axis.shift,
+        "outputs": axis.outputs,
+        "advance": axis.advance,
+        "span": axis.span,
+        "first_unpadded": axis.unpadded.start,
+        "end_unpadded": axis.unpadded.stop,
+    }
+    return program.struct(name, constants=constants)
+
+
+def _write_activation(program: Program, name: str, side: int, config: SlidingWindowConfig, grid: StripGrid) -> str:
+    """The `Layout` of the kernel's `Activation`."""
+    geometry, strips = config.geometry, grid.strips
+    view = strips.input if side == INPUT else strips.output
+    view_type = planes_type = grid.write_view(program, name, view, config.thread_channels > 1, config.vectors[side])
+    if config.is_staged:
+        planes = geometry.planes(side)
+        vector = math.gcd(planes.vector(False), config.channel_vectors * geometry.plane_pixels(side))
+        planes_type = grid.write_view(program, f"{name}Planes", planes, False, vector)
+    column_axis = config.cols.names[side]
+    constants = {
+        "column_guard": view.guards.index(column_axis) if column_axis in view.guards else -1,
+        "shared_start": config.plane_starts[side],
+        "plane_capacity": config.plane_capacities[side],
+    }
+    return program.struct(f"{name}Layout", types={"View": view_type, "Planes": planes_type}, constants=constants)

@@ -1,0 +1,145 @@
+"""What both depthwise families share: the problems that they take, their grid of blocks, and wgrad's split-K."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckbuilder.codegen.program import Program
+from ckbuilder.codegen.views import write_view
+from ckbuilder.families.base import Candidate, Decline, Family, Launch, Plan, Settings, printed
+from ckbuilder.families.common.coefficients import Coefficients
+from ckbuilder.families.common.split_k import REDUCTION_KERNEL, SplitK, reduction_cycles
+from ckbuilder.families.depthwise.geometry import DepthwiseGeometry, Strips
+from ckbuilder.index.products import Product
+from ckbuilder.index.values import Dynamic, ceil_div
+from ckbuilder.index.views import View
+from ckbuilder.index.work import Convolution, Work
+from ckbuilder.problem import Gemm
+from ckbuilder.targets import Target
+
+
+class DepthwiseFamily(Family):
+    def serves(self, work: Work) -> bool:
+        """Each group has one input channel. A single such group with several filters is a stem, and is left out."""
+        return isinstance(work, Convolution) and work.window.c == 1 and (work.window.groups > 1 or work.window.k == 1)
+
+    @staticmethod
+    def check_gemm(work: Convolution) -> None:
+        """Raises `Decline` if the problem names a kind of GEMM, since these kernels are none."""
+        gemm = work.problem.gemm
+        if gemm is not Gemm.AUTO:
+            raise Decline(f'gemm="{gemm.value}" asks for a GEMM, and this is a direct kernel: use gemm="auto"')
+
+    def candidate(
+        self,
+        geometry: DepthwiseGeometry,
+        threads: int,
+        settings: Settings,
+        cost: float,
+        plan: Callable[[], Plan],
+        estimate: Callable[[Any], float],
+    ) -> Candidate:
+        """Its name lists the block size and then the settings, with 0 and 1 for the flags."""
+        figures = (int(value) if isinstance(value, bool) else value for value in settings.values())
+        name = printed(self.name, threads, *figures)
+        kernels = (name, REDUCTION_KERNEL) if geometry.is_wgrad else (name,)
+        return Candidate(self.name, name, None, cost, settings, kernels, plan, estimate)
+
+
+@dataclass(frozen=True)
+class DepthwiseCoefficients(Coefficients):
+    """The coefficients that both kernels' models have."""
+
+    load_latency: float
+    """The cycles of one load from DRAM."""
+    block_latency: float
+    """The cycles for which a block waits before its first task and after its last."""
+    dram_passes: float
+    """How often the activations' bytes cross DRAM."""
+    overlap_norm: float
+    """The norm by which the times of throughput, latency and DRAM add up."""
+    reduction_launch_cycles: float
+    reduction_dram_passes: float
+
+    def overhead_cycles(self, geometry: DepthwiseGeometry, splits: int, target: Target) -> float:
+        """The launch, and in wgrad the reduction of each split's partial filter."""
+        if not geometry.is_wgrad:
+            return self.launch_cycles
+        partials = splits * geometry.channel_count * geometry.taps * int(geometry.batches)
+        reduction = reduction_cycles(partials, target, self.reduction_launch_cycles, self.reduction_dram_passes)
+        return self.launch_cycles + reduction
+
+
+@dataclass(frozen=True)
+class StripGrid:
+    """How blocks divide the work, as `kernel_src/depthwise/grid.hpp` reads it.
+
+    A block takes a tile of `tile_channels` channels and one split of their tasks. It goes through that split in
+    `block_iterations` iterations. In wgrad the tasks are the K dimension, so these splits are those of split-K.
+    """
+
+    strips: Strips
+    tile_channels: int
+    tasks_per_iteration: int
+    block_iterations: int
+
+    def write_view(self, program: Program, name: str, view: View, along_rows: bool, vector: int) -> str:
+        return write_view(program, f"View{name}", view, along_rows, vector, self.strips.geometry.element.is_integer)
+
+    def plan(
+        self,
+        program: Program,
+        entry: str,
+        kernel_type: str,
+        header: str,
+        types: Mapping[str, str],
+        constants: Mapping[str, int],
+        *,
+        threads: int,
+        shared_bytes: int,
+        occupancy: int,
+    ) -> Plan:
+        """Completes the kernel's `Config` with the grid and the filter, and gives the launches."""
+        strips, geometry, target = self.strips, self.strips.geometry, program.target
+        iterations = ceil_div(strips.task_count, self.tasks_per_iteration)
+        splits = Dynamic(max(ceil_div(iterations, self.block_iterations), 1), "splits")
+        blocks = splits * geometry.batches * ceil_div(geometry.channel_count, self.tile_channels)
+
+        split_k = None
+        if geometry.is_wgrad:
+            product = Product(strips.output, strips.input, strips.filter, geometry.batches, strips.task_count)
+            split_k = SplitK(product, splits, geometry.signature)
+        filter_view = split_k.partials() if split_k else strips.filter
+
+        program.struct(
+            "Config",
+            types={
+                "Parameters": "::Parameters",
+                "Tile": "::Tile",
+                "Visitor": "NoVisitor",
+                "Filter": self.write_view(program, "Filter", filter_view, False, 1),
+                **types,
+            },
+            constants={"is_wgrad": geometry.is_wgrad, "tile_channels": self.tile_channels, **constants},
+            sizes={
+                "blocks": blocks,
+                "batches": geometry.batches,
+                "tasks": strips.tasks.extent,
+                "task_steps": strips.task_steps,
+                "block_iterations": Dynamic(self.block_iterations, "block_iterations"),
+                "iterations": iterations,
+                "tasks_per_iteration": self.tasks_per_iteration,
+            },
+        )
+        kernel, parameters = program.finish(
+            entry,
+            f"{kernel_type}<Config>",
+            [header],
+            blocks,
+            # AMD's compiler needs more registers than the configurations count, so it gets no bound to spill for.
+            min_occupancy=1 if target.compiler == "amdgpu" else occupancy,
+            threads=threads,
+            shared_bytes=shared_bytes,
+        )
+        launch = Launch(kernel, parameters, int(blocks))
+        return split_k.plan(launch, target) if split_k else Plan((launch,))
