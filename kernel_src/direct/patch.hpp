@@ -1,20 +1,35 @@
-// What the kernels for small groups and few channels share. A block keeps its share of the channels for life, and
-// walks over tiles of pixels. It stages each tile's patch of the source once, halo included, as chunks of 8 elements.
-// The matrix cores read chunk i of a pixel's window at `Config::corner(pixel) + Config::reach(i)`.
+// What the two direct kernels share: copies of a tile, the persistent loop over tiles, and the grid of waves.
+//
+// With few channels, an implicit GEMM reads each pixel once for every tap. A direct kernel instead copies the patch of
+// the source that a tile of pixels needs, halo included, to shared memory once, and the MMAs read every tap from there.
+// The patch consists of 16-byte chunks of 8 elements, and chunk i of a pixel's window starts at the element
+//
+//   Config::window_offset(pixel) + Config::chunk_offset(i)
+//
+// Blocks are persistent. Each keeps one channel tile, which is `Config::gemms` independent GEMMs, and loops over tiles
+// of pixels. Small groups are merged into one GEMM with a block-diagonal filter. ckbuilder/families/direct/geometry.py
+// defines the layouts. Offsets that `Config` computes count elements; addresses in shared memory count bytes.
 #pragma once
 
 #include "common/epilogue.hpp"
 #include "common/mma.hpp"
 
-// AMD's compiler would read all of an unrolled loop's fragments first, and spill.
-template <class Sums> DEVICE void hold_order(const Sums& sums) {
-  fence_accumulators(sums);
+constexpr int element_bytes = 2;  // The operands are fp16 or bf16.
+constexpr int chunk_elements = 8, chunk_bytes = chunk_elements * element_bytes;
+constexpr int atom = 16;  // the M and N of the matrix instruction
+
+// Keeps the MMAs so far ahead of all later reads. AMD's compiler would read all of an unrolled loop's fragments first,
+// and spill.
+template <class Accumulators> DEVICE void scheduling_barrier(const Accumulators& acc) {
+  fence_accumulators(acc);
 #if defined(__HIP__)
   __builtin_amdgcn_sched_barrier(0);
 #endif
 }
 
-DEVICE int thread_index_afresh() {
+// The thread's index, hidden from the optimiser. What derives from it is recomputed here, and takes no registers in
+// the rest of the loop.
+DEVICE int opaque_thread_index() {
   const int thread = opaque(thread_index());
 #if !defined(CK_HOST)
   __builtin_assume(u32(thread) < CK_THREADS);
@@ -22,176 +37,204 @@ DEVICE int thread_index_afresh() {
   return thread;
 }
 
-// Moves a box between global and shared memory. Row i of its view is an item of `width` elements, which lie side by
-// side at element `Box::at(i)` of shared memory. Adjacent threads take adjacent items. If `Box::hoisted`, a thread
-// keeps its items' places in registers from tile to tile.
-template <class Box> struct Mover {
-  using View = typename Box::View;
+// The size of the fewest equal batches, of up to `max_batch`, that cover `count`.
+constexpr int balanced_batch(int count, int max_batch) { return ceil_div(count, ceil_div(count, math::max(max_batch, 1))); }
+
+// A block's copy of a patch, a tile of results or the filters, between global and shared memory.
+//
+// Row i of `Copy::View` is one chunk, whose `width` elements are adjacent in shared memory from `Copy::shared_offset(i)`
+// on. In global memory it takes `vectors` accesses. In each round, adjacent threads take adjacent chunks.
+template <class Copy> struct TileCopy {
+  using View = typename Copy::View;
   using Element = typename View::Element;
-  using Piece = Pack<Element, View::vector>;
-  static constexpr int width = Box::width, pieces = width / View::vector, rounds = ceil_div(Box::items, CK_THREADS);
+  using Vector = Pack<Element, View::vector>;
+  static constexpr int width = Copy::width, vectors = width / View::vector, rounds = ceil_div(Copy::chunks, CK_THREADS);
 
-  template <int n> struct Staged { Piece piece[n][pieces]; };
+  template <int n> struct Prefetched { Vector vector[n][vectors]; };
 
-  // Starts the loads of n rounds: to `base` if they are asynchronous, else into registers.
+  // With the plain index, the compiler hoists the chunks' address arithmetic out of the loop over tiles.
+  static DEVICE int copying_thread() { return Copy::hoisted ? thread_index() : opaque_thread_index(); }
+
+  // Starts the loads of n rounds: with cp.async to shared memory at `base`, or else into `prefetched`.
   template <int n, class Parameters, class Tile>
-  static DEVICE void fetch(const Parameters& p, const Tile& t, int first, Staged<n>& staged, int base) {
-    const GlobalReader<Element, View::under_2gb> source(View::data(p, t));
+  static DEVICE void start_loads(const Parameters& p, const Tile& t, int first_round, Prefetched<n>& prefetched, int base) {
+    const GlobalReader<Element, View::under_2gb> reader(View::data(p, t));
     const auto origin = View::origin(p, t);
-    const int thread = Box::hoisted ? thread_index() : thread_index_afresh();
+    const int thread = copying_thread();
     UNROLL for (int i = 0; i < n; ++i) {
-      const int item = (first + i) * CK_THREADS + thread;
-      if (Box::async && item >= Box::items) continue;
-      const auto row = origin + View::row(p, t, item);
-      UNROLL for (int e = 0; e < pieces; ++e) {
-        const auto place = row + View::col(p, t, e * View::vector);
-        const bool valid = (item < Box::items) & View::inside(p, t, place);
-        if constexpr (Box::async)
-          cp_async<Piece::bytes>(base + 2 * Box::at(item) + e * Piece::bytes, source.data + place.offset[0], valid);
-        else staged.piece[i][e] = load_operand<View>(p, t, source, place, valid);
-      }
-    }
-  }
-
-  // Stores what `fetch` left in registers.
-  template <int n> static DEVICE void commit(int first, const Staged<n>& staged, int base) {
-    if constexpr (!Box::async) {
-      const int thread = Box::hoisted ? thread_index() : thread_index_afresh();
-      UNROLL for (int i = 0; i < n; ++i) {
-        const int item = (first + i) * CK_THREADS + thread;
-        Pack<Element, width> whole;
-        UNROLL for (int e = 0; e < pieces; ++e) whole.put(e * View::vector, staged.piece[i][e]);
-        if (item < Box::items) store_shared<2 * width>(base + 2 * Box::at(item), whole);
-      }
-    }
-  }
-
-  // Loads the whole box, and calls `meanwhile` once its first loads are under way.
-  template <class Parameters, class Tile, class Function>
-  static DEVICE void load(const Parameters& p, const Tile& t, int base, Function meanwhile) {
-    constexpr int together = ceil_div(rounds, ceil_div(rounds, math::max(40 / math::max(pieces, 4), 1)));
-    NO_UNROLL for (int first = 0; first < rounds; first += together) {
-      Staged<together> staged;
-      fetch(p, t, first, staged, base);
-      if (first == 0) meanwhile();
-      commit(first, staged, base);
-    }
-  }
-
-  // Stores the box, which shared memory holds as finished elements or as sums that still want the view's formula.
-  template <class Held, class Parameters, class Tile>
-  static DEVICE void drain(const Parameters& p, const Tile& t, int base) {
-    constexpr int size = sizeof(Held), run = math::min(width, 16 / size);
-    constexpr int together = ceil_div(rounds, ceil_div(rounds, math::max(4 / pieces, 1)));
-    const auto origin = View::origin(p, t);
-    const int thread = Box::hoisted ? thread_index() : thread_index_afresh();
-    const auto batch = [&](int first) CK_INLINE {
-      // All of a batch's inputs are loaded before any of its stores, which could alias them.
-      typename View::Coord place[together][pieces];
-      typename View::Inputs inputs[together][pieces];
-      Pack<Held, width> held[together];
-      bool valid[together][pieces];
-      UNROLL for (int i = 0; i < together; ++i) {
-        const int wanted = (first + i) * CK_THREADS + thread, item = math::min(wanted, Box::items - 1);
-        UNROLL for (int e = 0; e < width; e += run)
-          held[i].put(e, Pack<Held, run>{load_shared<size * run>(base + size * (Box::at(item) + e))});
-        UNROLL for (int e = 0; e < pieces; ++e) {
-          place[i][e] = origin + View::row(p, t, item) + View::col(p, t, e * View::vector);
-          valid[i][e] = (wanted < Box::items) & View::inside(p, t, place[i][e]);
-          if (valid[i][e]) inputs[i][e] = View::read(p, t, place[i][e]);
+      const int chunk = (first_round + i) * CK_THREADS + thread;
+      if (Copy::async && chunk >= Copy::chunks) continue;
+      const auto row = origin + View::row(p, t, chunk);
+      UNROLL for (int v = 0; v < vectors; ++v) {
+        const auto coord = row + View::col(p, t, v * View::vector);
+        const bool valid = (chunk < Copy::chunks) & View::inside(p, t, coord);
+        if constexpr (Copy::async) {
+          const int address = base + element_bytes * Copy::shared_offset(chunk) + v * Vector::bytes;
+          cp_async<Vector::bytes>(address, reader.data + coord.offset[0], valid);
+        } else {
+          prefetched.vector[i][v] = load_operand<View>(p, t, reader, coord, valid);
         }
       }
-      UNROLL for (int i = 0; i < together; ++i)
-        UNROLL for (int e = 0; e < pieces; ++e) {
-          if (!valid[i][e]) continue;
-          Pack<Held, View::vector> part;
-          UNROLL for (int k = 0; k < View::vector; ++k) part.put(k, held[i].bits(e * View::vector + k));
-          if constexpr (size == 2) store_global<Piece::bytes>(View::data(p, t) + place[i][e].offset[0], part);
-          else Epilogue<>{}.template store<View>(p, t, place[i][e], inputs[i][e], part);
+    }
+  }
+
+  // Stores to shared memory what `start_loads` left in registers.
+  template <int n> static DEVICE void store_prefetched(int first_round, const Prefetched<n>& prefetched, int base) {
+    if constexpr (!Copy::async) {
+      const int thread = copying_thread();
+      UNROLL for (int i = 0; i < n; ++i) {
+        const int chunk = (first_round + i) * CK_THREADS + thread;
+        Pack<Element, width> elements;
+        UNROLL for (int v = 0; v < vectors; ++v) elements.put(v * View::vector, prefetched.vector[i][v]);
+        if (chunk < Copy::chunks)
+          store_shared<element_bytes * width>(base + element_bytes * Copy::shared_offset(chunk), elements);
+      }
+    }
+  }
+
+  // Copies everything to shared memory, and calls `after_first_loads` while the first batch is in flight.
+  template <class Parameters, class Tile, class Function>
+  static DEVICE void load_all(const Parameters& p, const Tile& t, int base, Function after_first_loads) {
+    constexpr int max_registers = 40, registers_per_chunk = math::max(vectors, chunk_bytes / 4);
+    constexpr int batch = balanced_batch(rounds, max_registers / registers_per_chunk);
+    NO_UNROLL for (int first_round = 0; first_round < rounds; first_round += batch) {
+      Prefetched<batch> prefetched;
+      start_loads(p, t, first_round, prefetched, base);
+      if (first_round == 0) after_first_loads();
+      store_prefetched(first_round, prefetched, base);
+    }
+  }
+
+  // Copies a tile of results from shared memory at `base` through the epilogue to global memory. `Staged` is fp32, or,
+  // if there is no epilogue op, may be the result's 16-bit type. A visitor then sees accumulators that are rounded.
+  template <class Staged, class Parameters, class Tile, class Visitor>
+  static DEVICE void store_all(const Parameters& p, const Tile& t, int base, Epilogue<Visitor>& epilogue) {
+    constexpr int staged_bytes = sizeof(Staged), run = math::min(width, 16 / staged_bytes);
+    constexpr int max_vectors = 4, batch = balanced_batch(rounds, max_vectors / vectors);
+    constexpr bool is_rounded = staged_bytes < 4;
+    const auto origin = View::origin(p, t);
+    const int thread = copying_thread();
+    const auto store_batch = [&](int first_round) CK_INLINE {
+      // All of a batch's inputs are loaded before any of its stores, which could alias them.
+      typename View::Coord coord[batch][vectors];
+      typename View::Inputs inputs[batch][vectors];
+      Pack<Staged, width> staged[batch];
+      bool valid[batch][vectors];
+      UNROLL for (int i = 0; i < batch; ++i) {
+        const int unclamped = (first_round + i) * CK_THREADS + thread, chunk = math::min(unclamped, Copy::chunks - 1);
+        UNROLL for (int e = 0; e < width; e += run) {
+          const int address = base + staged_bytes * (Copy::shared_offset(chunk) + e);
+          staged[i].put(e, Pack<Staged, run>{load_shared<staged_bytes * run>(address)});
+        }
+        UNROLL for (int v = 0; v < vectors; ++v) {
+          coord[i][v] = origin + View::row(p, t, chunk) + View::col(p, t, v * View::vector);
+          valid[i][v] = (unclamped < Copy::chunks) & View::inside(p, t, coord[i][v]);
+          if (valid[i][v]) inputs[i][v] = epilogue.template load<View>(p, t, coord[i][v]);
+        }
+      }
+      UNROLL for (int i = 0; i < batch; ++i)
+        UNROLL for (int v = 0; v < vectors; ++v) {
+          if (!valid[i][v]) continue;
+          Pack<Staged, View::vector> values;
+          UNROLL for (int e = 0; e < View::vector; ++e) values.put(e, staged[i].bits(v * View::vector + e));
+          if constexpr (is_rounded) {  // These are the result's bits already, so they are stored as they are.
+            UNROLL for (int e = 0; e < View::vector; ++e)
+              epilogue.template visit<View>(p, t, coord[i][v], true, inputs[i][v], e, values[e]);
+            store_global<Vector::bytes>(View::data(p, t) + coord[i][v].offset[0], values);
+          } else {
+            epilogue.template store<View>(p, t, coord[i][v], inputs[i][v], values);
+          }
         }
     };
-    if constexpr (Box::hoisted) {
-      UNROLL for (int first = 0; first < rounds; first += together) batch(first);
+    if constexpr (Copy::hoisted) {  // Hoisted addresses lie in registers, which a loop cannot index.
+      UNROLL for (int first_round = 0; first_round < rounds; first_round += batch) store_batch(first_round);
     } else {
-      NO_UNROLL for (int first = 0; first < rounds; first += together) batch(first);
+      NO_UNROLL for (int first_round = 0; first_round < rounds; first_round += batch) store_batch(first_round);
     }
   }
 };
 
-// One operand's way into shared memory, tile after tile. Asynchronous copies fill a ring of buffers; other loads wait
-// in registers while the tile before is multiplied.
-template <class Config, class Box, int start> struct Feed {
-  using Move = Mover<Box>;
-  typename Move::template Staged<Move::rounds> staged;
+// One operand's pipeline into shared memory at `base`. With cp.async it has `Config::stages` stages. Otherwise it has
+// one, and the next tile is prefetched into registers while the current one is multiplied.
+template <class Config, class Copy, int base> struct OperandPipeline {
+  using Copier = TileCopy<Copy>;
+  typename Copier::template Prefetched<Copier::rounds> prefetched;
 
-  static DEVICE int buffer(int slot) { return start + (Box::async ? slot * Box::bytes : 0); }
+  static DEVICE int address(int stage) { return base + (Copy::async ? stage * Copy::stage_bytes : 0); }
 
-  template <bool async>
-  DEVICE void fetch(const typename Config::Parameters& p, const typename Config::Tile& t, int slot) {
-    if constexpr (async == Box::async) Move::fetch(p, t, 0, staged, buffer(slot));
+  // The two kinds of load start at different points of the loop. This does nothing unless `async` is the operand's kind.
+  template <bool async> DEVICE void start_loads(const typename Config::Parameters& p, const typename Config::Tile& t, int stage) {
+    if constexpr (async == Copy::async) Copier::start_loads(p, t, 0, prefetched, address(stage));
   }
-  DEVICE void commit() const { Move::commit(0, staged, start); }
+  DEVICE void store_prefetched() const { Copier::store_prefetched(0, prefetched, base); }
 };
 
-// A block's walk over its tiles. A team is the `crew` blocks that have the same channels, and take the tiles in turn.
-// Adjacent blocks are of different teams and take the same pixels, and so read whole lines of memory between them.
-template <class Config> struct TileWalk {
+// A block's loop over its tiles of pixels. The blocks of one channel tile take those round-robin. Adjacent blocks have
+// the same pixels and different channel tiles, so that between them they use whole cache lines at about the same time.
+template <class Config> struct PersistentLoop {
   using Parameters = typename Config::Parameters;
   using Tile = typename Config::Tile;
 
-  static DEVICE index_t first() { return block_index() / Config::teams; }
+  static DEVICE index_t blocks(const Parameters& p) { return Config::channel_tiles * Config::blocks_per_channel_tile(p); }
+  static DEVICE index_t first_pixel_tile() { return block_index() / Config::channel_tiles; }
 
-  static DEVICE Tile tile(const Parameters& p, index_t number) {
+  // The views read the channel tile from `batch`, the pixel tile from `row`, and the split-K partial from `split`.
+  static DEVICE Tile tile(const Parameters& p, index_t pixel_tile) {
     Tile t{};
-    t.batch = block_index() % Config::teams;
-    t.split = first();
-    t.row = number;
+    t.batch = block_index() % Config::channel_tiles;
+    t.split = first_pixel_tile();
+    t.row = pixel_tile;
     t.derive(p);
     return t;
   }
 
-  template <bool async, class... Feeds>
-  static DEVICE void fetch(const Parameters& p, index_t number, int slot, Feeds&... feeds) {
-    if (number < Config::tiles(p)) {
-      const Tile t = tile(p, number);
-      (feeds.template fetch<async>(p, t, slot), ...);
+  // A cp.async group is committed even past the last tile, so that the count of groups in flight stays the same.
+  template <bool async, class... Operands>
+  static DEVICE void start_loads(const Parameters& p, index_t pixel_tile, int stage, Operands&... operands) {
+    if (pixel_tile < Config::pixel_tiles(p)) {
+      const Tile t = tile(p, pixel_tile);
+      (operands.template start_loads<async>(p, t, stage), ...);
     }
     if constexpr (async) cp_async_commit_group();
   }
 
-  template <class... Feeds> static DEVICE void begin(const Parameters& p, Feeds&... feeds) {
-    fetch<false>(p, first(), 0, feeds...);
-    NO_UNROLL for (int slot = 0; slot < Config::buffers; ++slot)
-      fetch<true>(p, first() + slot * Config::crew(p), slot, feeds...);
+  // Fills the operands' pipelines.
+  template <class... Operands> static DEVICE void prologue(const Parameters& p, Operands&... operands) {
+    start_loads<false>(p, first_pixel_tile(), 0, operands...);
+    NO_UNROLL for (int stage = 0; stage < Config::stages; ++stage)
+      start_loads<true>(p, first_pixel_tile() + stage * Config::blocks_per_channel_tile(p), stage, operands...);
   }
 
-  // `multiply(t, slot)` may read the tile's buffers, and `finish(t)` what any thread's `multiply` wrote.
-  template <class Multiply, class Finish, class... Feeds>
-  static DEVICE void run(const Parameters& p, Multiply multiply, Finish finish, Feeds&... feeds) {
-    int slot = 0;
-    NO_UNROLL for (index_t number = first(); number < Config::tiles(p); number += Config::crew(p)) {
-      (feeds.commit(), ...);
-      cp_async_wait_group<Config::buffers - 1>();
-      barrier();
-      fetch<false>(p, number + Config::crew(p), 0, feeds...);
-      const Tile t = tile(p, number);
-      multiply(t, slot);
-      barrier();
-      fetch<true>(p, number + Config::buffers * Config::crew(p), slot, feeds...);
-      finish(t);
-      slot = slot + 1 == Config::buffers ? 0 : slot + 1;
+  // For each tile, `multiply(t, stage)` may read the operands, and then `store(t)` may read what any thread wrote in it.
+  template <class Multiply, class Store, class... Operands>
+  static DEVICE void run(const Parameters& p, Multiply multiply, Store store, Operands&... operands) {
+    int stage = 0;
+    NO_UNROLL for (index_t i = first_pixel_tile(); i < Config::pixel_tiles(p); i += Config::blocks_per_channel_tile(p)) {
+      (operands.store_prefetched(), ...);
+      cp_async_wait_group<Config::stages - 1>();
+      barrier();  // The operands have arrived, and the last tile's results have been read.
+      start_loads<false>(p, i + Config::blocks_per_channel_tile(p), 0, operands...);
+      const Tile t = tile(p, i);
+      multiply(t, stage);
+      barrier();  // The stage is free, and the results are complete.
+      start_loads<true>(p, i + Config::stages * Config::blocks_per_channel_tile(p), stage, operands...);
+      store(t);
+      stage = stage + 1 == Config::stages ? 0 : stage + 1;
     }
   }
 };
 
-// A wave's share of its block's work: one bundle of groups, and a part of each of that product's sides.
-template <class Config> struct Share {
-  int bundle, column, depth_part, pixel_part;
+// A wave's position in the block's grid of GEMMs x columns x window x pixels. Only backward weight splits the window.
+template <class Config> struct WaveCoord {
+  int gemm, first_column, window_part, pixel_part;
 
-  DEVICE Share() {
+  DEVICE WaveCoord() {
     u32 wave = wave_index();
-    bundle = wave % Config::bundles, wave /= Config::bundles;
-    column = wave % Config::column_parts * Config::n * 16, wave /= Config::column_parts;
-    depth_part = wave % Config::depth_parts, pixel_part = wave / Config::depth_parts;
+    gemm = wave % Config::gemms;
+    wave /= Config::gemms;
+    first_column = wave % Config::waves_n * Config::n * atom;
+    wave /= Config::waves_n;
+    window_part = wave % Config::waves_window;
+    pixel_part = wave / Config::waves_window;
   }
 };

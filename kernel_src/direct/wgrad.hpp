@@ -1,147 +1,177 @@
-// Backward weight over a staged patch: filter(column, d) = sum over pixels of window(pixel, d) result(pixel, column).
-// A block sums all its tiles in registers and stores one fp32 slice. Sums that pair two groups are dropped.
+// Direct convolution, backward weight. Each of a block's GEMMs is
+//
+//   dw(k, column) = sum over pixels of window(pixel, k) * dy(pixel, column)
+//
+// where k runs over the window's taps and channels. The windows are read in place from a patch of x (direct/patch.hpp),
+// and `Config::Results` copies the tile of dy.
+//
+// This is split-K over the pixels. A block adds all its tiles to one set of accumulators, reduces those of its waves
+// through shared memory, and stores one fp32 partial. It drops the accumulators that pair two merged groups. The
+// reduction kernel (gather/gather.hpp) then adds the blocks' partials, and applies the epilogue.
 #pragma once
 
 #include "direct/patch.hpp"
 
-template <class Config> struct PatchGradient {
+template <class Config> struct DirectWgrad {
   using Parameters = typename Config::Parameters;
   using Tile = typename Config::Tile;
   using Op = typename Config::Op;
   using Element = typename Config::Patch::View::Element;
   using Fragment = typename Op::Fragment;
-  static constexpr int m = Config::m, n = Config::n, step_pixels = Op::elements * Op::groups;
+  using Loop = PersistentLoop<Config>;
 
-  // Both operands are stored with a line for each pixel, and must be turned round. ldmatrix does so from one address
-  // a lane; without it a lane gathers an element from each of its pixels.
+  static constexpr int m = Config::m, n = Config::n;             // a wave's MMA atoms along the window and the columns
+  static constexpr int pass_pixels = Op::elements * Op::groups;  // the K of one fragment
+  static constexpr int window_elements = chunk_elements * Config::window_chunks;
+  using Accumulators = typename Op::Accumulators[m][1][n];  // Each row of atoms is multiplied on its own.
+
+  // Shared memory has a row for each pixel, and the pixels are the MMA's K, so both operands must be transposed.
+  // ldmatrix.trans does that from one address for each lane. Without it, a lane gathers one element from each of its
+  // pixels. These give the pixel that a lane's read e addresses, and the element within that pixel's row.
   static constexpr int reads = Op::by_ldmatrix ? 1 : Op::elements;
-  static DEVICE int pixel_of(int lane, int e) {
-    return Op::by_ldmatrix ? lane / 16 * 8 + lane % 8 : Op::chunk(lane) * reads + e;
-  }
-  static DEVICE int element_of(int lane) { return Op::by_ldmatrix ? lane / 8 % 2 * 8 : Op::a_line(lane); }
+  static DEVICE int lane_pixel(int lane, int e) { return Op::by_ldmatrix ? lane / 16 * 8 + lane % 8 : Op::chunk(lane) * reads + e; }
+  static DEVICE int lane_element(int lane) { return Op::by_ldmatrix ? lane / 8 % 2 * 8 : Op::a_line(lane); }
 
-  // A pixel past the image's edge reads zeros in both operands, since its window may hold a NaN.
-  struct Lines {
-    int at[reads], real[reads];
+  // The rows that a lane reads of one operand in one pass. A row that is not valid reads a chunk of zeros instead.
+  struct MaskedRows {
+    int address[reads], valid[reads];
 
-    DEVICE void set(int e, bool is_real, int address) { at[e] = is_real ? address : Config::zeros_at, real[e] = is_real; }
+    DEVICE void set(int e, bool is_valid, int row_address) {
+      address[e] = is_valid ? row_address : Config::zeros_offset;
+      valid[e] = is_valid;
+    }
+    // The transposed fragment that starts `offset` bytes into the rows.
     DEVICE Fragment fragment(int offset) const {
       Fragment f;
       if constexpr (Op::by_ldmatrix) {
-        f = {ldmatrix<true>(at[0] + real[0] * offset)};
+        f = {ldmatrix<true>(address[0] + valid[0] * offset)};
       } else {
-        UNROLL for (int e = 0; e < reads; ++e) f.put(e, load_shared<2>(at[e] + (real[e] ? offset : 0)).word[0]);
+        UNROLL for (int e = 0; e < reads; ++e) f.put(e, load_shared<element_bytes>(address[e] + (valid[e] ? offset : 0)).word[0]);
       }
       return f;
     }
   };
 
-  using Sums = typename Op::Accumulators[m][1][n];
-
-  // The waves that shared the pixels meet in a few planes of shared memory, each a matrix of columns by depth.
-  static DEVICE void put_down(const Share<Config>& share, const Sums& sums, bool adds) {
-    const int lane = u32(thread_index_afresh()) % CK_WAVE;
-    const int d = share.depth_part * m * 16 + Op::accumulator_row(lane, 0), k = share.column + Op::accumulator_col(lane, 0);
-    const int line = (u32(share.pixel_part) % Config::planes * Config::bundles + share.bundle) * Config::columns + k;
+  // Stores a wave's accumulators to its reduction buffer, or `adds` them to it. The buffers are [buffer][gemm][column][k].
+  static DEVICE void write_reduction_buffer(const WaveCoord<Config>& wave, const Accumulators& acc, bool adds) {
+    constexpr bool has_k_overhang = atom * m * Config::waves_window > window_elements;
+    constexpr bool has_column_overhang = Config::columns % atom != 0;
+    const int lane = u32(opaque_thread_index()) % CK_WAVE;
+    const int first_k = wave.window_part * m * atom + Op::accumulator_row(lane, 0);
+    const int first_column = wave.first_column + Op::accumulator_col(lane, 0);
+    const u32 buffer = u32(wave.pixel_part) % Config::reduction_buffers;
+    const int first_row = (buffer * Config::gemms + wave.gemm) * Config::columns + first_column;
     UNROLL for (int i = 0; i < m; ++i)
       UNROLL for (int j = 0; j < n; ++j)
         UNROLL for (int r = 0; r < Op::accumulators; ++r) {
-          const int down = 16 * i + Op::accumulator_row(0, r), across = 16 * j + Op::accumulator_col(0, r);
-          if (16 * m * Config::depth_parts > 8 * Config::chunks && d + down >= 8 * Config::chunks) continue;
-          if (Config::columns % 16 && k + across >= Config::columns) continue;
-          const int at = 4 * ((line + across) * Config::sum_pitch + d + down);
-          const float sum = adds ? bit_cast<float>(load_shared<4>(at)) + sums[i][0][j][r] : sums[i][0][j][r];
-          store_shared<4>(at, bit_cast<Words<4>>(sum));
+          // An accumulator's distance from the lane's first is the same in all lanes, and so becomes an immediate.
+          const int k = atom * i + Op::accumulator_row(0, r), column = atom * j + Op::accumulator_col(0, r);
+          if (has_k_overhang && first_k + k >= window_elements) continue;
+          if (has_column_overhang && first_column + column >= Config::columns) continue;
+          const int address = 4 * ((first_row + column) * Config::reduction_pitch + first_k + k);
+          const float sum = adds ? bit_cast<float>(load_shared<4>(address)) + acc[i][0][j][r] : acc[i][0][j][r];
+          store_shared<4>(address, bit_cast<Words<4>>(sum));
         }
   }
 
-  // Adds up the planes, and stores the block's `filters` of so many `weights` to its slice, in which they are adjacent.
-  static DEVICE void store_slice(const Parameters& p, const Tile& t) {
-    using Slice = typename Config::Slice;
-    using Run = Pack<float, Slice::vector>;
-    constexpr int items = Config::filters * Config::weights / Slice::vector, rounds = ceil_div(items, CK_THREADS);
-    constexpr int together = ceil_div(rounds, ceil_div(rounds, ceil_div(12, Config::planes)));
-    constexpr int plane_bytes = 4 * Config::bundles * Config::columns * Config::sum_pitch;
-    const int thread = thread_index_afresh();
-    NO_UNROLL for (int first = thread; first < items; first += together * CK_THREADS) {
-      float totals[together][Slice::vector] = {};
-      UNROLL for (int i = 0; i < together; ++i)
-        UNROLL for (int plane = 0; plane < Config::planes; ++plane) {
-          const int weight = math::min(first + i * CK_THREADS, items - 1) * Slice::vector;
-          const Run run{load_shared<Run::bytes>(plane * plane_bytes + 4 * Config::sum_at(weight))};
-          UNROLL for (int e = 0; e < Slice::vector; ++e) totals[i][e] += run[e];
+  // Adds up the reduction buffers, and stores the block's filters to its partial, in which they are contiguous.
+  static DEVICE void store_partial(const Parameters& p, const Tile& t) {
+    using Partials = typename Config::Partials;
+    using Vector = Pack<float, Partials::vector>;
+    constexpr int vectors = Config::filters * Config::weights_per_filter / Partials::vector;
+    constexpr int reads_in_flight = 12;
+    constexpr int batch = balanced_batch(ceil_div(vectors, CK_THREADS), ceil_div(reads_in_flight, Config::reduction_buffers));
+    constexpr int buffer_bytes = 4 * Config::gemms * Config::columns * Config::reduction_pitch;
+    const int thread = opaque_thread_index();
+    NO_UNROLL for (int first = thread; first < vectors; first += batch * CK_THREADS) {
+      float sums[batch][Partials::vector] = {};
+      UNROLL for (int i = 0; i < batch; ++i)
+        UNROLL for (int buffer = 0; buffer < Config::reduction_buffers; ++buffer) {
+          const int weight = math::min(first + i * CK_THREADS, vectors - 1) * Partials::vector;
+          const Vector values{load_shared<Vector::bytes>(buffer * buffer_bytes + 4 * Config::weight_offset(weight))};
+          UNROLL for (int e = 0; e < Partials::vector; ++e) sums[i][e] += values[e];
         }
-      UNROLL for (int i = 0; i < together; ++i) {
-        const u32 item = first + i * CK_THREADS, weight = item * Slice::vector;
-        const index_t filter = t.batch * Config::filters + weight / Config::weights;
-        const auto place = Slice::origin(p, t) + Slice::row(p, t, filter) + Slice::col(p, t, weight % Config::weights);
-        if ((item < items) & (filter < Slice::rows(p, t)))
-          store_global<Run::bytes>(Slice::data(p, t) + place.offset[0], Run::of([&](int e) { return totals[i][e]; }));
+      UNROLL for (int i = 0; i < batch; ++i) {
+        const u32 vector = first + i * CK_THREADS, weight = vector * Partials::vector;
+        const index_t filter = t.batch * Config::filters + weight / Config::weights_per_filter;
+        const auto coord = Partials::origin(p, t) + Partials::row(p, t, filter) +
+                           Partials::col(p, t, weight % Config::weights_per_filter);
+        if ((vector < vectors) & (filter < Partials::rows(p, t)))
+          store_global<Vector::bytes>(Partials::data(p, t) + coord.offset[0], Vector::of([&](int e) { return sums[i][e]; }));
       }
     }
   }
 
   static DEVICE void run(const Parameters& p) {
-    if (block_index() >= Config::teams * Config::crew(p)) return;
+    if (block_index() >= Loop::blocks(p)) return;
     grid_dependency_wait_and_launch();
-    using Walk = TileWalk<Config>;
-    using Pixels = typename Config::Pixels;
-    Feed<Config, typename Config::Patch, 0> patch;
-    Feed<Config, typename Config::Results, Config::results_at> results;
-    Walk::begin(p, patch, results);
-    if (thread_index() == 0) store_shared<16>(Config::zeros_at, {});
+    using PixelMask = typename Config::PixelMask;
+    OperandPipeline<Config, typename Config::Patch, 0> patches;
+    OperandPipeline<Config, typename Config::Results, Config::results_offset> dy_tiles;
+    Loop::prologue(p, patches, dy_tiles);
+    if (thread_index() == 0) store_shared<chunk_bytes>(Config::zeros_offset, {});
 
-    const Share<Config> share;
+    // A lane reads the same elements of every pixel: one column of dy for its first atom, and one k for each of its m.
+    // A k past the window's end repeats the last one, and is never stored.
+    const WaveCoord<Config> wave;
     const int lane = lane_index(), b_lane = Op::b_lane(lane);
-    const int column = share.bundle * Config::column_parts * n * 16 + share.column + element_of(b_lane);
-    int reach[m];
+    const int column = wave.gemm * Config::waves_n * n * atom + wave.first_column + lane_element(b_lane);
+    int k_offsets[m];
     UNROLL for (int i = 0; i < m; ++i) {
-      constexpr int last = 8 * Config::chunks - (Op::by_ldmatrix ? 8 : 1);
-      const u32 d = math::min((share.depth_part * m + i) * 16 + element_of(lane), last);
-      reach[i] = 2 * (8 * share.bundle * Config::bundle_chunks + Config::reach(d / 8) + d % 8);
+      constexpr int last_k = window_elements - (Op::by_ldmatrix ? chunk_elements : 1);
+      const u32 k = math::min((wave.window_part * m + i) * atom + lane_element(lane), last_k);
+      const int gemm_offset = chunk_elements * wave.gemm * Config::chunks_per_tap;
+      k_offsets[i] = element_bytes * (gemm_offset + Config::chunk_offset(k / chunk_elements) + k % chunk_elements);
     }
-    Sums sums = {};
+    Accumulators acc = {};
 
-    // Adds the products of the pixels from `first` on. If `is_full`, the tile is known to have them all.
-    const auto multiply_step = [&](const Tile& t, int slot, int first, bool is_full) CK_INLINE {
-      Lines windows, lines;
+    // Multiplies `pass_pixels` pixels. If `is_whole`, the tile is known to have them all.
+    // Past the image's edge dy is zero, but the window may still hold an infinity or a NaN, so it is masked too.
+    const auto multiply_pass = [&](const Tile& t, int stage, int first_pixel, bool is_whole) CK_INLINE {
+      MaskedRows windows, dy;
       UNROLL for (int e = 0; e < reads; ++e) {
-        const int pixel = first + pixel_of(lane, e), line = first + pixel_of(b_lane, e);
-        const bool is_inside = Pixels::inside(p, t, Pixels::origin(p, t) + Pixels::row(p, t, pixel));
-        const int window = patch.buffer(slot) + 2 * Config::corner(pixel);
-        windows.set(e, (is_full | (pixel < Config::pixels)) & is_inside, Config::unrolled ? opaque(window) : window);
-        lines.set(e, is_full | (line < Config::pixels), results.buffer(slot) + 2 * (line * Config::result_pitch + column));
+        const int a_pixel = first_pixel + lane_pixel(lane, e), b_pixel = first_pixel + lane_pixel(b_lane, e);
+        const bool is_in_image = PixelMask::inside(p, t, PixelMask::origin(p, t) + PixelMask::row(p, t, a_pixel));
+        const int window = patches.address(stage) + element_bytes * Config::window_offset(a_pixel);
+        // `opaque` keeps the compiler from hoisting an address for each fragment of each unrolled pass.
+        windows.set(e, (is_whole | (a_pixel < Config::pixels)) & is_in_image, Config::unrolls_passes ? opaque(window) : window);
+        dy.set(e, is_whole | (b_pixel < Config::pixels),
+               dy_tiles.address(stage) + element_bytes * (b_pixel * Config::result_pitch + column));
       }
       Fragment b[n];
-      UNROLL for (int j = 0; j < n; ++j) b[j] = lines.fragment(32 * j);
+      UNROLL for (int j = 0; j < n; ++j) b[j] = dy.fragment(element_bytes * atom * j);
       UNROLL for (int i = 0; i < m; ++i) {
-        const Fragment a[1] = {windows.fragment(reach[i])};
-        Op::multiply(sums[i], a, b);
-        hold_order(sums[i]);
+        const Fragment a[1] = {windows.fragment(k_offsets[i])};
+        Op::multiply(acc[i], a, b);
+        scheduling_barrier(acc[i]);
       }
     };
-    // Unrolled, the steps keep their pixels' corners from tile to tile, and each one's reads overlap the products before.
-    const auto multiply = [&](const Tile& t, int slot) CK_INLINE {
-      constexpr int stride = Config::pixel_parts * step_pixels;
-      const int own = share.pixel_part * step_pixels;
-      if constexpr (Config::unrolled) {
-        constexpr int whole = Config::pixels / stride * stride;
-        constexpr bool all_have_more = Config::pixels - whole > stride - step_pixels;
-        UNROLL for (int first = 0; first < whole; first += stride) multiply_step(t, slot, first + own, true);
-        if (whole < Config::pixels && (all_have_more || whole + own < Config::pixels))
-          multiply_step(t, slot, whole + own, false);
-      } else {
-        NO_UNROLL for (int first = own; first < Config::pixels; first += stride)
-          multiply_step(t, slot, first, Config::pixels % step_pixels == 0);
-      }
-    };
-    Walk::run(p, multiply, [](const Tile&) {}, patch, results);
 
-    // Where the parts of the pixels outnumber the planes, they take turns.
-    NO_UNROLL for (u32 turn = 0; turn < ceil_div(Config::pixel_parts, Config::planes); ++turn) {
-      if (Config::planes == Config::pixel_parts || u32(share.pixel_part) / Config::planes == turn) put_down(share, sums, turn > 0);
+    // The waves take a tile's passes round-robin. Unrolled passes keep their window offsets in registers from tile to
+    // tile, and the reads of each overlap the MMAs of the one before.
+    const auto multiply = [&](const Tile& t, int stage) CK_INLINE {
+      constexpr int round_pixels = Config::waves_pixels * pass_pixels;
+      const int wave_pixel = wave.pixel_part * pass_pixels;
+      if constexpr (Config::unrolls_passes) {
+        constexpr int tail = Config::pixels / round_pixels * round_pixels;  // the first pixel after the whole rounds
+        constexpr bool all_waves_have_tail = Config::pixels - tail > round_pixels - pass_pixels;
+        UNROLL for (int first = 0; first < tail; first += round_pixels) multiply_pass(t, stage, first + wave_pixel, true);
+        if (tail < Config::pixels && (all_waves_have_tail || tail + wave_pixel < Config::pixels))
+          multiply_pass(t, stage, tail + wave_pixel, false);
+      } else {
+        NO_UNROLL for (int first = wave_pixel; first < Config::pixels; first += round_pixels)
+          multiply_pass(t, stage, first, Config::pixels % pass_pixels == 0);
+      }
+    };
+    const auto store_nothing = [](const Tile&) {};
+    Loop::run(p, multiply, store_nothing, patches, dy_tiles);
+
+    // Waves that share a reduction buffer add to it in a fixed order, so that the result repeats bit for bit.
+    constexpr bool has_own_buffer = Config::reduction_buffers == Config::waves_pixels;
+    NO_UNROLL for (u32 round = 0; round < ceil_div(Config::waves_pixels, Config::reduction_buffers); ++round) {
+      if (has_own_buffer || u32(wave.pixel_part) / Config::reduction_buffers == round) write_reduction_buffer(wave, acc, round > 0);
       barrier();
     }
-    store_slice(p, Walk::tile(p, 0));
+    store_partial(p, Loop::tile(p, 0));
   }
 };

@@ -1,17 +1,19 @@
-"""The families that stage a patch: small groups, stems and heads. CKBUILDER_TEST_DRAWS sets the random draws."""
+"""The direct kernels for small groups, stems and heads. CKBUILDER_TEST_DRAWS sets the count of random draws."""
 
 import os
 from contextlib import suppress
+from dataclasses import asdict, replace
 from random import Random
 
 import numpy as np
 import pytest
 
 from ckbuilder import ConvolutionBuilder, Direction, Instance, UnsupportedProblem, parse_problem
-from ckbuilder.backends import current_device
-from ckbuilder.families.direct.block import Block, Shape
+from ckbuilder.backends import CPU, current_device
+from ckbuilder.families.direct.config import DirectConfig, DirectSchedule
+from ckbuilder.families.direct.cost import DirectCoefficients
 from ckbuilder.families.direct.search import cheapest
-from ckbuilder.families.direct.views import Views
+from ckbuilder.families.direct.views import PatchViews
 from ckbuilder.targets import parse_target
 from kernels.guarded import VIEWS
 from kernels.space import HOST_TARGETS
@@ -32,7 +34,7 @@ def only(fields, family=None):
 
 
 def check_one(trial, monkeypatch):
-    """Any of the family's listed candidates."""
+    """Checks one of the family's candidates, drawn at random, against the reference."""
     monkeypatch.setenv("CKBUILDER_HOST_ORDER", trial.order)
     target, arrangement = parse_target(trial.target), Arrangement(trial)
     problem = parse_problem({name: value for name, value in trial.problem.items() if name not in trial.open})
@@ -56,8 +58,8 @@ def random_layer(random):
     fields = layer(groups, c, k, size, taps, stride, dilation=dilation, padding=padding, direction=direction.value)
     fields |= {"batch": pick([1, 2, 5]), "dtype": pick(["bf16", "fp16"])}
     fields |= pick([{}, {}, {"layout": "NC" + fields["layout"][1:-1]}])
-    formulas = [{"epilogue": "relu(acc + bias) + d"}, {"out_dtype": "fp32"}, {"a_op": "a + 1", "b_op": "b * 2"}]
-    return fields | pick([{}, {}, *formulas])
+    elementwise_ops = [{"epilogue": "relu(acc + bias) + d"}, {"out_dtype": "fp32"}, {"a_op": "a + 1", "b_op": "b * 2"}]
+    return fields | pick([{}, {}, *elementwise_ops])
 
 
 DRAWS = os.environ.get("CKBUILDER_TEST_DRAWS")
@@ -86,7 +88,7 @@ def test_random_layers_match_float64(on_gpu, number, monkeypatch):
 
 
 def test_no_tile_has_narrower_accesses_than_selection_counts_on():
-    """A single element cannot be copied asynchronously."""
+    """Selection relies on these widths for cp.async, which cannot copy a single 16-bit element."""
     random, checked = Random(0), 0
     for _ in range(int(DRAWS or 30)):
         trial = Trial(
@@ -95,17 +97,17 @@ def test_no_tile_has_narrower_accesses_than_selection_counts_on():
         trial.problem.pop("epilogue", None)
         with suppress(UnsupportedProblem):
             for candidate in _usable(parse_problem(trial.problem), parse_target("host"), Arrangement(trial)):
-                tiling = candidate._plan.args[0].tiling
-                views = Views(tiling.layout)
-                for view, feed in zip((views.patch(), views.results()), tiling.feeds, strict=False):
-                    assert view.vector(False) >= feed.access.vector, (trial, candidate.name)
-                    checked += feed.is_async
+                tiling = candidate._plan.args[1].tiling
+                views = PatchViews(tiling.layout)
+                for view, load in zip((views.patch(), views.results()), tiling.loads, strict=False):
+                    assert view.vector(False) >= load.access.vector, (trial, candidate.name)
+                    checked += load.is_async
     assert checked
 
 
 @pytest.mark.parametrize("misalignment", [0, 16])
-def test_summed_slices_are_discarded_and_nothing_else(misalignment):
-    """The host fills a discarded line with NaN. Slices of 3,600 bytes start and end within lines."""
+def test_summed_partials_are_discarded_and_nothing_else(misalignment):
+    """The host fills a discarded line with NaN. Partials of 3,600 bytes start and end within lines."""
     fields = only(layer(1, 4, 25, [40, 36], 3, direction="backward_weight", dtype="fp16", out_dtype="fp32", batch=4))
     generator = np.random.default_rng(0)
     x, dy = (generator.integers(-2, 3, (4, 40, 36, count)).astype(np.float16) for count in (4, 25))
@@ -121,16 +123,16 @@ def test_summed_slices_are_discarded_and_nothing_else(misalignment):
     assert not memory.any()
 
 
-@pytest.mark.parametrize(("target", "planes"), [("host", 3), ("host:gfx942", 1)])
-def test_parts_of_the_pixels_take_turns_where_planes_are_few(target, planes, monkeypatch):
-    def one_block(*arguments):
-        tiling = cheapest(*arguments)[0][1].tiling
-        block = Block(tiling, Shape(waves=4, m=9, n=1, hoisted=target == "host"))
-        assert block.pixel_parts == 4 and block.planes >= planes
-        block.planes = planes
-        return [(1.0, block)]
+@pytest.mark.parametrize(("target", "buffers"), [("host", 3), ("host:gfx942", 1)])
+def test_waves_can_share_a_reduction_buffer(target, buffers, monkeypatch):
+    def one_config(*arguments):
+        best = cheapest(*arguments)[0]
+        config = DirectConfig(best.config.tiling, DirectSchedule(waves=4, m=9, n=1, hoisted=target == "host"))
+        assert config.waves_pixels == 4 and config.reduction_buffers >= buffers
+        config.reduction_buffers = buffers
+        return [best._replace(config=config)]
 
-    monkeypatch.setattr("ckbuilder.families.direct.family.cheapest", one_block)
+    monkeypatch.setattr("ckbuilder.families.direct.family.cheapest", one_config)
     fields = only(layer(2, 8, 8, [11, 13], 3, direction="backward_weight", batch=5))
     check_one(Trial(fields, target, order="reverse"), monkeypatch)
 
@@ -154,7 +156,7 @@ def test_patch_embedding_backward_data(more, monkeypatch):
     ],
 )
 def test_infinity_reaches_only_its_own_results(fields, direction, target):
-    """With weights of one, those that the implicit GEMM makes infinite; and it makes no NaN."""
+    """The zeros that pad the filter make no NaN: the result equals that of the implicit GEMM on dot products."""
     fields = fields | {"direction": direction, "dtype": "fp16"}
     first, second = (np.ones_like(each) for each in Arrangement(Trial(fields, target)).operands)
     first[0, -1, -1, 1] = first[1, 2, 3, 0] = np.inf
@@ -192,3 +194,45 @@ def test_they_are_selected(target, direction):
 def test_declines_with_the_reason(more, reason):
     with pytest.raises(UnsupportedProblem, match=reason):
         ConvolutionBuilder(parse_problem(only(layer(8, 4, 4, [9, 9], 3)) | more), "host").build()
+
+
+def test_a_visitor_sees_results_that_are_staged_rounded(monkeypatch):
+    """Without an epilogue op the results take another path. This visitor adds each to the array after `out`."""
+    fields = only(layer(4, 4, 4, [9, 11], 3, dtype="fp16"))
+    x, w = np.ones((2, 9, 11, 16), np.float16), np.ones((16, 3, 3, 4), np.float16)
+    out, visited = np.zeros((2, *x.shape), np.float16)
+    visitor = f"""struct Visitor : NoVisitor {{
+      template <class View>
+      void visit(const Parameters& p, const Tile& t, const typename View::Coord& coord, int e, float, float value) {{
+        u16& bits = View::data(p, t)[{out.size} + coord.offset[0] + e].bits;
+        bits = narrow<fp16>(widen<fp16>(bits) + value);
+      }}
+    }};"""
+    load_all = CPU.load_all
+
+    def load_with_visitor(kernels, target):
+        (kernel,) = kernels
+        assert "using Staged = fp16;" in kernel.source
+        visiting = replace(kernel, source=kernel.source.replace("using Visitor = NoVisitor;", visitor))
+        return {kernel: load_all([visiting], target)[visiting]}
+
+    monkeypatch.setattr(CPU, "load_all", load_with_visitor)
+    ConvolutionBuilder(fields, "host").build().run(x, w, out=out)
+    assert out.all()
+    np.testing.assert_array_equal(visited, out)
+
+
+def test_estimates_equal_costs_and_use_every_coefficient():
+    random, used = Random(0), set()
+    problems = [(target, random_layer(random) | {"batch": 64}) for target in ["sm_90", "gfx942"] * 25]
+    problems.append(("sm_86", layer(2, 64, 64, [56, 56], 3)))  # Its filters leave room for only one stage.
+    for target, fields in problems:
+        model = DirectCoefficients.of(parse_target(target))
+        for candidate in ConvolutionBuilder(only(fields), target).candidates():
+            if candidate.refusal:
+                continue
+            assert candidate._estimate(model) == candidate.cost
+            for name, value in asdict(model).items():
+                if name not in used and candidate._estimate(replace(model, **{name: 2 * value})) != candidate.cost:
+                    used.add(name)
+    assert used == set(asdict(model))

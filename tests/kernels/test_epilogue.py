@@ -23,6 +23,8 @@ KERNELS = {
     "sliding window": ("host", DEPTHWISE, {"family": "DeviceDepthwiseConv_Direct"}),
     "sliding window, staged": ("host", SMALL_PLANES, {"family": "DeviceDepthwiseConv_Direct"}),
     "banded": ("host", DEPTHWISE | {"input_size": [35, 9]}, {"family": "DeviceDepthwiseConv_Banded"}),
+    "direct, small groups": ("host", CONV | {"groups": 2}, {"family": "GroupedConvDirect_SmallGroups"}),
+    "direct, few channels": ("host:gfx942", CONV | {"in_channels": 3}, {"family": "ConvDirect_FewChannels"}),
 }
 
 # The epilogue's `zero` is the first element of a larger buffer, in which the visitor keeps its outputs.
@@ -60,15 +62,15 @@ struct Visitor {{
 @pytest.fixture
 def visited_kernels(monkeypatch):
     """Gives the visitor to the kernel that applies the epilogue, and lists the kernels that got it."""
-    load, visited = CPU.load, []
+    load_all, visited = CPU.load_all, []
 
     def load_with_visitor(kernel, target):
         if "fn::relu" in kernel.source and "using Visitor = NoVisitor;" in kernel.source:
             kernel = replace(kernel, source=kernel.source.replace("using Visitor = NoVisitor;", VISITOR))
             visited.append(kernel.entry)
-        return load(kernel, target)
+        return load_all([kernel], target)[kernel]
 
-    monkeypatch.setattr(CPU, "load", load_with_visitor)
+    monkeypatch.setattr(CPU, "load_all", lambda kernels, target: {k: load_with_visitor(k, target) for k in kernels})
     return visited
 
 

@@ -1,111 +1,283 @@
-"""The cycles that a patch kernel takes. The factors are fitted to timings on an H100."""
+"""The direct kernels' cost model: the cycles of one tile, and from those the time of a launch.
+
+A launch is bound by DRAM, by the throughput of an SM or CU, or by the latency of one block's tiles.
+"""
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from ckbuilder.families.common.coefficients import Coefficients
 from ckbuilder.families.common.cost import SIMDS, overlapped
-from ckbuilder.families.direct.block import Block, Shape, Tiling
-from ckbuilder.families.direct.stencil import CHUNK, SIDE
+from ckbuilder.families.direct.config import DirectConfig
+from ckbuilder.families.direct.geometry import ATOM, ELEMENT_BYTES
 from ckbuilder.index.values import ceil_div, round_up
 
-
-class Estimate:
-    """For one tiling of so many places, in so many tiles."""
-
-    def __init__(self, tiling: Tiling, places: int, tiles: float) -> None:
-        self.tiling, self.tiles = tiling, tiles
-        layout, stencil, target, last = (
-            tiling.layout,
-            tiling.layout.stencil,
-            tiling.target,
-            tiling.layout.stencil.slides[-1],
-        )
-        moved, channels = (tiling.patch, tiling.results), layout.bundles * layout.span
-        self.tile_bytes = sum(2 * each.items * each.access.width for each in moved)
-        self.copying = sum(each.items * (each.access.width + each.pieces * each.access.lines) / 32 for each in moved)
-        """The cycles for which a tile's copies keep shared memory busy."""
-
-        # So many teams share each 128 bytes of the result.
-        sharers = 64 / channels if layout.teams > 1 and not stencil.channels_first else 0
-        self.cache = self.tile_bytes / 42 * max(0.5 + 0.5 * sharers, 1)
-        # Traffic is added where a block's rows or channels end within a sector of memory.
-        row = layout.tile[-1] * stencil.groups * min(stencil.inputs * last.stride, stencil.outputs * last.phases)
-        ragged = 5 / max(row, 16) + (0.14 if sharers and channels % 16 else 0)
-        self.least_memory = places * stencil.place_bytes / target.dram_bytes_per_cycle / target.multiprocessors
-        self.sharers, self.scatter = sharers, 0.01 * sharers + ragged
-
-    def _tile_cycles(self, block: Block, waves: float) -> float:
-        """How long a tile keeps the unit's busiest part busy, if it issues instructions as for so many waves."""
-        tiling, layout, target, shape = self.tiling, self.tiling.layout, self.tiling.target, block.shape
-        m, n, depth = shape.m, shape.n, layout.step_chunks * CHUNK
-        # A wave makes passes of so many steps. Each step reads fragments; a pass has stores and other instructions.
-        if not layout.stencil.is_wgrad:
-            steps, fragments = layout.steps, m + n * (not shape.in_registers)
-            stores, others = m * n, 10 + 12 * m + 14 * m * n
-        elif not target.has_ldmatrix:  # It gathers a fragment element by element.
-            steps, fragments, stores, others = 1, 4 * (m + n), 0, 8 * (25 + m)
-        else:
-            steps, fragments, stores, others = 1, m + n, 0, m + (14 if block.unrolled else 58)
-        matrix = 1.1 * waves * block.passes * steps * m * n * 2 * SIDE * SIDE * depth / target.matrix_flops_per_cycle
-
-        fragment_cycles = depth / 4 * (2 if tiling.instruction.lanes == "Rdna3" else 1)
-        reading = shape.waves * block.passes * (steps * fragments * fragment_cycles + stores * 2 * tiling.held.bytes)
-        shared = 0.66 * (reading + self.copying) / target.shared_ports
-
-        instructions = block.passes * (steps * (fragments + 2 * m * n) + others)
-        for each in (tiling.patch, tiling.results):
-            instructions += ceil_div(each.items, block.threads) * ((8 if shape.hoisted else 24) + 6 * each.pieces) + 30
-        issue = 1.12 * instructions * waves * target.wave_size / target.fmas_per_cycle
-        return overlapped(3, matrix, shared, issue, self.cache)
-
-    def cycles(self, block: Block) -> float:
-        layout, target = self.tiling.layout, self.tiling.target
-        crew = min(block.room, math.ceil(self.tiles))
-        on_unit, rounds = ceil_div(crew * layout.teams, target.multiprocessors), math.ceil(self.tiles / crew)
-        if layout.stencil.is_wgrad:
-            steady, ends = self._gradient(block, on_unit, rounds, crew)
-        else:
-            steady, ends = self._filter(block, on_unit, rounds)
-        if block.resident * block.shape.waves < 2 * SIMDS and target.compiler == "amdgpu":
-            steady *= 4  # A last resort, as in the tiled kernel: nothing hides a lone wave's stalls.
-        # No timing of channels first went into the factors, so there it has to win by a margin.
-        return (steady + ends) * (1.2 if layout.stencil.channels_first else 1)
-
-    def _filter(self, block: Block, on_unit: int, rounds: int) -> tuple[float, float]:
-        """The steady state, which memory, a unit's blocks together or one block's latency bounds, and the two ends."""
-        tiling, shape = self.tiling, block.shape
-        busy = self._tile_cycles(block, shape.waves)
-        memory = self.least_memory * (0.89 + self.scatter + 0.02 / on_unit)
-        together = rounds * busy * (on_unit + _skew(shape))
-        # Without a second buffer, only other blocks can hide the wait for an asynchronous copy.
-        waiting = 1900 if shape.buffers == 1 and tiling.is_async else 0
-        alone = rounds * (0.85 * busy * max(8 / shape.waves, 1) ** 0.4 + 400 + waiting)
-
-        first_tile = 0.9 * self.tile_bytes / tiling.target.dram_bytes_per_cycle
-        filters = 0.015 * tiling.layout.filter_elements * (1 + tiling.accesses.filter_pieces)
-        return overlapped(4, memory, together, alone) + 0.02 * alone, 1500 + on_unit * (first_tile + filters)
-
-    def _gradient(self, block: Block, on_unit: int, rounds: int, crew: int) -> tuple[float, float]:
-        """The same. Its ends have the first tiles, the sums' way to a slice, and the second kernel."""
-        shape, stencil, target = block.shape, self.tiling.layout.stencil, self.tiling.target
-        busy = 0.78 * self._tile_cycles(block, round_up(shape.waves * on_unit, SIMDS) / on_unit)
-        waste = 0.83 * self.scatter + 0.01 * max(self.sharers - 1, 0) ** 2 + 0.014 * (on_unit - 1)
-        memory = self.least_memory * (0.89 + waste)
-        # A block that has its unit to itself leaves it idle between tiles, and longer if it stores the patch there.
-        is_copied = self.tiling.patch.is_async
-        idle = 0 if on_unit > 1 else 0.1 * busy + (140 if is_copied else 275)
-        together = rounds * (busy * (on_unit + 3.3 * _skew(shape)) + idle)
-        # A buffer is filled and multiplied in turn. Registers that hold the next tile count as a second one.
-        buffers = shape.buffers if self.tiling.is_async else 2
-        alone = rounds * (1560 + 0.76 * busy) / (buffers if is_copied else min(buffers, 2))
-        tile = on_unit * self.tile_bytes / target.dram_bytes_per_cycle
-        halos = 0.08 * max(rounds * tile - self.least_memory, 0)
-        steady = overlapped(7, overlapped(4, memory, alone), together) + halos
-
-        slices = crew * stencil.groups * stencil.outputs * stencil.filter_weights / target.multiprocessors
-        sums = 24 * on_unit * shape.waves * shape.m * shape.n
-        return steady, 3100 + tile * (1.14 + 0.21 * max(buffers - 2, 0)) + sums + 0.3 * slices
+_LINE_BYTES = 128
+"""The size of a cache line, and what shared memory moves in a cycle."""
+_SECTOR_ELEMENTS = 32 // ELEMENT_BYTES
 
 
-def _skew(shape: Shape) -> float:
-    """The share of a tile's time that a unit loses at its barriers."""
-    return (0.4 + 0.6 / (shape.m * shape.n)) / shape.waves
+@dataclass(frozen=True)
+class DirectCoefficients(Coefficients):
+    section = "direct"
+
+    # One tile.
+    mma_slowdown: float
+    """The MMAs' time over that at the peak rate."""
+    shared_slowdown: float
+    """The same for shared memory."""
+    issue_slowdown: float
+    """The same for issuing instructions."""
+    l2_bytes_per_cycle: float
+    l2_split_line_penalty: float
+    """The share of L2 traffic that each further channel tile within a cache line adds."""
+    tile_overlap_norm: float
+    barrier_loss: float
+    """The share of a tile's time that is lost at its barriers, times the block's waves."""
+    barrier_loss_one_atom: float
+    """What adds to that if a wave has a single atom. It is divided by the count of atoms."""
+
+    # The instructions of a wave.
+    atom_instructions: float
+    """For the MMAs of one atom in one k-step."""
+    pass_instructions: float
+    window_address_instructions: float
+    """For each of a pass's m atoms."""
+    atom_store_instructions: float
+    """For putting one atom's accumulators into shared memory."""
+    wgrad_pass_instructions: float
+    wgrad_unrolled_pass_instructions: float
+    gather_pass_instructions: float
+    """For a pass of backward weight without ldmatrix, which gathers its fragments element by element."""
+    gather_address_instructions: float
+    """For each of the m atoms of such a pass."""
+    gather_slowdown: float
+    """The plain reads of a fragment that one gather is worth."""
+    copy_instructions: float
+    """For each of a tile's two copies."""
+    chunk_instructions: float
+    """For the address of each chunk that a thread copies."""
+    hoisted_chunk_instructions: float
+    vector_instructions: float
+    """For each load or store of a chunk."""
+
+    # DRAM. A penalty adds to `dram_passes`.
+    dram_passes: float
+    """How often the least bytes that must move cross DRAM."""
+    split_line_penalty: float
+    """For each channel tile within a cache line."""
+    split_sector_penalty: float
+    """For a channel tile that ends within a 32-byte sector."""
+    row_end_elements: float
+    """The elements that are wasted at the ends of each of a tile's rows."""
+    lone_block_penalty: float
+    """For an SM or CU with a single block. It is divided by the count of blocks."""
+
+    # The launch.
+    overlap_norm: float
+    lone_wave_slowdown: float
+    """For a block that leaves each SIMD a single wave."""
+    channels_first_slowdown: float
+    """A margin by which the kernel has to win with channels first, since the other values come from channels last."""
+
+    # Forward and backward data.
+    latency_factor: float
+    """A tile's time in a block that runs alone, over the time for which it keeps the SM or CU busy."""
+    hiding_waves: float
+    """A block with fewer waves takes longer, by (hiding_waves / waves) ** hiding_exponent."""
+    hiding_exponent: float
+    tile_latency: float
+    single_stage_latency: float
+    """The wait for cp.async when there is no second stage to hide it."""
+    exposed_latency: float
+    """The share of a block's latency that nothing overlaps."""
+    prologue_tiles: float
+    """The time until the first MMA, in units of one tile's time in DRAM."""
+    filter_cycles_per_element: float
+    """It is paid once for storing the filters, and once for each of the loads that a chunk of them takes."""
+
+    # Backward weight.
+    wgrad_tile_factor: float
+    """A tile's time over what the terms that it shares with the other directions give."""
+    wgrad_scatter_factor: float
+    """The same for the penalties of split lines, split sectors and row ends."""
+    wgrad_barrier_factor: float
+    """The same for the loss at barriers."""
+    wgrad_split_line_penalty: float
+    """For the square of the further channel tiles within a cache line."""
+    wgrad_block_penalty: float
+    """For each further block on an SM or CU."""
+    wgrad_halo_miss_rate: float
+    """The share of the halos' bytes that L2 does not have."""
+    wgrad_idle_share: float
+    """A block that has its SM or CU to itself leaves it idle between tiles, for this share of a tile's time."""
+    wgrad_idle_cycles: float
+    """What adds to that if the patch passes through registers."""
+    wgrad_idle_cycles_async: float
+    """What adds to it with cp.async."""
+    wgrad_latency_factor: float
+    wgrad_tile_latency: float
+    wgrad_overlap_norm: float
+    """For the overlap of throughput with the other two bounds."""
+    wgrad_prologue_tiles: float
+    wgrad_prologue_tiles_per_stage: float
+    """For each stage past the second."""
+    wgrad_atom_cycles: float
+    """For taking one atom's accumulators to the partials."""
+    reduction_launch_cycles: float
+    reduction_cycles_per_partial: float
+
+
+class DirectSizes(NamedTuple):
+    """A problem's size as selection sees it, under one tiling."""
+
+    pixels: int
+    pixel_tiles: float
+
+
+class _Residency(NamedTuple):
+    """How a launch's persistent blocks share the device and the tiles."""
+
+    blocks_per_channel_tile: int
+    blocks_per_multiprocessor: int
+    tiles_per_block: int
+
+
+def microseconds(config: DirectConfig, sizes: DirectSizes, model: DirectCoefficients) -> float:
+    """The whole launch, and in backward weight also the reduction."""
+    target, stencil = config.target, config.stencil
+    blocks = min(config.max_blocks_per_channel_tile, math.ceil(sizes.pixel_tiles))
+    residency = _Residency(
+        blocks_per_channel_tile=blocks,
+        blocks_per_multiprocessor=ceil_div(blocks * config.layout.channel_tiles, target.multiprocessors),
+        tiles_per_block=math.ceil(sizes.pixel_tiles / blocks),
+    )
+    least_dram = sizes.pixels * stencil.dram_bytes_per_pixel / target.dram_bytes_per_cycle / target.multiprocessors
+    cycles_of = _wgrad_cycles if stencil.is_wgrad else _convolution_cycles
+    main_loop, overhead = cycles_of(config, residency, least_dram, model)
+    if config.occupancy * config.schedule.waves < 2 * SIMDS:
+        main_loop *= model.lone_wave_slowdown
+    slowdown = model.channels_first_slowdown if stencil.channels_first else 1
+    return (main_loop + overhead) * slowdown / model.cycles_per_microsecond
+
+
+def _convolution_cycles(
+    config: DirectConfig, residency: _Residency, least_dram: float, model: DirectCoefficients
+) -> tuple[float, float]:
+    """Forward and backward data: the loop over tiles, and what comes before it."""
+    tiling, schedule = config.tiling, config.schedule
+    blocks, tiles = residency.blocks_per_multiprocessor, residency.tiles_per_block
+    tile = _tile_cycles(config, schedule.waves, model)
+
+    dram = least_dram * (model.dram_passes + _scatter_penalty(config, model) + model.lone_block_penalty / blocks)
+    throughput = tiles * tile * (blocks + _barrier_loss(config, model))
+    few_waves = max(model.hiding_waves / schedule.waves, 1) ** model.hiding_exponent
+    load_wait = model.single_stage_latency if schedule.stages == 1 and tiling.has_async_load else 0
+    latency = tiles * (model.latency_factor * tile * few_waves + model.tile_latency + load_wait)
+    main_loop = overlapped(model.overlap_norm, dram, throughput, latency) + model.exposed_latency * latency
+
+    first_tile = model.prologue_tiles * tiling.tile_bytes / config.target.dram_bytes_per_cycle
+    filters = model.filter_cycles_per_element * config.layout.filter_elements * (1 + tiling.loads_per_filter_chunk)
+    return main_loop, model.launch_cycles + blocks * (first_tile + filters)
+
+
+def _wgrad_cycles(
+    config: DirectConfig, residency: _Residency, least_dram: float, model: DirectCoefficients
+) -> tuple[float, float]:
+    """Backward weight: the loop over tiles, and what comes before and after it."""
+    tiling, schedule, stencil, target = config.tiling, config.schedule, config.stencil, config.target
+    blocks, tiles = residency.blocks_per_multiprocessor, residency.tiles_per_block
+    issuing_waves = round_up(schedule.waves * blocks, SIMDS) / blocks  # The SIMD with the most waves sets the pace.
+    tile = model.wgrad_tile_factor * _tile_cycles(config, issuing_waves, model)
+
+    penalty = model.wgrad_scatter_factor * _scatter_penalty(config, model)
+    penalty += model.wgrad_split_line_penalty * max(_channel_tiles_per_line(config) - 1, 0) ** 2
+    penalty += model.wgrad_block_penalty * (blocks - 1)
+    dram = least_dram * (model.dram_passes + penalty)
+
+    idle_cycles = model.wgrad_idle_cycles_async if tiling.patch.is_async else model.wgrad_idle_cycles
+    idle = model.wgrad_idle_share * tile + idle_cycles if blocks == 1 else 0
+    throughput = tiles * (tile * (blocks + model.wgrad_barrier_factor * _barrier_loss(config, model)) + idle)
+
+    # A stage is filled and multiplied in turn. Registers that hold the next tile count as a second stage.
+    stages = schedule.stages if tiling.has_async_load else 2
+    tiles_in_flight = stages if tiling.patch.is_async else min(stages, 2)
+    latency = tiles * (model.wgrad_tile_latency + model.wgrad_latency_factor * tile) / tiles_in_flight
+
+    tile_dram = blocks * tiling.tile_bytes / target.dram_bytes_per_cycle
+    halos = model.wgrad_halo_miss_rate * max(tiles * tile_dram - least_dram, 0)
+    main_loop = overlapped(model.wgrad_overlap_norm, overlapped(model.overlap_norm, dram, latency), throughput) + halos
+
+    prologue = tile_dram * (model.wgrad_prologue_tiles + model.wgrad_prologue_tiles_per_stage * max(stages - 2, 0))
+    epilogue = model.wgrad_atom_cycles * blocks * schedule.waves * schedule.m * schedule.n
+    weights = stencil.groups * stencil.result_channels * stencil.weights_per_filter
+    partials = residency.blocks_per_channel_tile * weights / target.multiprocessors
+    launches = model.launch_cycles + model.reduction_launch_cycles
+    return main_loop, launches + prologue + epilogue + model.reduction_cycles_per_partial * partials
+
+
+def _tile_cycles(config: DirectConfig, issuing_waves: float, model: DirectCoefficients) -> float:
+    """How long one block's tile keeps an SM or CU busy: MMAs, shared memory, instruction issue and L2 overlap."""
+    tiling, layout, schedule, target = config.tiling, config.layout, config.schedule, config.target
+    m, n, passes = schedule.m, schedule.n, config.passes
+
+    # A wave's pass has k-steps, which read fragments, and it may end by storing its atoms.
+    fragments: float
+    if not config.stencil.is_wgrad:
+        k_steps, fragments, stored_atoms = layout.k_steps, m if schedule.filters_in_registers else m + n, m * n
+        overhead = model.pass_instructions + model.window_address_instructions * m
+        overhead += model.atom_store_instructions * stored_atoms
+    elif target.has_ldmatrix:
+        k_steps, fragments, stored_atoms = 1, m + n, 0
+        overhead = model.wgrad_unrolled_pass_instructions if config.unrolls_passes else model.wgrad_pass_instructions
+        overhead += m  # Each fragment of A has its own address.
+    else:
+        k_steps, fragments, stored_atoms = 1, model.gather_slowdown * (m + n), 0
+        overhead = model.gather_pass_instructions + model.gather_address_instructions * m
+
+    wave_flops = passes * k_steps * m * n * 2 * ATOM * ATOM * layout.step_k
+    mma = model.mma_slowdown * issuing_waves * wave_flops / target.matrix_flops_per_cycle
+
+    copies = 2 if tiling.instruction.lanes == "Rdna3" else 1  # Both halves of its wave read the same fragments.
+    fragment_bytes = ATOM * layout.step_k * ELEMENT_BYTES * copies
+    pass_bytes = k_steps * fragments * fragment_bytes + stored_atoms * ATOM * ATOM * tiling.staged_element.bytes
+    # A copied byte passes through L1 and shared memory, and each cache line that a wave's access touches takes a cycle.
+    cache_lines = sum(each.chunks * each.access.vectors * each.access.cache_lines / 32 for each in tiling.transfers)
+    shared_cycles = (schedule.waves * passes * pass_bytes + 2 * tiling.tile_bytes) / _LINE_BYTES + cache_lines
+    shared = model.shared_slowdown * shared_cycles / target.shared_ports
+
+    instructions = passes * (k_steps * (fragments + model.atom_instructions * m * n) + overhead)
+    address_instructions = model.hoisted_chunk_instructions if schedule.hoisted else model.chunk_instructions
+    for transfer in tiling.transfers:
+        per_chunk = address_instructions + model.vector_instructions * transfer.access.vectors
+        instructions += config.chunks_per_thread(transfer) * per_chunk + model.copy_instructions
+    issue = model.issue_slowdown * instructions * issuing_waves * target.wave_size / target.fmas_per_cycle
+
+    split_lines = model.l2_split_line_penalty * max(_channel_tiles_per_line(config) - 1, 0)
+    l2 = tiling.tile_bytes / model.l2_bytes_per_cycle * (1 + split_lines)
+    return overlapped(model.tile_overlap_norm, mma, shared, issue, l2)
+
+
+def _channel_tiles_per_line(config: DirectConfig) -> float:
+    """The channel tiles among which a cache line of the result is split; 0 if no line is."""
+    if config.layout.channel_tiles == 1 or config.stencil.channels_first:
+        return 0
+    return _LINE_BYTES / ELEMENT_BYTES / config.layout.tile_channels
+
+
+def _scatter_penalty(config: DirectConfig, model: DirectCoefficients) -> float:
+    """The DRAM traffic that is added where a tile's rows or channels end within a cache line."""
+    stencil, layout, last = config.stencil, config.layout, config.stencil.axes[-1]
+    pixel_elements = stencil.groups * min(stencil.source_channels * last.stride, stencil.result_channels * last.phases)
+    penalty = model.row_end_elements / max(layout.tile[-1] * pixel_elements, _SECTOR_ELEMENTS)
+    tiles_per_line = _channel_tiles_per_line(config)
+    if tiles_per_line and layout.tile_channels % _SECTOR_ELEMENTS:
+        penalty += model.split_sector_penalty
+    return model.split_line_penalty * tiles_per_line + penalty
+
+
+def _barrier_loss(config: DirectConfig, model: DirectCoefficients) -> float:
+    """The share of a tile's time that an SM or CU loses at the tile's barriers."""
+    schedule = config.schedule
+    return (model.barrier_loss + model.barrier_loss_one_atom / (schedule.m * schedule.n)) / schedule.waves

@@ -1,70 +1,83 @@
-"""What the families that stage a patch share: the limits that they decline by, and how their candidates are named."""
+"""The families that run the direct kernels: one for small groups, and one for few channels without groups."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from functools import partial
 
 from ckbuilder.families.base import Candidate, Decline, Family, Settings, printed
-from ckbuilder.families.common.cost import CYCLES_PER_US
 from ckbuilder.families.common.mma import matrix_instructions
 from ckbuilder.families.common.split_k import REDUCTION_KERNEL
-from ckbuilder.families.direct.plan import plan
-from ckbuilder.families.direct.search import cheapest
-from ckbuilder.families.direct.stencil import CHUNK, SIDE, Stencil
-from ckbuilder.index.work import Convolution, Work
+from ckbuilder.families.direct.cost import DirectCoefficients, microseconds
+from ckbuilder.families.direct.geometry import ATOM, CHUNK, ELEMENT_BYTES, Stencil
+from ckbuilder.families.direct.plan import plan_convolution, plan_wgrad
+from ckbuilder.families.direct.search import CostedConfig, cheapest
+from ckbuilder.index.work import Convolution, Window, Work
 from ckbuilder.targets import MatrixInstruction, Target
 
-_MAX_DEPTH = 4608
-"""The loop over it is unrolled."""
+_MAX_WINDOW_ELEMENTS = 4608
+"""The loop over a window is unrolled, so this bounds the size of the code."""
 
 
-class PatchFamily(Family):
+class DirectFamily(Family):
+    coefficients = DirectCoefficients
+
+    @abstractmethod
+    def suits(self, window: Window) -> bool:
+        """Whether the family is meant for these groups and channels."""
+
+    def serves(self, work: Work) -> bool:
+        return isinstance(work, Convolution) and super().serves(work) and self.suits(work.window)
+
     def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
         assert isinstance(work, Convolution)
-        instruction, stencil = _instruction(work, target), Stencil(work)
-        if stencil.chunks * CHUNK > _MAX_DEPTH:
-            raise Decline(f"a window takes at most {_MAX_DEPTH} elements; this one has {stencil.chunks * CHUNK}")
-        listed = cheapest(stencil, target, instruction)
-        if not listed:
-            raise Decline(f"its filters and a patch do not fit a block of {target.name}")
-        for cycles, block in listed:
-            layout, shape = block.tiling.layout, block.shape
-            settings: Settings = {
-                "tile": "x".join(map(str, layout.tile)),
-                "channels": layout.bundles * layout.span,
-                **{name: getattr(shape, name) for name in ("waves", "m", "n", "buffers")},
-                "filters": "registers" if shape.in_registers else "shared",
-            }
-            name = printed(self.name, *settings.values(), *["hoisted"] * shape.hoisted)
-            kernels = (name, REDUCTION_KERNEL) if stencil.is_wgrad else (name,)
-            settings, cost = {**settings, "hoisted": shape.hoisted}, cycles / CYCLES_PER_US
-            yield Candidate(self.name, name, None, cost, settings, kernels, partial(plan, block, self.name))
+        instruction = _instruction(work, target)
+        if not work.window.batch:
+            raise Decline("the batch is empty")
+        stencil = Stencil(work)
+        window_elements = stencil.window_chunks * CHUNK
+        if window_elements > _MAX_WINDOW_ELEMENTS:
+            raise Decline(f"a window takes at most {_MAX_WINDOW_ELEMENTS} elements; this one has {window_elements}")
+        found = cheapest(stencil, target, instruction)
+        if not found:
+            raise Decline(f"its filters and a patch of the input do not fit one block of {target.name}")
+        return map(self._candidate, found)
+
+    def _candidate(self, costed: CostedConfig) -> Candidate:
+        cost, config, sizes = costed
+        layout, schedule = config.layout, config.schedule
+        tile, filters = "x".join(map(str, layout.tile)), "registers" if schedule.filters_in_registers else "shared"
+        settings: Settings = {
+            "tile": tile,
+            "channels": layout.tile_channels,
+            "waves": schedule.waves,
+            "m": schedule.m,
+            "n": schedule.n,
+            "buffers": schedule.stages,
+            "filters": filters,
+            "hoisted": schedule.hoisted,
+        }
+        parameters = [tile, layout.tile_channels, schedule.waves, schedule.m, schedule.n, schedule.stages, filters]
+        name = printed(self.name, *parameters, *(["hoisted"] if schedule.hoisted else []))
+        kernels = (name, REDUCTION_KERNEL) if config.stencil.is_wgrad else (name,)
+        plan = partial(plan_wgrad if config.stencil.is_wgrad else plan_convolution, self.name, config)
+        return Candidate(self.name, name, None, cost, settings, kernels, plan, partial(microseconds, config, sizes))
 
 
-class SmallGroups(PatchFamily):
-    def serves(self, work: Work) -> bool:
-        return (
-            super().serves(work)
-            and isinstance(work, Convolution)
-            and work.window.groups > 1
-            and 1 < work.window.c <= 64
-        )
+class SmallGroups(DirectFamily):
+    """Grouped convolution, as in ResNeXt and RegNet. Groups of one channel are left to the depthwise kernels."""
+
+    def suits(self, window: Window) -> bool:
+        return window.groups > 1 and 1 < window.c <= 64
 
 
-class FewChannels(PatchFamily):
-    def serves(self, work: Work) -> bool:
-        return (
-            super().serves(work)
-            and isinstance(work, Convolution)
-            and work.window.groups == 1
-            and min(work.window.c, work.window.k) <= 8
-        )
+class FewChannels(DirectFamily):
+    """A network's stem or head, which has an image's few channels on one side."""
+
+    def suits(self, window: Window) -> bool:
+        return window.groups == 1 and min(window.c, window.k) <= 8
 
 
 def _instruction(work: Convolution, target: Target) -> MatrixInstruction:
-    element = work.problem.dtype.element(target.fp8)
-    if element.bytes != 2:
+    if work.problem.dtype.element(target.fp8).bytes != ELEMENT_BYTES:
         raise Decline(f"it multiplies fp16 and bf16; got {work.problem.dtype}")
-    instructions = matrix_instructions(work.problem, target)
-    if not work.window.batch:
-        raise Decline("the batch is empty")
-    return next(each for each in instructions if each.size == SIDE)
+    return next(each for each in matrix_instructions(work.problem, target) if each.size == ATOM)

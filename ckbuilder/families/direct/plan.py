@@ -1,121 +1,157 @@
-"""Writes a block's configuration for `kernel_src/direct/convolution.hpp` or `direct/wgrad.hpp`, and launches it."""
+"""Generates `kernel_src/direct/convolution.hpp` or `direct/wgrad.hpp` for a configuration, and its launches."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_view
 from ckbuilder.families.base import Launch, Plan
 from ckbuilder.families.common.mma import write_matrix_op
 from ckbuilder.families.common.split_k import SplitK
-from ckbuilder.families.direct.block import Block, Traffic
-from ckbuilder.families.direct.views import Views, shared_place
+from ckbuilder.families.direct.config import DirectConfig, TileTransfer
+from ckbuilder.families.direct.geometry import ELEMENT_BYTES
+from ckbuilder.families.direct.views import PatchViews, shared_offset
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import Expr, Value, derived, upper_bound
 from ckbuilder.index.views import Dim, Side, View, along
 
 
-def plan(block: Block, entry: str) -> Plan:
-    writer = _Writer(block)
-    return writer.gradient(entry) if block.tiling.layout.stencil.is_wgrad else writer.filter(entry)
+def plan_convolution(entry: str, config: DirectConfig) -> Plan:
+    """Forward or backward data, in one launch."""
+    writer, layout = _ConfigWriter(config), config.layout
+    writer.add_copy("Filters", writer.views.filters(), layout.filter_elements)
+    writer.add_view("FilterMatrix", writer.views.filter_matrix())
+    writer.types |= {"Staged": config.tiling.staged_element.cpp, "Visitor": "NoVisitor"}
+    writer.constants |= {
+        "filters_in_registers": config.schedule.filters_in_registers,
+        "filter_pitch": layout.filter_pitch,
+    }
+    return Plan((writer.launch(entry, "DirectConvolution", "direct/convolution.hpp"),))
 
 
-class _Writer:
-    """Collects the members of the kernel's `Config`, starting with those that both kernels have."""
+def plan_wgrad(entry: str, config: DirectConfig) -> Plan:
+    """Backward weight is split-K over the pixels: each block of a channel tile stores one partial."""
+    writer, stencil, layout = _ConfigWriter(config), config.stencil, config.layout
+    filters = along("g", stencil.groups) + along("k", stencil.result_channels)
+    taps = Side(tuple(Dim(size, {axis: 1}) for axis, size in stencil.filter_size.items()))
+    weights = View(stencil.weight, filters, taps + along("c", stencil.source_channels))
+    product = Product(writer.results, writer.patch, weights, 1, writer.views.pixel_tiles)
+    split_k = SplitK(product, writer.blocks_per_channel_tile, stencil.signature)
 
-    def __init__(self, block: Block) -> None:
-        self.block, tiling, layout, shape = block, block.tiling, block.tiling.layout, block.shape
-        self.layout, self.work, self.views = layout, layout.stencil.work, Views(layout)
-        self.program = Program(self.work.signature, tiling.target)
-        self.crew = derived(min(block.room, self.views.tiles), "crew", self.views.tiles)
-        """The blocks of a team."""
-        self.types = {"Parameters": "::Parameters", "Tile": "::Tile"}
-        self.types["Op"] = write_matrix_op(self.program, tiling.instruction)
+    # Only the channels of one tap are adjacent both in the partials and in shared memory.
+    writer.add_view("Partials", split_k.partials(), vector=math.gcd(stencil.source_channels, 4))
+    writer.add_view("PixelMask", writer.views.pixel_mask())
+    writer.add_function("weight_offset", layout.weight_offset, layout.tile_channels * stencil.weights_per_filter)
+    writer.constants |= {
+        "filters": layout.tile_channels,
+        "weights_per_filter": stencil.weights_per_filter,
+        "reduction_pitch": layout.reduction_pitch,
+        "reduction_buffers": config.reduction_buffers,
+        "unrolls_passes": config.unrolls_passes,
+    }
+    return split_k.plan(writer.launch(entry, "DirectWgrad", "direct/wgrad.hpp"), config.target)
+
+
+class _ConfigWriter:
+    """Collects the members of the generated `Config`. It starts with those that both kernels have."""
+
+    def __init__(self, config: DirectConfig) -> None:
+        stencil, layout, tiling, schedule = config.stencil, config.layout, config.tiling, config.schedule
+        self._config, self._program = config, Program(stencil.signature, config.target)
+        self.views = views = PatchViews(layout)
+        blocks = min(config.max_blocks_per_channel_tile, views.pixel_tiles)
+        self.blocks_per_channel_tile = derived(blocks, "blocks_per_channel_tile", views.pixel_tiles)
+
+        op = write_matrix_op(self._program, tiling.instruction)
+        self.types = {"Parameters": "::Parameters", "Tile": "::Tile", "Op": op}
         self.constants = {
-            **{name: getattr(shape, name) for name in ("m", "n", "buffers")},
-            **{name: getattr(block, name) for name in ("column_parts", "depth_parts", "pixel_parts")},
-            **{name: getattr(layout, name) for name in ("teams", "bundles", "pixels", "columns", "result_pitch")},
-            **{name: getattr(layout.stencil, name) for name in ("chunks", "bundle_chunks")},
-            **block.starts,
+            "m": schedule.m,
+            "n": schedule.n,
+            "stages": schedule.stages,
+            "waves_n": config.waves_n,
+            "waves_window": config.waves_window,
+            "waves_pixels": config.waves_pixels,
+            "channel_tiles": layout.channel_tiles,
+            "gemms": layout.gemms,
+            "pixels": layout.pixels,
+            "columns": layout.columns,
+            "result_pitch": layout.result_pitch,
+            "window_chunks": stencil.window_chunks,
+            "chunks_per_tap": stencil.chunks_per_tap,
+            **config.shared_offsets,
         }
-        self.functions = [
-            self._function("corner", layout.corner, layout.pixels),
-            self._function("reach", layout.reach, layout.stencil.chunks),
-        ]
-        self.patch, self.results = self.views.patch(), self.views.results()
-        self._box("Patch", self.patch, tiling.patch)
-        self._box("Results", self.results, tiling.results)
+        self._functions: list[str] = []
+        self.add_function("window_offset", layout.window_offset, layout.pixels)
+        self.add_function("chunk_offset", layout.chunk_offset, stencil.window_chunks)
+        self.patch, self.results = views.patch(), views.results()
+        self._add_transfer("Patch", self.patch, tiling.patch)
+        self._add_transfer("Results", self.results, tiling.results)
 
-    def filter(self, entry: str) -> Plan:
-        self._box("Filters", self.views.filters(), None)
-        self.types |= {"Terms": self._view("Terms", self.views.terms()), "Held": self.block.tiling.held.cpp}
-        self.constants |= {"in_registers": self.block.shape.in_registers, "filter_pitch": self.layout.filter_pitch}
-        return Plan((self._launch(entry, "PatchFilter", "direct/convolution.hpp"),))
+    def add_function(self, name: str, function: Callable[[Value], Value], count: int) -> None:
+        """Adds a function of an index below `count`."""
+        self._functions.append(self._function_source(name, function, count))
 
-    def gradient(self, entry: str) -> Plan:
-        """Each block of a team stores a slice, and a second kernel sums those."""
-        layout, work, window = self.layout, self.work, self.work.window
-        taps = Side(tuple(Dim(axis.taps, {axis.filter: 1}) for axis in window.axes))
-        weights = View(work.weight, along("g", window.groups) + along("k", window.k), taps + along("c", window.c))
-        slices = SplitK(Product(self.results, self.patch, weights, 1, self.views.tiles), self.crew, work.signature)
-        self.types["Slice"] = self._view("Slice", slices.partials(), math.gcd(window.c, 4))
-        self.types["Pixels"] = self._view("Pixels", self.views.real_pixels())
-        filters, filter_weights = layout.bundles * layout.span, layout.stencil.filter_weights
-        self.constants |= {"filters": filters, "weights": filter_weights, "sum_pitch": layout.sum_pitch}
-        self.constants |= {"planes": self.block.planes, "unrolled": self.block.unrolled}
-        self.functions.append(self._function("sum_at", layout.sum_at, filters * filter_weights))
-        first = self._launch(entry, "PatchGradient", "direct/wgrad.hpp")
-        return slices.plan(first, self.block.tiling.target)
+    def add_view(self, name: str, view: View, vector: int = 1) -> None:
+        self.types[name] = self._write_view(name, view, vector)
 
-    def _function(self, name: str, function: Callable[[Value], Value], count: int) -> str:
-        return f"static DEVICE int {name}(int i) {{ return {self.program.number(function(Expr('i', 0, count)))}; }}"
-
-    def _view(self, name: str, view: View, vector: int = 1) -> str:
-        return "::" + write_view(self.program, name, view, False, vector, False)
-
-    def _box(self, name: str, view: View, traffic: Traffic | None) -> None:
-        """What a `Mover` takes. With `traffic`, it moves once for each tile."""
-        items = upper_bound(view.rows.extent)
-        self.types[name] = "::" + self.program.struct(
+    def add_copy(
+        self, name: str, view: View, shared_elements: int, *, is_async: bool = False, hoisted: bool = False
+    ) -> None:
+        """Adds the description that `TileCopy` of `direct/patch.hpp` takes."""
+        chunks = upper_bound(view.rows.extent)
+        self.types[name] = "::" + self._program.struct(
             name,
-            types={"View": self._view(f"{name}View", view, view.vector(False))},
+            types={"View": self._write_view(f"{name}View", view, view.vector(False))},
             constants={
-                "items": items,
+                "chunks": chunks,
                 "width": upper_bound(view.cols.extent),
-                "bytes": 2 * (traffic.elements if traffic else self.layout.filter_elements),
-                "async": traffic is not None and traffic.is_async,
-                "hoisted": traffic is not None and self.block.shape.hoisted,
+                "stage_bytes": ELEMENT_BYTES * shared_elements,
+                "async": is_async,
+                "hoisted": hoisted,
             },
-            members=self._function("at", lambda item: shared_place(view.rows, item), items),
+            members=self._function_source("shared_offset", partial(shared_offset, view), chunks),
         )
 
-    def _shared_bytes(self) -> int:
-        """A kernel that starts while another drains gives its blocks to the units that come free first. If they are to
-        fill the device, each therefore asks for so much that no unit can take more than its share."""
-        block, target = self.block, self.block.tiling.target
-        is_filled = type(self.crew) is not int or self.crew == block.room
-        # A patch that passes through registers needs the L1 cache, which is what shared memory leaves.
-        can_spare = self.layout.stencil.is_wgrad or block.tiling.patch.is_async
-        if target.has_dependent_launch and is_filled and can_spare:
-            return max(block.shared_bytes, target.multiprocessor_shared_bytes // (block.resident + 1))
-        return block.shared_bytes
+    def _add_transfer(self, name: str, view: View, transfer: TileTransfer) -> None:
+        hoisted = self._config.schedule.hoisted
+        self.add_copy(name, view, transfer.shared_elements, is_async=transfer.is_async, hoisted=hoisted)
 
-    def _launch(self, entry: str, body: str, header: str) -> Launch:
-        block, blocks = self.block, int(self.crew * self.layout.teams)
-        self.program.struct(
-            "Config",
-            types=self.types,
-            constants=self.constants,
-            sizes={"tiles": self.views.tiles, "crew": self.crew},
-            members="\n".join(self.functions),
-        )
-        made = self.program.finish(
+    def _write_view(self, name: str, view: View, vector: int) -> str:
+        return "::" + write_view(self._program, name, view, along_rows=False, vector=vector, subject_is_integer=False)
+
+    def _function_source(self, name: str, function: Callable[[Value], Value], count: int) -> str:
+        return f"static DEVICE int {name}(int i) {{ return {self._program.number(function(Expr('i', 0, count)))}; }}"
+
+    def launch(self, entry: str, kernel_struct: str, header: str) -> Launch:
+        config = self._config
+        blocks = int(self.blocks_per_channel_tile * config.layout.channel_tiles)
+        sizes = {"pixel_tiles": self.views.pixel_tiles, "blocks_per_channel_tile": self.blocks_per_channel_tile}
+        members = "\n".join(self._functions)
+        self._program.struct("Config", types=self.types, constants=self.constants, sizes=sizes, members=members)
+        kernel, parameters = self._program.finish(
             entry,
-            f"{body}<Config>",
+            f"{kernel_struct}<Config>",
             [header],
             blocks,
-            min_occupancy=block.resident,
-            threads=block.threads,
-            shared_bytes=self._shared_bytes(),
+            min_occupancy=config.occupancy,
+            threads=config.threads,
+            shared_bytes=_requested_shared_bytes(config, self.blocks_per_channel_tile),
         )
-        return Launch(*made, blocks)
+        return Launch(kernel, parameters, blocks)
+
+
+def _requested_shared_bytes(config: DirectConfig, blocks_per_channel_tile: int) -> int:
+    """The shared memory that the kernel needs, or more where that spreads its blocks evenly.
+
+    Under programmatic dependent launch, blocks crowd onto the SMs that the previous kernel leaves first. Persistent
+    blocks that are meant to fill the device therefore ask for so much that no SM can take more than `occupancy`.
+    """
+    target, patch = config.target, config.tiling.patch
+    is_open = type(blocks_per_channel_tile) is not int
+    may_fill_device = is_open or blocks_per_channel_tile == config.max_blocks_per_channel_tile
+    # L1 is what shared memory leaves over, and a convolution whose patch passes through registers depends on it.
+    can_spare_l1 = config.stencil.is_wgrad or patch.is_async
+    if target.has_dependent_launch and may_fill_device and can_spare_l1:
+        return max(config.shared_bytes, target.multiprocessor_shared_bytes // (config.occupancy + 1))
+    return config.shared_bytes

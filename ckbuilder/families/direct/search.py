@@ -1,151 +1,201 @@
-"""The tilings and shapes that a patch kernel may have, and the search for the cheapest."""
+"""The tilings and schedules that a direct kernel may have, and the search for the cheapest pairs of them."""
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from operator import itemgetter
+from typing import NamedTuple
 
 from ckbuilder.families.common.cost import size_class
-from ckbuilder.families.direct.block import Block, Shape, Tiling
-from ckbuilder.families.direct.cost import Estimate
-from ckbuilder.families.direct.layout import Layout
-from ckbuilder.families.direct.stencil import CHUNK, SIDE, Stencil
-from ckbuilder.families.direct.views import Accesses
+from ckbuilder.families.direct.config import DirectConfig, DirectSchedule, DirectTiling
+from ckbuilder.families.direct.cost import DirectCoefficients, DirectSizes, microseconds
+from ckbuilder.families.direct.geometry import ATOM, CHUNK, PatchLayout, Stencil
+from ckbuilder.families.direct.views import NarrowestAccesses
 from ckbuilder.index.values import ceil_div, product, round_up, upper_bound
 from ckbuilder.targets import MatrixInstruction, Target
 
-_LISTED = 8
+_LISTED_CONFIGS = 8
+_TILE_PIXELS = (64, 128, 256, 512)
 _MAX_COLUMNS = 128
+_MAX_GROUPED_CHANNELS = 192
+"""The most channels, of the source or the result, for which a block takes several GEMMs."""
 _MAX_THREADS = 512
+_MAX_ATOMS_PER_WAVE = 24
 
 
-def cheapest(stencil: Stencil, target: Target, instruction: MatrixInstruction) -> list[tuple[float, Block]]:
-    """A few blocks that fit, with their cycles. There are hundreds, so the search changes one thing at a time."""
-    estimates = {each.tiling: each for each in _estimates(stencil, target, instruction)}
-    weighed: dict[tuple[Tiling, Shape], tuple[float, Block]] = {}
+class CostedConfig(NamedTuple):
+    cost: float
+    config: DirectConfig
+    sizes: DirectSizes
 
-    def weigh(tiling: Tiling, shapes: Iterable[Shape]) -> None:
-        for shape in shapes:
-            if (tiling, shape) in weighed:
-                continue
-            block = Block(tiling, shape)
-            weighed[tiling, shape] = estimates[tiling].cycles(block) if block.resident else math.inf, block
-            if not block.resident:
-                weigh(tiling, _leaner(block))
 
-    def best(count: int) -> list[Block]:
-        return [block for _, block in sorted(weighed.values(), key=itemgetter(0))[:count] if block.resident]
+def cheapest(stencil: Stencil, target: Target, instruction: MatrixInstruction) -> list[CostedConfig]:
+    """A few configurations that fit, from the cheapest.
 
-    def vary_tiling(shape: Shape) -> None:
-        for tiling in estimates:
-            weigh(tiling, _fitted(shape, tiling))
+    There are hundreds, so this is a coordinate descent: it varies the schedule and the tiling in turn.
+    """
+    search = _Descent(dict(_tilings(stencil, target, instruction)), DirectCoefficients.of(target))
 
-    # It starts with every shape on a tiling of middling size, or on the next that any fits.
-    middling = target.multiprocessor_shared_bytes / 10
-    for tiling in sorted(estimates, key=lambda each: abs(math.log(estimates[each].tile_bytes / middling))):
-        weigh(tiling, _shapes(tiling))
-        if best(1):
+    # It starts with every schedule on a tiling of moderate size, or on the nearest one that any schedule fits.
+    moderate_bytes = target.multiprocessor_shared_bytes / 10
+    for tiling in sorted(search.sizes, key=lambda each: abs(math.log(each.tile_bytes / moderate_bytes))):
+        search.evaluate(tiling, _schedules(tiling))
+        if search.best(1):
             break
-    # The best with each count of waves, since larger tiles want more.
-    for shape in list({block.shape.waves: block.shape for block in best(_LISTED)[::-1]}.values())[-3:]:
-        vary_tiling(shape)
-    for tiling in list(dict.fromkeys(block.tiling for block in best(_LISTED)))[:2]:
-        weigh(tiling, _shapes(tiling))
-    for block in best(4):
-        weigh(block.tiling, _neighbours(block))
-    for block in best(2):
-        vary_tiling(block.shape)
-    return [weighed[block.tiling, block.shape] for block in best(_LISTED)]
+
+    # Larger tiles want more waves, so up to three wave counts go on, each with its best schedule.
+    best_by_waves = {each.schedule.waves: each.schedule for each in reversed(search.best(_LISTED_CONFIGS))}
+    for schedule in list(best_by_waves.values())[-3:]:
+        search.vary_tiling(schedule)
+    best_tilings = list(dict.fromkeys(each.tiling for each in search.best(_LISTED_CONFIGS)))
+    for tiling in best_tilings[:2]:
+        search.evaluate(tiling, _schedules(tiling))
+
+    # Stages and hoisting had one likely value until now.
+    for config in search.best(4):
+        search.evaluate(config.tiling, _pipeline_variants(config))
+    for config in search.best(2):
+        search.vary_tiling(config.schedule)
+    return search.ranking()[:_LISTED_CONFIGS]
 
 
-def _estimates(stencil: Stencil, target: Target, instruction: MatrixInstruction) -> Iterator[Estimate]:
-    """One for each tiling. Tiles are made for the classes of open sizes, and past a tile's size those are all alike."""
-    batch, sides = stencil.work.window.batch, [slide.output_size for slide in stencil.slides]
-    longest = 64 if len(sides) > 1 else 1024
-    extents = [side if type(side) is int else min(size_class(side, target, 8), longest) for side in sides]
-    places = size_class(upper_bound(product([batch, *sides])), target)
-    extents.insert(0, batch if type(batch) is int else ceil_div(places, math.prod(extents)))
+class _Descent:
+    """The configurations that have been evaluated so far."""
 
-    accesses, step_chunks = Accesses(stencil), 4 if instruction.lanes == "Cdna" else 2
-    tiles = dict.fromkeys(_tile(stencil, extents, pixels) for pixels in (64, 128, 256, 512))
-    for (bundles, span), tile in itertools.product(_channel_shares(stencil), tiles):
-        if span * stencil.phases <= _MAX_COLUMNS:
-            tiling = Tiling(Layout(stencil, tile, bundles, span, step_chunks), accesses, target, instruction)
-            yield Estimate(tiling, places, math.prod(map(ceil_div, extents, tile)) * places / math.prod(extents))
+    def __init__(self, sizes: dict[DirectTiling, DirectSizes], model: DirectCoefficients) -> None:
+        self.sizes, self._model = sizes, model
+        self._seen: set[tuple[DirectTiling, DirectSchedule]] = set()
+        self._fitting: list[CostedConfig] = []
+
+    def evaluate(self, tiling: DirectTiling, schedules: Iterable[DirectSchedule]) -> None:
+        for schedule in schedules:
+            if (tiling, schedule) in self._seen:
+                continue
+            self._seen.add((tiling, schedule))
+            config, sizes = DirectConfig(tiling, schedule), self.sizes[tiling]
+            if config.occupancy:
+                self._fitting.append(CostedConfig(microseconds(config, sizes, self._model), config, sizes))
+            else:
+                self.evaluate(tiling, _fallbacks(config))
+
+    def vary_tiling(self, schedule: DirectSchedule) -> None:
+        for tiling in self.sizes:
+            self.evaluate(tiling, _adapted(schedule, tiling))
+
+    def ranking(self) -> list[CostedConfig]:
+        return sorted(self._fitting, key=lambda each: each.cost)
+
+    def best(self, count: int) -> list[DirectConfig]:
+        return [each.config for each in self.ranking()[:count]]
 
 
-def _channel_shares(stencil: Stencil) -> list[tuple[int, int]]:
-    """What a block may take: so many bundles, of so many result channels each."""
+def _tilings(
+    stencil: Stencil, target: Target, instruction: MatrixInstruction
+) -> Iterator[tuple[DirectTiling, DirectSizes]]:
+    """Every channel tile with every pixel tile. Open sizes count as their size classes."""
+    batch, windows = stencil.batch, [axis.windows for axis in stencil.axes]
+    pixels = size_class(upper_bound(product([batch, *windows])), target)
+    # All open sides that are longer than a tile can be get the same tiles.
+    longest = 64 if len(windows) > 1 else 1024
+    extents = [side if type(side) is int else min(size_class(side, target, 8), longest) for side in windows]
+    extents.insert(0, batch if type(batch) is int else ceil_div(pixels, math.prod(extents)))
+
+    accesses = NarrowestAccesses(stencil)
+    step_chunks = 4 if instruction.lanes == "Cdna" else 2  # This is `step_chunks` of direct/convolution.hpp.
+    tiles = dict.fromkeys(_pixel_tile(stencil, extents, max_pixels) for max_pixels in _TILE_PIXELS)
+    for (gemms, gemm_channels), tile in itertools.product(_channel_tiles(stencil), tiles):
+        if gemm_channels * stencil.phases <= _MAX_COLUMNS:
+            layout = PatchLayout(stencil, tile, gemms, gemm_channels, step_chunks)
+            pixel_tiles = math.prod(map(ceil_div, extents, tile)) * pixels / math.prod(extents)
+            yield DirectTiling(layout, accesses, target, instruction), DirectSizes(pixels, pixel_tiles)
+
+
+def _channel_tiles(stencil: Stencil) -> list[tuple[int, int]]:
+    """The channels that a block may take, each as a count of GEMMs and the result channels of one."""
+    merged = stencil.merged_groups
     if stencil.groups == 1:
-        return [(1, span) for span in sorted({min(span, stencil.outputs) for span in (32, 64, 128)})]
-    span, widest = stencil.merged * stencil.outputs, stencil.merged * max(stencil.inputs, stencil.outputs)
-    counts = (count for count in (1, 2, 4, 8) if (count - 1) * stencil.merged < stencil.groups)
-    return [(count, span) for count in counts if count == 1 or count * widest <= 192]
+        return [(1, channels) for channels in sorted({min(most, stencil.result_channels) for most in (32, 64, 128)})]
+    wider_side = merged * max(stencil.source_channels, stencil.result_channels)
+    most_gemms = min(ceil_div(stencil.groups, merged), max(_MAX_GROUPED_CHANNELS // wider_side, 1))
+    return [(gemms, merged * stencil.result_channels) for gemms in (1, 2, 4, 8) if gemms <= most_gemms]
 
 
-def _tile(stencil: Stencil, extents: list[int], most_pixels: int) -> tuple[int, ...]:
-    """The tile of up to so many pixels with which the least is staged and multiplied, halo and overhang included."""
-    halos = [0.0, *(max(slide.reach + 1 - slide.stride, 0) / slide.stride for slide in stencil.slides)]
-    # Short rows also use a part of their first and last lines of memory.
-    halos[-1] += 16 / (stencil.groups * min(stencil.inputs, stencil.outputs))
+def _pixel_tile(stencil: Stencil, extents: list[int], max_pixels: int) -> tuple[int, ...]:
+    """The tile of up to `max_pixels` with which the least is loaded and multiplied, halo and overhang included."""
+    halos = [0.0, *(max(axis.reach + 1 - axis.stride, 0) / axis.stride for axis in stencil.axes)]
+    # Each row also wastes about a sector, of 16 elements, at its ends.
+    halos[-1] += 16 / (stencil.groups * min(stencil.source_channels, stencil.result_channels))
 
-    def evened(extent: int, side: int) -> int:
-        return ceil_div(extent, ceil_div(extent, side))
+    def total_work(tile: tuple[int, ...]) -> float:
+        loaded = math.prod([side + halo for side, halo in zip(tile, halos, strict=True)])
+        multiplied, overhead = round_up(math.prod(tile), ATOM), ATOM
+        return math.prod(map(ceil_div, extents, tile)) * (loaded + multiplied + overhead)
 
-    def waste(tile: tuple[int, ...]) -> float:
-        staged = math.prod([side + halo for side, halo in zip(tile, halos, strict=True)])
-        return math.prod(map(ceil_div, extents, tile)) * (staged + round_up(math.prod(tile), SIDE) + 16)
-
+    # From the last axis on, each takes a power-of-two share of the pixels that are left. The images take the rest.
+    images, *sides = extents
     tiles: set[tuple[int, ...]] = {()}
-    for extent in extents[:0:-1]:
-        rooms = [(tile, most_pixels // math.prod(tile)) for tile in tiles]
-        tiles = {
-            (evened(extent, room // cut), *tile) for tile, room in rooms for cut in (1, 2, 4, 8, 16) if cut <= room
-        }
-    return min(sorted((evened(extents[0], most_pixels // math.prod(tile)), *tile) for tile in tiles), key=waste)
+    for extent in reversed(sides):
+        inner_tiles, tiles = tiles, set()
+        for inner in inner_tiles:
+            room = max_pixels // math.prod(inner)
+            tiles |= {(_balanced(extent, room // share), *inner) for share in (1, 2, 4, 8, 16) if share <= room}
+    whole_tiles = sorted((_balanced(images, max_pixels // math.prod(tile)), *tile) for tile in tiles)
+    return min(whole_tiles, key=total_work)
 
 
-def _shapes(tiling: Tiling) -> Iterator[Shape]:
-    layout, target = tiling.layout, tiling.target
-    if layout.stencil.is_wgrad:
-        deep = ceil_div(layout.stencil.chunks * CHUNK, SIDE)
-        kinds = [(m, False) for m in sorted({ceil_div(deep, cut) for cut in (1, 2, 3, 4, 8, 16)})]
+def _balanced(extent: int, max_side: int) -> int:
+    """The shortest side that covers the extent with no more tiles than `max_side` does."""
+    return ceil_div(extent, ceil_div(extent, max_side))
+
+
+def _schedules(tiling: DirectTiling) -> Iterator[DirectSchedule]:
+    """Every wave tile and wave count, with the likeliest stages and hoisting."""
+    stencil, target = tiling.stencil, tiling.target
+    if stencil.is_wgrad:
+        window_atoms = ceil_div(stencil.window_chunks * CHUNK, ATOM)
+        m_values = sorted({ceil_div(window_atoms, waves) for waves in (1, 2, 3, 4, 8, 16)})
+        m_and_filters = [(m, False) for m in m_values]
     else:
-        kinds = [(2, True), (1, True), (2, False), (4, False)]
-    # Hoisting is the likelier choice, unless the patch itself takes many registers.
-    buffers, hoisted = 2 if tiling.is_async else 1, target.compiler == "ptxas" and not layout.stencil.channels_first
-    for n in (n for n in (1, 2, 3, 4) if ceil_div(layout.columns, SIDE) % n == 0):
-        for (m, in_registers), waves in itertools.product(kinds, (4, 8, _MAX_THREADS // target.wave_size)):
-            if m * n <= 24:
-                yield from _fitted(Shape(waves, m, n, buffers, in_registers, hoisted), tiling)
+        m_and_filters = [(2, True), (1, True), (2, False), (4, False)]
+    stages = 2 if tiling.has_async_load else 1
+    hoisted = _can_hoist(target) and not stencil.channels_first  # There the patch itself takes many registers.
+    wave_counts = (4, 8, _MAX_THREADS // target.wave_size)
+    for n, (m, filters_in_registers), waves in itertools.product((1, 2, 3, 4), m_and_filters, wave_counts):
+        if m * n <= _MAX_ATOMS_PER_WAVE:
+            yield from _adapted(DirectSchedule(waves, m, n, stages, filters_in_registers, hoisted), tiling)
 
 
-def _fitted(shape: Shape, tiling: Tiling) -> list[Shape]:
-    """The shape with about as many waves that divides this tiling's work evenly, if there is one."""
+def _can_hoist(target: Target) -> bool:
+    """AMD's compiler leaves these kernels no registers to spare."""
+    return target.compiler == "ptxas"
+
+
+def _adapted(schedule: DirectSchedule, tiling: DirectTiling) -> list[DirectSchedule]:
+    """The schedule with its waves rounded to a whole grid on this tiling, or nothing if its wave tile does not suit."""
     layout = tiling.layout
-    column_parts, left = divmod(ceil_div(layout.columns, SIDE), shape.n)
-    depth_parts = ceil_div(layout.stencil.chunks * CHUNK, SIDE * shape.m) if layout.stencil.is_wgrad else 1
-    least = layout.bundles * column_parts * depth_parts
-    if left or least * tiling.target.wave_size > _MAX_THREADS:
+    if ceil_div(layout.columns, ATOM) % schedule.n:
         return []
-    return [shape if shape.waves % least == 0 else shape._replace(waves=max(shape.waves // least, 1) * least)]
+    min_waves = layout.gemms * math.prod(tiling.waves_across(schedule.m, schedule.n))
+    if min_waves * tiling.target.wave_size > _MAX_THREADS:
+        return []
+    waves = max(schedule.waves // min_waves, 1) * min_waves
+    return [schedule if waves == schedule.waves else schedule._replace(waves=waves)]
 
 
-def _leaner(block: Block) -> list[Shape]:
-    """What to try when a block does not fit."""
-    shape, tiling = block.shape, block.tiling
-    if block.shared_bytes > tiling.target.shared_bytes:
-        return [shape._replace(buffers=shape.buffers - 1)] if shape.buffers > 1 else []
-    if shape.hoisted:
-        return [shape._replace(hoisted=False)]
-    # More threads each hold less of a patch that passes through registers.
-    can_double = not tiling.patch.is_async and 2 * block.threads <= _MAX_THREADS
-    return [shape._replace(waves=2 * shape.waves)] if can_double else []
+def _fallbacks(config: DirectConfig) -> list[DirectSchedule]:
+    """What to try when a configuration does not fit."""
+    schedule, patch = config.schedule, config.tiling.patch
+    if config.shared_bytes > config.target.shared_bytes:
+        return [schedule._replace(stages=schedule.stages - 1)] if schedule.stages > 1 else []
+    if schedule.hoisted:
+        return [schedule._replace(hoisted=False)]
+    # With more threads, each holds less of a patch that passes through registers.
+    can_double = not patch.is_async and 2 * config.threads <= _MAX_THREADS
+    return [schedule._replace(waves=2 * schedule.waves)] if can_double else []
 
 
-def _neighbours(block: Block) -> Iterator[Shape]:
-    shape = block.shape
-    if block.tiling.target.compiler == "ptxas":  # AMD's kernels have no registers to spare.
-        yield shape._replace(hoisted=not shape.hoisted)
-    if block.tiling.is_async:
-        yield from (shape._replace(buffers=count) for count in (1, 2, 3, 4))
+def _pipeline_variants(config: DirectConfig) -> Iterator[DirectSchedule]:
+    schedule = config.schedule
+    if _can_hoist(config.target):
+        yield schedule._replace(hoisted=not schedule.hoisted)
+    if config.tiling.has_async_load:
+        yield from (schedule._replace(stages=stages) for stages in (1, 2, 3, 4))

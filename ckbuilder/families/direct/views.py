@@ -1,12 +1,24 @@
-"""The views by which a block's patch, results and filters move between their arrays and shared memory."""
+"""The views by which a block's patch, results and filters move between their arrays and shared memory.
+
+In a view that is copied, each row is one chunk: up to 8 elements that are adjacent in shared memory. Adjacent threads
+take adjacent rows, so the rows are sorted into the array's memory order.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckbuilder.families.direct.layout import Layout, position
-from ckbuilder.families.direct.stencil import CHUNK, SIDE, Stencil, adjoins
+from ckbuilder.families.direct.geometry import (
+    ATOM,
+    CHUNK,
+    ELEMENT_BYTES,
+    PatchLayout,
+    Stencil,
+    StencilAxis,
+    is_contiguous,
+    strided_offset,
+)
 from ckbuilder.index.sums import in_memory_order
 from ckbuilder.index.values import (
     Dynamic,
@@ -23,141 +35,174 @@ from ckbuilder.index.values import (
 from ckbuilder.index.views import Dim, Side, View, along
 
 _SHARED = "shared"
-"""Shared memory as one more axis. The rows of a view that moves there are items, which threads take one at a time."""
+"""The offset in shared memory, as one more axis that a view's rows step along."""
 
 
-def shared_place(items: Side, item: Value) -> Value:
-    return position([(dim.extent, dim.steps[_SHARED]) for dim in items.dims], item)
+def shared_offset(view: View, row: Value) -> Value:
+    """Where a row of a copied view lies in shared memory."""
+    return strided_offset([(dim.extent, dim.steps[_SHARED]) for dim in view.rows.dims], row)
 
 
-def _packed(dims: Sequence[tuple[int, Mapping[str, int]]], step: int) -> Side:
-    """Dimensions that lie densely in shared memory, the last one `step` apart."""
-    packed: list[Dim] = []
-    for extent, moves in reversed(dims):
-        packed.insert(0, Dim(extent, {**moves, _SHARED: step}))
-        step *= extent
-    return Side(tuple(packed))
+def _dense_in_shared(dims: Sequence[tuple[int, Mapping[str, int]]], pitch: int) -> Side:
+    """Adds to dimensions their steps in shared memory, where they are row-major and the last one has this pitch."""
+    dense: list[Dim] = []
+    for extent, steps in reversed(dims):
+        dense.insert(0, Dim(extent, {**steps, _SHARED: pitch}))
+        pitch *= extent
+    return Side(tuple(dense))
 
 
-class Views:
-    """Of the tile `t.row`, for a block of the team `t.batch`."""
+def _window_axis(axis: StencilAxis) -> str:
+    """The name of an axis that counts windows. No tensor has it, and it serves only for bounds checks."""
+    return f"window_{axis.result}"
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self.stencil = layout, layout.stencil
-        stencil, last = layout.stencil, layout.stencil.within_chunk
-        extents = (stencil.work.window.batch, *(slide.output_size for slide in stencil.slides))
-        counts = [ceil_div(extent, side) for extent, side in zip(extents, layout.tile, strict=True)]
-        self.tiles, self._team = upper_bound(product(counts)), variable("t.batch", layout.teams)
 
-        self._corner: list[Value] = []
-        """The tile's first image and places."""
-        for i, digit in enumerate(digits(counts, variable("t.row", self.tiles))):
-            if isinstance(digit, Expr):  # Open sizes are taken to overhang, so that they share a kernel.
-                digit = named(replace(digit, high=int(counts[i]) - (not isinstance(counts[i], Dynamic))), f"tile{i}")
-            self._corner.append(digit * layout.tile[i])
+class PatchViews:
+    """The views of pixel tile `t.row` and channel tile `t.batch`."""
 
-        taps = Dim(stencil.abreast, {last.source: last.dilation, last.filter: last.tap_step})
-        self._chunk = Side((taps, Dim(CHUNK // stencil.abreast, {stencil.depth_axis: 1})))
-        window = [(slide.taps, {slide.filter: slide.tap_step}) for slide in stencil.slides]
-        self._window = _packed([*window, (stencil.bundle_chunks, {stencil.depth_axis: CHUNK})], CHUNK)
-        moves = [{"n": 1}, *({slide.result: slide.phases, f"place_{slide.result}": 1} for slide in stencil.slides)]
-        self._pixels = _packed(list(zip(layout.tile, moves, strict=True)), layout.result_pitch)
+    def __init__(self, layout: PatchLayout) -> None:
+        self.layout = layout
+        self.stencil = stencil = layout.stencil
+        extents = (stencil.batch, *(axis.windows for axis in stencil.axes))
+        tile_counts = [ceil_div(extent, side) for extent, side in zip(extents, layout.tile, strict=True)]
+        self.pixel_tiles = upper_bound(product(tile_counts))
+        self._channel_tile = variable("t.batch", layout.channel_tiles)
+
+        origin: list[Value] = []
+        for i, index in enumerate(digits(tile_counts, variable("t.row", self.pixel_tiles))):
+            if isinstance(index, Expr):
+                # An open size is assumed to have a tile past its end, so that all sizes get the same bounds checks.
+                last_index = int(tile_counts[i]) - (0 if isinstance(tile_counts[i], Dynamic) else 1)
+                index = named(replace(index, high=last_index), f"tile{i}")
+            origin.append(index * layout.tile[i])
+        self._first_image, *self._first_windows = origin
+
+        # The elements of a chunk, the chunks of a window, and the pixels of the tile.
+        last, channel_axis = stencil.unpacked_last_axis, stencil.source_channel_axis
+        packed_taps = Dim(stencil.taps_per_chunk, {last.source: last.dilation, last.filter: last.tap_step})
+        self._chunk = Side((packed_taps, Dim(CHUNK // stencil.taps_per_chunk, {channel_axis: 1})))
+        taps = [(axis.taps, {axis.filter: axis.tap_step}) for axis in stencil.axes]
+        self._window = _dense_in_shared([*taps, (stencil.chunks_per_tap, {channel_axis: CHUNK})], CHUNK)
+        pixel_steps = [{"n": 1}, *({axis.result: axis.phases, _window_axis(axis): 1} for axis in stencil.axes)]
+        self._pixels = _dense_in_shared(list(zip(layout.tile, pixel_steps, strict=True)), layout.result_pitch)
 
     def patch(self) -> View:
-        """Each item is a chunk."""
-        layout, stencil, (image, *places) = self.layout, self.stencil, self._corner
-        *outer, last = stencil.slides
-        axes = zip(("n", *(slide.source for slide in outer)), layout.outer, strict=True)
+        """The part of the source that the tile's windows cover. It is copied."""
+        layout, stencil, channel_axis = self.layout, self.stencil, self.stencil.source_channel_axis
+        *outer, last = stencil.axes
+        outer_dims = zip(("n", *(axis.source for axis in outer)), layout.outer_dims, strict=True)
         dims = [
-            *(Dim(extent, {axis: 1, _SHARED: pitch}) for axis, (extent, pitch) in axes),
+            *(Dim(dim.extent, {name: 1, _SHARED: dim.pitch}) for name, dim in outer_dims),
             Dim(layout.row_length, {last.source: last.stride, _SHARED: layout.pixel_pitch}),
-            Dim(
-                layout.remainders, {last.source: layout.remainder_step, _SHARED: layout.row_length * layout.pixel_pitch}
-            ),
-            Dim(layout.pixel_chunks, {stencil.depth_axis: CHUNK, _SHARED: CHUNK}),
+            Dim(layout.residues, {last.source: layout.residue_step, _SHARED: layout.residue_pitch}),
+            Dim(layout.pixel_chunks, {channel_axis: CHUNK, _SHARED: CHUNK}),
         ]
-        channel = self._team * (layout.bundles * stencil.merged * stencil.inputs) if stencil.groups > 1 else 0
-        origin = {"n": image, stencil.depth_axis: channel}
-        bounds = {"n": stencil.work.window.batch, stencil.depth_axis: stencil.groups * stencil.inputs}
-        for slide, place in zip(stencil.slides, places, strict=True):
-            origin[slide.source], bounds[slide.source] = place * slide.stride + slide.start, slide.source_size
+        # Without groups, all channel tiles read the same source channels.
+        channel_step = layout.gemms * stencil.merged_groups * stencil.source_channels if stencil.groups > 1 else 0
+        origin = {"n": self._first_image, channel_axis: self._channel_tile * channel_step}
+        bounds = {"n": stencil.batch, channel_axis: stencil.groups * stencil.source_channels}
+        for axis, first_window in zip(stencil.axes, self._first_windows, strict=True):
+            origin[axis.source] = first_window * axis.stride + axis.start
+            bounds[axis.source] = axis.source_size
         return View(stencil.source, in_memory_order(dims, stencil.source.tensor), self._chunk, origin, bounds)
 
     def results(self) -> View:
-        """The tile of the result, which backward weight reads. An item is up to a chunk of adjacent elements."""
-        layout, stencil, (image, *places), axis = self.layout, self.stencil, self._corner, self.stencil.column_axis
-        origin = {"n": image, axis: self._team * (layout.bundles * layout.span)}
-        bounds = {"n": stencil.work.window.batch, axis: stencil.groups * stencil.outputs}
-        for slide, place in zip(stencil.slides, places, strict=True):
-            origin |= {slide.result: place * slide.phases, f"place_{slide.result}": place}
-            # Where all phases end together, a bound on the places leaves vectors free to cross them.
-            is_whole = slide.result_size % slide.phases == 0
-            bounds |= {f"place_{slide.result}": slide.output_size} if is_whole else {slide.result: slide.result_size}
-        phases = list(_packed([(slide.phases, {slide.result: 1}) for slide in stencil.slides], layout.span).dims)
-        last, run = stencil.slides[-1].result, layout.span
-        if run == bounds[axis] and last not in bounds and adjoins(stencil.result, last, axis, run):
-            run *= upper_bound(phases.pop().extent)  # A few channels make wider vectors together with the next pixels'.
-            del bounds[axis]
-        width = math.gcd(run, CHUNK)
-        bundles = Dim(layout.bundles, {axis: layout.span, _SHARED: round_up(layout.columns, SIDE)})
-        dims = [*self._pixels.dims, *phases, bundles, Dim(run // width, {axis: width, _SHARED: width})]
-        return View(stencil.result, in_memory_order(dims, stencil.result.tensor), along(axis, width), origin, bounds)
+        """The tile of the result. It is copied out, or in backward weight copied in."""
+        layout, stencil, channel_axis = self.layout, self.stencil, self.stencil.result_channel_axis
+        origin = {"n": self._first_image, channel_axis: self._channel_tile * layout.tile_channels}
+        bounds = {"n": stencil.batch, channel_axis: stencil.groups * stencil.result_channels}
+        for axis, first_window in zip(stencil.axes, self._first_windows, strict=True):
+            origin |= {axis.result: first_window * axis.phases, _window_axis(axis): first_window}
+            if axis.result_size % axis.phases == 0:  # A bound on whole windows lets a vector cross their phases.
+                bounds[_window_axis(axis)] = axis.windows
+            else:
+                bounds[axis.result] = axis.result_size
 
-    def real_pixels(self) -> View:
-        """Tells which of the tile's pixels the result has."""
+        phases = _dense_in_shared([(axis.phases, {axis.result: 1}) for axis in stencil.axes], layout.gemm_channels)
+        phase_dims, run, last = list(phases.dims), layout.gemm_channels, stencil.axes[-1].result
+        # If the block has all channels, the last axis's phases continue them in memory, which allows wider vectors.
+        has_all_channels = run == bounds[channel_axis]
+        if has_all_channels and last not in bounds and is_contiguous(stencil.result, last, channel_axis, run):
+            run *= upper_bound(phase_dims.pop().extent)
+            del bounds[channel_axis]
+        width = math.gcd(run, CHUNK)
+        dims = [
+            *self._pixels.dims,
+            *phase_dims,
+            Dim(layout.gemms, {channel_axis: layout.gemm_channels, _SHARED: round_up(layout.columns, ATOM)}),
+            Dim(run // width, {channel_axis: width, _SHARED: width}),
+        ]
+        rows = in_memory_order(dims, stencil.result.tensor)
+        return View(stencil.result, rows, along(channel_axis, width), origin, bounds)
+
+    def pixel_mask(self) -> View:
+        """A row for each pixel of the tile. Only its bounds check is used, which fails past the result's edge."""
         results = self.results()
-        bounds = {axis: size for axis, size in results.bounds.items() if axis != self.stencil.column_axis}
+        bounds = {axis: size for axis, size in results.bounds.items() if axis != self.stencil.result_channel_axis}
         return View(results.operand, self._pixels, Side(), results.origin, bounds)
 
-    def terms(self) -> View:
-        """The filters as the bundles' columns by depth. Another group's channels are outside, as padding is."""
-        layout, stencil, pitch = self.layout, self.stencil, self.layout.filter_pitch
-        columns = [
-            (layout.bundles, {"g": stencil.merged}),
-            *((slide.phases, {slide.filter: 1}) for slide in stencil.slides),
-            (stencil.merged, {"g": 1, stencil.depth_axis: -stencil.inputs}),
-            (layout.span // stencil.merged, {stencil.column_axis: 1}),
+    def filter_matrix(self) -> View:
+        """The block's filters, with a row for each column of each GEMM, and a column for each k.
+
+        Each merged group starts one group's channels earlier than the one before. Its elements off the diagonal thus
+        fall outside the channels' bounds, and load as zeros.
+        """
+        layout, stencil = self.layout, self.stencil
+        source_axis, result_axis = stencil.source_channel_axis, stencil.result_channel_axis
+        rows = [
+            (layout.gemms, {"g": stencil.merged_groups}),
+            *((axis.phases, {axis.filter: 1}) for axis in stencil.axes),
+            (stencil.merged_groups, {"g": 1, source_axis: -stencil.source_channels}),
+            (layout.gemm_channels // stencil.merged_groups, {result_axis: 1}),
         ]
-        axis, step = (
-            ("g", layout.bundles * stencil.merged) if stencil.groups > 1 else (stencil.column_axis, layout.span)
-        )
-        origin = {axis: self._team * step} | {slide.filter: slide.first_tap for slide in stencil.slides}
-        bounds = {"g": stencil.groups, stencil.depth_axis: stencil.inputs, stencil.column_axis: stencil.outputs}
-        bounds |= {each.filter: each.taps for each in stencil.work.window.axes}
-        return View(stencil.work.weight, _packed(columns, pitch), self._window + self._chunk, origin, bounds)
+        if stencil.groups > 1:
+            origin = {"g": self._channel_tile * (layout.gemms * stencil.merged_groups)}
+        else:
+            origin = {result_axis: self._channel_tile * layout.gemm_channels}
+        origin |= {axis.filter: axis.first_tap for axis in stencil.axes}
+        bounds = {"g": stencil.groups, source_axis: stencil.source_channels, result_axis: stencil.result_channels}
+        bounds |= stencil.filter_size
+        columns = self._window + self._chunk
+        return View(stencil.weight, _dense_in_shared(rows, layout.filter_pitch), columns, origin, bounds)
 
     def filters(self) -> View:
-        """The same elements, with a chunk for an item."""
-        terms = self.terms()
-        items = in_memory_order([*terms.rows.dims, *self._window.dims], terms.tensor)
-        return replace(terms, rows=items, cols=self._chunk)
+        """The elements of `filter_matrix`, as a view that is copied."""
+        matrix = self.filter_matrix()
+        chunks = in_memory_order([*matrix.rows.dims, *self._window.dims], matrix.tensor)
+        return replace(matrix, rows=chunks, cols=self._chunk)
 
 
-class Access(NamedTuple):
-    """How threads move a view's items."""
+class ChunkAccess(NamedTuple):
+    """How a thread loads or stores one chunk of a copied view."""
 
     width: int
+    """The elements in the chunk."""
     vector: int
-    """No tile has narrower accesses than this, though some have wider ones."""
-    lines: float
-    """Of memory, that one access of 32 threads touches, as far as the first step between items tells."""
+    """The elements in one load or store."""
+    cache_lines: float
+    """The 128-byte lines that 32 threads touch in one access, as estimated from the distance between two rows."""
     has_op: bool
 
     @staticmethod
-    def of(view: View) -> "Access":
-        vector, step = view.vector(False), abs(int(upper_bound(view.row_modes[-1].steps[0])))
-        lines = min(max(step / 2, vector / 2, 1), 32)
-        return Access(upper_bound(view.cols.extent), vector, lines, view.operand.op is not None)
+    def of(view: View) -> "ChunkAccess":
+        vector, row_step = view.vector(False), abs(int(upper_bound(view.row_modes[-1].steps[0])))
+        cache_lines = 32 * max(row_step, vector) * ELEMENT_BYTES / 128
+        has_op = view.operand.op is not None
+        return ChunkAccess(upper_bound(view.cols.extent), vector, min(max(cache_lines, 1), 32), has_op)
+
+    @property
+    def vectors(self) -> int:
+        return self.width // self.vector
 
 
-class Accesses:
-    """What holds for every tile, so that weighing one needs no views."""
+class NarrowestAccesses:
+    """Accesses that every tile can make, so that the search need not build views for each. Some can make wider ones."""
 
     def __init__(self, stencil: Stencil) -> None:
-        # A block that overhangs on every axis, and so has to test every bound.
-        extents = (stencil.work.window.batch, *(slide.output_size for slide in stencil.slides))
-        tile, bundles = tuple(int(extent) + 1 for extent in extents), stencil.groups + 1 if stencil.groups > 1 else 1
-        views = Views(Layout(stencil, tile, bundles, stencil.merged * stencil.outputs, 2))
-        self.patch, self.results = Access.of(views.patch()), Access.of(views.results())
-        self.filter_pieces = 0 if stencil.is_wgrad else CHUNK // views.terms().vector(False)
-        """The loads that bring a chunk of the filters."""
+        # The worst case is a tile that overhangs on every axis, and so has to check every bound.
+        tile = tuple(int(extent) + 1 for extent in (stencil.batch, *(axis.windows for axis in stencil.axes)))
+        gemms = stencil.groups + 1 if stencil.groups > 1 else 1
+        gemm_channels = stencil.merged_groups * stencil.result_channels
+        views = PatchViews(PatchLayout(stencil, tile, gemms, gemm_channels, step_chunks=2))
+        self.patch, self.results = ChunkAccess.of(views.patch()), ChunkAccess.of(views.results())
+        self.loads_per_filter_chunk = 0 if stencil.is_wgrad else CHUNK // views.filter_matrix().vector(False)

@@ -1,0 +1,164 @@
+"""One configuration of the direct kernels: a tiling and a schedule, and the shared memory and registers they take."""
+
+from typing import NamedTuple
+
+from ckbuilder.elements import Element
+from ckbuilder.families.common.cost import occupancy
+from ckbuilder.families.direct.geometry import ATOM, CHUNK, ELEMENT_BYTES, PatchLayout
+from ckbuilder.families.direct.views import ChunkAccess, NarrowestAccesses
+from ckbuilder.index.values import ceil_div, round_up
+from ckbuilder.targets import MatrixInstruction, Target
+
+_MAX_REGISTERS = 240
+_MAX_UNROLLED_PASSES = 9
+_SHARED_GRANULE = 128
+"""Shared memory is allotted in multiples of this many bytes, so a block may take up to this much more than it asks."""
+
+
+class TileTransfer(NamedTuple):
+    """The copy of one tile's patch or results between their array and shared memory."""
+
+    access: ChunkAccess
+    chunks: int
+    shared_elements: int
+    """The room that one stage of it takes, with padding."""
+    is_async: bool
+    """Whether it is loaded with cp.async. Other loads pass through registers."""
+
+
+class DirectTiling:
+    """A layout on a target, with the copies that each tile needs. Many schedules share one."""
+
+    def __init__(
+        self, layout: PatchLayout, accesses: NarrowestAccesses, target: Target, instruction: MatrixInstruction
+    ) -> None:
+        self.layout, self.target, self.instruction = layout, target, instruction
+        self.stencil = stencil = layout.stencil
+        self.loads_per_filter_chunk = accesses.loads_per_filter_chunk
+
+        def can_be_async(access: ChunkAccess) -> bool:
+            """cp.async moves at least 4 bytes, and cannot apply a prologue op."""
+            return target.has_cp_async and access.vector > 1 and not access.has_op
+
+        self.patch = TileTransfer(
+            accesses.patch, layout.patch_chunks, layout.patch_elements, can_be_async(accesses.patch)
+        )
+        self.results = TileTransfer(
+            accesses.results,
+            chunks=layout.pixels * layout.gemms * layout.columns // accesses.results.width,
+            shared_elements=layout.pixels * layout.result_pitch,
+            is_async=stencil.is_wgrad and can_be_async(accesses.results),
+        )
+        self.transfers = (self.patch, self.results)
+        self.loads = self.transfers if stencil.is_wgrad else (self.patch,)
+        self.has_async_load = any(each.is_async for each in self.loads)
+        self.tile_bytes = sum(each.chunks * each.access.width * ELEMENT_BYTES for each in self.transfers)
+
+        result = stencil.result
+        is_rounded_early = result.op is None and result.tensor.element.bytes == ELEMENT_BYTES
+        self.staged_element = result.tensor.element if is_rounded_early else Element.FP32
+        """The type in which results pass through shared memory. An epilogue op needs the unrounded accumulators."""
+
+    def waves_across(self, m: int, n: int) -> tuple[int, int]:
+        """The waves that cover one GEMM's columns and, in backward weight, its window, with m x n atoms each."""
+        waves_window = ceil_div(self.stencil.window_chunks * CHUNK, ATOM * m) if self.stencil.is_wgrad else 1
+        return ceil_div(self.layout.columns, ATOM * n), waves_window
+
+
+class DirectSchedule(NamedTuple):
+    """The choices that are left once the tiling is made."""
+
+    waves: int
+    m: int
+    """A wave's MMA atoms along the pixels or, in backward weight, along the window."""
+    n: int
+    """A wave's MMA atoms along the columns."""
+    stages: int = 1
+    """The tiles that shared memory holds of each operand that is loaded with cp.async."""
+    filters_in_registers: bool = False
+    hoisted: bool = False
+    """Whether the copies' address arithmetic is hoisted out of the loop over tiles, which takes registers."""
+
+
+class DirectConfig:
+    """One kernel. It fits the target if `occupancy` is not 0."""
+
+    def __init__(self, tiling: DirectTiling, schedule: DirectSchedule) -> None:
+        self.tiling, self.schedule = tiling, schedule
+        self.stencil, self.layout, self.target = stencil, layout, target = tiling.stencil, tiling.layout, tiling.target
+        self.threads = schedule.waves * target.wave_size
+
+        # The waves form a grid of GEMMs x columns x window x pixels.
+        self.waves_n, self.waves_window = tiling.waves_across(schedule.m, schedule.n)
+        self.waves_pixels = schedule.waves // (layout.gemms * self.waves_n * self.waves_window)
+        pixels_per_pass = layout.step_k if stencil.is_wgrad else ATOM * schedule.m
+        self.passes = ceil_div(layout.pixels, self.waves_pixels * pixels_per_pass)
+        """The iterations of a wave's loop over its pixels of one tile."""
+        self.unrolls_passes = stencil.is_wgrad and schedule.hoisted and self.passes <= _MAX_UNROLLED_PASSES
+
+        self.shared_offsets, self.shared_bytes = self._lay_out_shared_memory()
+        registers = round_up(self._estimate_registers(), 8)
+        fits = self.shared_bytes <= target.shared_bytes and registers <= _MAX_REGISTERS
+        allotted_bytes = self.shared_bytes + _SHARED_GRANULE
+        self.occupancy = occupancy(target, self.threads, registers, allotted_bytes) if fits else 0
+        self.max_blocks_per_channel_tile = max(target.multiprocessors * self.occupancy // layout.channel_tiles, 1)
+        """The blocks are persistent, so no more are launched than the device holds at once."""
+
+        self.reduction_buffers = 1
+        """In backward weight, the waves that split the pixels add up their accumulators in so many buffers.
+
+        Each such wave gets a buffer of its own, as far as that costs no occupancy.
+        """
+        if stencil.is_wgrad and self.occupancy:
+            share = target.multiprocessor_shared_bytes // self.occupancy - target.shared_reserve - _SHARED_GRANULE
+            self.reduction_buffers = min(min(share, target.shared_bytes) // layout.reduction_bytes, self.waves_pixels)
+            self.shared_bytes = max(self.shared_bytes, self.reduction_buffers * layout.reduction_bytes)
+
+    def _lay_out_shared_memory(self) -> tuple[dict[str, int], int]:
+        """The byte offsets of what follows the patch, by their names in the kernel, and the total size."""
+        tiling, layout = self.tiling, self.layout
+
+        def loaded_bytes(load: TileTransfer) -> int:
+            return ELEMENT_BYTES * load.shared_elements * (self.schedule.stages if load.is_async else 1)
+
+        results = loaded_bytes(tiling.patch)
+        if self.stencil.is_wgrad:
+            zeros = results + loaded_bytes(tiling.results)
+            # After the last tile, the reduction buffers overwrite everything else.
+            size = max(zeros + CHUNK * ELEMENT_BYTES, layout.reduction_bytes)
+            return {"results_offset": results, "zeros_offset": zeros}, size
+        results_end = results + tiling.results.shared_elements * tiling.staged_element.bytes
+        # Filters that stay in registers only pass through shared memory, before the first results need the room.
+        filters = results if self.schedule.filters_in_registers else results_end
+        size = max(results_end, filters + ELEMENT_BYTES * layout.filter_elements)
+        return {"results_offset": results, "filters_offset": filters}, size
+
+    def _estimate_registers(self) -> int:
+        tiling, schedule, target, m, n = self.tiling, self.schedule, self.target, self.schedule.m, self.schedule.n
+        bookkeeping = 56 if target.compiler == "amdgpu" else 32
+        accumulators = m * n * ATOM * ATOM // target.wave_size
+
+        fragment = 8 if tiling.instruction.lanes == "Rdna3" else 4
+        if self.stencil.is_wgrad:
+            operands = m + (n + 2) * fragment  # These are m chunk offsets, all of B, and two fragments of A.
+            if not target.has_ldmatrix:  # Each element of a fragment has its own address and its own load.
+                operands += 12 * fragment
+            if self.unrolls_passes:
+                operands += 3 * self.passes
+        elif schedule.filters_in_registers:
+            operands = (self.layout.k_steps * n + 2 * m) * fragment
+        else:
+            operands = 2 * (m + n) * fragment
+
+        prefetched = sum(
+            self.chunks_per_thread(load) * load.access.vectors * ceil_div(load.access.vector * ELEMENT_BYTES, 4)
+            for load in tiling.loads
+            if not load.is_async
+        )
+        addresses = 3 * sum(map(self.chunks_per_thread, tiling.transfers)) if schedule.hoisted else 0
+        result = self.stencil.result
+        epilogue_inputs = 16 if result.op and len(result.tensors) > 1 else 0
+        return bookkeeping + accumulators + operands + prefetched + addresses + epilogue_inputs
+
+    def chunks_per_thread(self, transfer: TileTransfer) -> int:
+        return ceil_div(transfer.chunks, self.threads)
