@@ -1,17 +1,21 @@
 """From an operator's tensors and constants to an instance and the arguments of its `run`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from ckbuilder.backends import start_kernels
 from ckbuilder.builder import ConvolutionBuilder
 from ckbuilder.errors import UnsupportedProblem
 from ckbuilder.instance import Instance
 from ckbuilder.problem import parse_problem
 from ckbuilder.problem.expression import parse_expression
+from ckbuilder.selection import Choice
+from ckbuilder.targets import HOST
 
 Sizes: TypeAlias = Sequence[int]
 Tensors: TypeAlias = Sequence[Any]
@@ -41,15 +45,11 @@ class Form(NamedTuple):
 
 @lru_cache(maxsize=_MAX_INSTANCES)
 def _build(device: torch.device, tf32: bool, **fields: Any) -> Instance:
-    if device.type != "cuda":
-        return ConvolutionBuilder(parse_problem(fields), "host").build()
-    with torch.cuda.device(device):
-        if tf32:
-            try:
-                return ConvolutionBuilder(parse_problem(fields | {"implementation": {"tf32": True}})).build()
-            except UnsupportedProblem:  # PyTorch's setting permits TF32, and this GPU has none.
-                pass
-        return ConvolutionBuilder(parse_problem(fields)).build()
+    if tf32:
+        with torch.cuda.device(device), suppress(UnsupportedProblem):  # The setting permits TF32; this GPU has none.
+            return ConvolutionBuilder(parse_problem(fields | {"implementation": {"tf32": True}})).build()
+    # The builder would first select for typical sizes, which takes as long again as selecting for the real ones.
+    return Instance(parse_problem(fields), None if device.type == "cuda" else HOST, None)
 
 
 def _window(filter_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> dict[str, Any]:
@@ -104,6 +104,14 @@ def multiply_groups(tensors: Tensors, out_dtype: torch.dtype) -> Request:
     fields = {"dtype": a.dtype, "out_dtype": out_dtype, "epilogue": None if bias is None else "acc + bias"}
     instance = _build(a.device, permits_tf32(a)[1], op="grouped_gemm", layout="RRR", **fields)
     return instance, (a, b), {"offsets": ends} if bias is None else {"offsets": ends, "bias": bias}
+
+
+def start_compiling(request: Request, out: Tensor) -> Choice:
+    """Plans the call, which its instance then keeps for the real one, and starts its kernels in the background."""
+    instance, operands, named = request
+    choice = instance._prepare(operands, out, named)[0].choice
+    start_kernels(choice.kernels, choice.target)
+    return choice
 
 
 def permits_tf32(tensor: Tensor) -> tuple[bool, bool]:

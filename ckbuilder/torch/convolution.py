@@ -4,7 +4,7 @@ A call in eager mode is one look-up, an allocation and a launch, and so is its b
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +12,9 @@ from torch import Tensor
 from ckbuilder.torch.arguments import PYTORCH, check_axes, check_dtype, product_dtype
 from ckbuilder.torch.calls import Form, Tensors
 from ckbuilder.torch.geometry import Geometry
-from ckbuilder.torch.kinds import Kinds, Run, is_transformed
-from ckbuilder.torch.operators import ADJOINTS, arranged, convolve, memory_format, summed_axes
-
-Adjoint: TypeAlias = tuple[Run, int, int]
-"""Makes a gradient from these two of (input, weight, the result's gradient)."""
+from ckbuilder.torch.kinds import Kinds, is_transformed
+from ckbuilder.torch.lookahead import start_training_kernels
+from ckbuilder.torch.operators import adjoints_of, arranged, convolve, memory_format, summed_axes
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
@@ -81,19 +79,16 @@ class _Layer(Staging):
         """`Tensor.to` takes twice as long."""
         return self._allocate().copy_(weight) if self._allocate else super().weight(weight)
 
-
-def _adjoints(tensors: Tensors, bind: Callable[..., Run], form: Form, weight_dtype: torch.dtype) -> list[Adjoint]:
-    """Under autocast the weight's gradient is written in the weight's own type, which spares it a cast."""
-    dtypes = None, weight_dtype
-    return [
-        (bind(*form._replace(direction=direction, shape=own.shape, out_dtype=dtype)), first, second)
-        for own, dtype, (direction, first, second) in zip(tensors, dtypes, ADJOINTS[form.direction], strict=False)
-    ]
+    def record(self, input: Tensor, weight: Tensor, bias: Tensor | None, _: "_Layer") -> Tensor:
+        """The first call with gradients on. Later ones find `_apply_plainly` in its place."""
+        vars(self)["record"] = _apply_plainly
+        start_training_kernels((input, weight, bias), self.form, self.dtype)
+        return _apply_plainly(input, weight, bias, self)
 
 
 # The settings' types are part of the kind, since 1.0 equals 1 and has to be refused.
 _LAYERS = Kinds(lambda tensors, settings, *types: _Layer(tensors, True, *settings), casts=True)
-_BACKWARD = Kinds(lambda tensors, *constants: _adjoints(tensors, convolve.launcher, *constants))
+_BACKWARD = Kinds(lambda tensors, *constants: adjoints_of(tensors, convolve.launcher, *constants))
 
 
 class CkConvolution(torch.autograd.Function):
@@ -117,7 +112,7 @@ class CkConvolution(torch.autograd.Function):
         tensors = input, weight, arranged(gradient, layer.form.channels_last)
         constants = layer.form, layer.weight_dtype
         adjoints = None if is_recorded else _BACKWARD.find(tensors, constants, layer)
-        (for_input, a, b), (for_weight, c, d) = adjoints or _adjoints(tensors, convolve.caller, *constants)
+        (for_input, a, b), (for_weight, c, d) = adjoints or adjoints_of(tensors, convolve.caller, *constants)
         return (
             for_input((tensors[a], tensors[b], None)) if needed[0] else None,
             for_weight((tensors[c], tensors[d], None)) if needed[1] else None,
@@ -134,17 +129,18 @@ def convolution(tensors: Tensors, *settings: Any) -> Tensor:
     """Takes the arguments of `Staging`."""
     if torch.compiler.is_compiling():
         return _traced(tensors, Staging(tensors, *settings))
-    layer, apply = _LAYERS.find(tensors, (settings, *map(type, settings)), tensors[1]), _apply_plainly
+    layer = _LAYERS.find(tensors, (settings, *map(type, settings)), tensors[1])
     if layer is None:
         if is_transformed() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return _traced(tensors, Staging(tensors, *settings))
-        layer, apply = _Layer(tensors, False, *settings), CkConvolution.apply
+        layer = _Layer(tensors, False, *settings)
+        vars(layer)["record"] = CkConvolution.apply
     input, weight, bias = tensors
     if not layer.input_is_ready:
         input = layer.input(input)
     result: Tensor
     if torch.is_grad_enabled() and (weight.requires_grad or torch._C._any_requires_grad(input, bias)):
-        result = apply(input, weight, bias, layer)
+        result = layer.record(input, weight, bias, layer)
     else:
         result = layer.forward((input, weight if layer.weight_is_ready else layer.weight(weight), bias))
     return result if layer.is_batched else result.squeeze(0)

@@ -1,16 +1,19 @@
 """The operators in `torch.ops.ckbuilder`. Each one's derivatives are calls of itself, so they go to any order."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ckbuilder.torch import calls
 from ckbuilder.torch.calls import Form, Sizes, Tensors
+from ckbuilder.torch.kinds import Run
 from ckbuilder.torch.registration import Operator
 
 Gradients = tuple[Tensor | None, ...]
+Adjoint: TypeAlias = tuple[Run, int, int]
+"""Makes a gradient from these two of (input, weight, the result's gradient)."""
 
 _WINDOW = "SymInt[] stride, SymInt[] padding, SymInt[] dilation"
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -42,6 +45,15 @@ ADJOINTS = {
     "backward_data": (("forward", 2, 1), ("backward_weight", 2, 0)),
     "backward_weight": (("backward_data", 1, 2), ("forward", 0, 2)),
 }
+
+
+def adjoints_of(tensors: Tensors, bind: Callable[..., Run], form: Form, weight_dtype: torch.dtype) -> list[Adjoint]:
+    """Under autocast the weight's gradient is written in the weight's own type, which spares it a cast."""
+    dtypes = None, weight_dtype
+    return [
+        (bind(*form._replace(direction=direction, shape=own.shape, out_dtype=dtype)), first, second)
+        for own, dtype, (direction, first, second) in zip(tensors, dtypes, ADJOINTS[form.direction], strict=False)
+    ]
 
 
 def summed_axes(form: Form) -> list[int]:

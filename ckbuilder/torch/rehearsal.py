@@ -1,7 +1,6 @@
 """Runs a model with zeros in place of our kernels' results, to learn which calls it makes."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -9,12 +8,15 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ckbuilder.backends.service import compile_pool
-from ckbuilder.builder import ConvolutionBuilder
+from ckbuilder.backends import compile_kernels
+from ckbuilder.errors import ArgumentError
+from ckbuilder.kernel import Kernel
 from ckbuilder.problem import Direction, GroupedGemmDescriptor, Problem, ProblemDescriptor
-from ckbuilder.torch.calls import Request
+from ckbuilder.targets import Target
+from ckbuilder.torch.calls import Request, start_compiling
 from ckbuilder.torch.conversion import check_model, convert
 from ckbuilder.torch.registration import OPERATORS
+from ckbuilder.torch.undo import undone
 from ckbuilder.tuning.declared import even_shares
 
 Visitor = Callable[[Request, Tensor], None]
@@ -37,44 +39,43 @@ class _Rehearsal(TorchDispatchMode):
         return out
 
 
-def _rehearse(model: nn.Module, example_input: Any, backward: bool, visit: Visitor) -> None:
-    """Leaves the model's buffers and gradients, and the random generators, as they were."""
-    inputs = example_input if isinstance(example_input, tuple) else (example_input,)
-    leaves = [each for each in (*model.parameters(), *tree_leaves(inputs)) if isinstance(each, Tensor)]
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    with torch.random.fork_rng({each.device.index for each in leaves if each.is_cuda}), _Rehearsal(visit):
-        result = torch.func.functional_call(model, buffers, inputs)
-        outputs = [each for each in tree_leaves(result) if isinstance(each, Tensor) and each.requires_grad]
-        if backward and outputs:
-            wanted = [each for each in leaves if each.requires_grad]
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+
+
+def _rehearse(
+    model: Callable[..., Any], example: Any, keywords: dict[str, Any], backward: bool, visit: Visitor
+) -> None:
+    inputs = example if isinstance(example, tuple) else (example,)
+    with undone() as leaves, _Rehearsal(visit):
+        outputs = [each for each in _tensors_in(model(*inputs, **keywords)) if each.requires_grad]
+        # A whole step has run its own backward pass, and may return the loss.
+        if backward and outputs and (isinstance(model, nn.Module) or not leaves.freed_a_graph):
+            wanted = [each for each in (*leaves.used.values(), *_tensors_in((inputs, keywords))) if each.requires_grad]
             torch.autograd.grad(outputs, wanted, [torch.zeros_like(each) for each in outputs], allow_unused=True)
 
 
-def precompile(model: nn.Module, example_input: Any) -> None:
-    """Compile, on all cores, the kernels that a converted model needs for this input (a tuple, if it takes several).
+def precompile(model: Callable[..., Any], example_input: Any = (), *more_examples: Any, **keywords: Any) -> None:
+    """Compile, on all cores, the kernels that a converted model needs for these examples.
+
+    `model` is a module, or any callable that runs one: a method, or a whole step. An example is the one positional
+    input, or a tuple of them. `keywords` are passed along with each example.
 
     Call it as the steps will run: in the same mode, autocast and `no_grad`. With gradients on, it covers the backward
     pass too.
     """
-    check_model(model)
-    seen: set[Any] = set()
-    jobs: dict[str, Future[Any]] = {}
+    if not callable(model):
+        raise ArgumentError(f"model: expected a torch.nn.Module or another callable; got {type(model).__name__}")
+    needed: dict[Target, list[Kernel]] = {}
 
     def visit(request: Request, out: Tensor) -> None:
-        shared, operands, named = request
-        kind = shared, *[(each.shape, each.stride(), each.dtype) for each in (*operands, *named.values(), out)]
-        if kind not in seen and out.numel():
-            seen.add(kind)
-            # An instance describes its latest call, so each call gets its own.
-            instance = ConvolutionBuilder(shared.problem, shared.target).build()
-            instance.check(*operands, out=out, **named)
-            if (source := instance.source) not in jobs:
-                jobs[source] = pool.submit(lambda: instance.resources)
+        choice = start_compiling(request, out)
+        needed.setdefault(choice.target, []).extend(choice.kernels)
 
-    with compile_pool() as pool:
-        _rehearse(model, example_input, True, visit)
-        for job in jobs.values():
-            job.result()
+    for example in (example_input, *more_examples):
+        _rehearse(model, example, keywords, True, visit)
+    for target, kernels in needed.items():
+        compile_kernels(kernels, target)
 
 
 def _declared(request: Request, out: Tensor) -> Problem:
@@ -108,7 +109,7 @@ def problems(model: nn.Module, example_input: Any, *, backward: bool = False) ->
     classes = {module: type(module) for module in model.modules()}
     try:
         with torch.enable_grad():  # Which also lists a fused model's layers one by one.
-            _rehearse(convert(model), example_input, backward, lambda call, out: found.append(_declared(call, out)))
+            _rehearse(convert(model), example_input, {}, backward, lambda *call: found.append(_declared(*call)))
     finally:
         for module, own in classes.items():
             module.__class__ = own

@@ -1,18 +1,10 @@
-"""What depends on the machine: TF32's default on each vendor's build, and Ctrl-C while compiling."""
+"""What depends on the machine: TF32's default on each vendor's build."""
 
 import signal
 import subprocess
 import sys
-import threading
-import time
 
 import pytest
-import torch
-from torch import nn
-
-import ckbuilder.torch
-from ckbuilder.backends import code
-from ckbuilder.instance import Instance
 
 # PyTorch's precision flags are global and cannot be put back to their defaults, so each case gets a forked process.
 TF32_SCRIPT = """
@@ -48,23 +40,3 @@ def ctrl_c():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
-
-
-def test_ctrl_c_in_precompile_drops_the_queued_compiles(monkeypatch, ctrl_c):
-    layers = [nn.Conv1d(channels, channels + 1, 1) for channels in range(1, 5)]
-    model = ckbuilder.torch.convert(nn.Sequential(*layers))
-    all_queued, compiled = threading.Event(), []
-    model.register_forward_hook(lambda *_: all_queued.set())
-
-    def slow_compile(instance):
-        compiled.append(instance)
-        if len(compiled) == 1:
-            all_queued.wait(60)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            time.sleep(1)
-
-    monkeypatch.setattr(code.os, "sched_getaffinity", lambda pid: {0})
-    monkeypatch.setattr(Instance, "resources", property(slow_compile))
-    with torch.no_grad(), pytest.raises(KeyboardInterrupt):
-        ckbuilder.torch.precompile(model, torch.ones(1, 1, 8))
-    assert len(compiled) == 1

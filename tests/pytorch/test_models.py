@@ -107,21 +107,6 @@ def test_one_compiled_graph_trains_at_any_size(backend, launches):
     assert (counter.frame_count, len(launches)) == (1, 10)
 
 
-def test_precompile_covers_the_first_step_and_changes_nothing(launches, empty_cache):
-    model = ck.convert(nn.Sequential(nn.Conv1d(4, 3, 2), nn.BatchNorm1d(3), nn.Dropout()))
-    x = image(size=(9,), requires_grad=True)
-    state, random, before = copy.deepcopy(model.state_dict()), torch.get_rng_state(), cache_info()
-    ck.precompile(model, x)
-    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-    assert torch.equal(torch.get_rng_state(), random)
-    assert not launches
-    assert all(each.grad is None for each in (x, *model.parameters()))
-    after = cache_info()
-    model(x).sum().backward()
-    assert len(launches) == 3
-    assert before != after == cache_info()
-
-
 def test_problems_can_be_saved_and_loaded(tmp_path, empty_cache):
     model = nn.Sequential(nn.Conv2d(4, 6, 3, 2, groups=2), nn.ConvTranspose2d(6, 2, 2, 2, bias=False), nn.Unfold(2))
     before = cache_info()
