@@ -11,7 +11,7 @@ _MAX_RANK = 5
 _CORNER_BITS = {3: 16, 4: 8, 5: 5}
 """In im2col mode, by the tensor's rank."""
 _LAYOUT = struct.Struct("<Q 4Q 5Q 5H 5H 3h 3h 3B 2? 11x")
-"""`TensorMapFields` in `kernel_src/host_tma.hpp`, padded to 128 bytes."""
+"""`TensorMapFields` in `kernel_src/arch/host/tma.hpp`, padded to 128 bytes."""
 
 
 def _limits(tensor_map: TensorMap, address: int) -> Iterator[tuple[bool, str]]:

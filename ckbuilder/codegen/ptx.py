@@ -1,6 +1,6 @@
-"""Hopper's instructions whose operand lists depend on the configuration, as C++ statements.
+"""Hopper's instructions whose operand lists depend on the configuration, as C++ with inline PTX.
 
-For the host they are calls of the models in `kernel_src/arch/host/tma.hpp` and `kernel_src/host_wgmma.hpp`.
+For the host they are calls of the models in `kernel_src/arch/host/`. `kernel_src/arch/sm90.hpp` has all the others.
 """
 
 from collections.abc import Sequence
@@ -10,66 +10,82 @@ from ckbuilder.targets import Target
 
 _TYPES = {Element.FP16: "f16", Element.BF16: "bf16", Element.FP8_OCP: "e4m3", Element.INT8: "s8", Element.FP32: "tf32"}
 _EVICT_FIRST = 0x12F0000000000000
-"""What `createpolicy.fractional.L2::evict_first` gives."""
+"""The cache policy that `createpolicy.fractional.L2::evict_first` gives."""
 
 
-def _slots(first: int, count: int) -> str:
+def _ptx_vector(first: int, count: int) -> str:
+    """A run of the asm statement's operands: `{%3, %4, %5}`."""
     return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
 
 
-def _list(kind: str, codes: Sequence[str]) -> str:
+def _cpp_list(kind: str, codes: Sequence[str]) -> str:
     return "{" + ", ".join(f"{kind}({code})" for code in codes) + "}"
 
 
-def wgmma(target: Target, element: Element, cols: int, a_is_k_major: bool, b_is_k_major: bool) -> str:
-    """The function that multiplies 64 rows by `cols` columns, 32 bytes deep, into `sums`, adding to them if `add`."""
-    count, kind = cols // 2, _TYPES[element]
-    head = f"static DEVICE void multiply(Sum (&sums)[{count}], u64 a, u64 b, bool add)"
+def wgmma(target: Target, element: Element, n: int, a_is_k_major: bool, b_is_k_major: bool) -> str:
+    """The function `wgmma`, which multiplies 64 rows of A by `n` of B over 32 bytes of K, given their descriptors."""
+    count = n // 2
+    head = f"static DEVICE void wgmma(Accumulator (&acc)[{count}], u64 a, u64 b, bool accumulates)"
     if target.on_host:
-        shape = f"{element.cpp}, {cols}, {int(a_is_k_major)}, {int(b_is_k_major)}"
-        return f"{head} {{ wgmma_async<{shape}>(sums, a, b, add); }}"
-    constraint, total, signs = ("r", "s32", "") if element.is_integer else ("f", "f32", ", 1, 1")
-    transposes = f", {int(not a_is_k_major)}, {int(not b_is_k_major)}" if element.bytes == 2 else ""
-    sums = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
+        shape = f"{element.cpp}, {n}, {int(a_is_k_major)}, {int(b_is_k_major)}"
+        return f"{head} {{ wgmma_async<{shape}>(acc, a, b, accumulates); }}"
+
+    constraint, accumulator_type = ("r", "s32") if element.is_integer else ("f", "f32")
+    types = f"{accumulator_type}.{_TYPES[element]}.{_TYPES[element]}"
+    operands = [_ptx_vector(0, count), f"%{count}", f"%{count + 1}", "scale_d"]
+    if not element.is_integer:  # The scales of A and B, which could negate them.
+        operands += ["1", "1"]
+    if element.bytes == 2:  # Whether A and B are transposed.
+        operands += [str(int(not a_is_k_major)), str(int(not b_is_k_major))]
+    outputs = ", ".join(f'"+{constraint}"(acc[{i}])' for i in range(count))
     return (
         f"{head} {{\n"
-        f'  asm volatile("{{ .reg .pred add; setp.ne.u32 add, %{count + 2}, 0; '
-        f"wgmma.mma_async.sync.aligned.m64n{cols}k{32 // element.bytes}.{total}.{kind}.{kind} {_slots(0, count)}, "
-        f'%{count}, %{count + 1}, add{signs}{transposes}; }}"\n'
-        f'    : {sums}\n    : "l"(a), "l"(b), "r"(u32(add)));\n}}'
+        f'  asm volatile("{{ .reg .pred scale_d; setp.ne.u32 scale_d, %{count + 2}, 0; "\n'
+        f'    "wgmma.mma_async.sync.aligned.m64n{n}k{32 // element.bytes}.{types} {", ".join(operands)}; }}"\n'
+        f"    : {outputs}\n"
+        '    : "l"(a), "l"(b), "r"(u32(accumulates)));\n'
+        "}"
     )
 
 
 def tma_load(
     target: Target,
-    map_number: int,
+    map_index: int,
     to: str,
     coordinates: Sequence[str],
-    taps: Sequence[str],
-    receivers: int,
-    is_read_once: bool,
+    im2col_offsets: Sequence[str] = (),
+    multicast_blocks: int = 1,
+    evict_first: bool = False,
 ) -> str:
-    """Loads a box, in im2col mode if there are `taps`, into each of the cluster's receivers. It signals `signal`."""
+    """The statement that loads a box into shared memory. The C++ variable `mbarrier` says who counts its bytes."""
+    multicast_mask = 2**multicast_blocks - 1 if multicast_blocks > 1 else 0
     if target.on_host:
-        place = f"{_list('int', coordinates)}, {_list('u16', taps)}"
-        return f"tma_load(p.map[{map_number}], {to}, signal, {place}, {2**receivers - 1 if receivers > 1 else 0});"
-    rank = len(coordinates)
-    name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global{'.im2col' * bool(taps)}.mbarrier::complete_tx::bytes"
-    text = f"[%0], [%1, {_slots(3, rank)}], [%2]" + f", {_slots(3 + rank, len(taps))}" * bool(taps)
-    operands = [f'"r"(u32({to}))', f'"l"(&p.map[{map_number}])', '"r"(signal)']
-    operands += [*(f'"r"(int({code}))' for code in coordinates), *(f'"h"(u16({code}))' for code in taps)]
-    if receivers > 1:
-        name, text = f"{name}.multicast::cluster", f"{text}, %{len(operands)}"
-        operands.append(f'"h"(u16({2**receivers - 1}))')
-    if is_read_once:
-        name, text = f"{name}.L2::cache_hint", f"{text}, {_EVICT_FIRST:#x}"
-    return f'asm volatile("{name} {text};" :: {", ".join(operands)} : "memory");'
+        start = f"{_cpp_list('int', coordinates)}, {_cpp_list('u16', im2col_offsets)}"
+        return f"tma_load(p.map[{map_index}], {to}, mbarrier, {start}, {multicast_mask});"
+
+    rank, mode = len(coordinates), ".im2col" if im2col_offsets else ""
+    name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
+    operands = ["[%0]", f"[%1, {_ptx_vector(3, rank)}]", "[%2]"]
+    inputs = [f'"r"(u32({to}))', f'"l"(&p.map[{map_index}])', '"r"(mbarrier)']
+    inputs += [f'"r"(int({code}))' for code in coordinates]
+    if im2col_offsets:
+        operands.append(_ptx_vector(len(inputs), len(im2col_offsets)))
+        inputs += [f'"h"(u16({code}))' for code in im2col_offsets]
+    if multicast_mask:
+        name += ".multicast::cluster"
+        operands.append(f"%{len(inputs)}")
+        inputs.append(f'"h"(u16({multicast_mask}))')
+    if evict_first:
+        name += ".L2::cache_hint"
+        operands.append(f"{_EVICT_FIRST:#x}")
+    return f'asm volatile("{name} {", ".join(operands)};" :: {", ".join(inputs)} : "memory");'
 
 
-def tma_store(target: Target, map_number: int, source: str, coordinates: Sequence[str]) -> str:
+def tma_store(target: Target, map_index: int, source: str, coordinates: Sequence[str]) -> str:
+    """The statement that stores a box from shared memory, as a part of this thread's next bulk group."""
     if target.on_host:
-        return f"tma_store(p.map[{map_number}], {source}, {_list('int', coordinates)});"
+        return f"tma_store(p.map[{map_index}], {source}, {_cpp_list('int', coordinates)});"
     rank = len(coordinates)
-    operands = [f'"l"(&p.map[{map_number}])', f'"r"({source})', *(f'"r"(int({code}))' for code in coordinates)]
-    text = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [%0, {_slots(2, rank)}], [%1];"
-    return f'asm volatile("{text}" :: {", ".join(operands)} : "memory");'
+    inputs = [f'"l"(&p.map[{map_index}])', f'"r"({source})', *(f'"r"(int({code}))' for code in coordinates)]
+    text = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [%0, {_ptx_vector(2, rank)}], [%1];"
+    return f'asm volatile("{text}" :: {", ".join(inputs)} : "memory");'

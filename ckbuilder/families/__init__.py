@@ -8,9 +8,10 @@ from ckbuilder.families.depthwise.banded import BandedFamily
 from ckbuilder.families.depthwise.sliding_family import SlidingWindowFamily
 from ckbuilder.families.direct.family import FewChannels, SmallGroups
 from ckbuilder.families.gather.family import Rearrange
-from ckbuilder.families.sm90.backward_weight import BackwardWeightWgmma
-from ckbuilder.families.sm90.grouped_gemm import GroupedGemmWgmma
-from ckbuilder.families.sm90.sliding import SlidingFamily
+from ckbuilder.families.sm90.backward_weight import BackwardWeightSearch
+from ckbuilder.families.sm90.family import Wgmma
+from ckbuilder.families.sm90.forward import ForwardSearch
+from ckbuilder.families.sm90.grouped_gemm import GroupedGemmSearch
 from ckbuilder.families.tiled.family import Dl, PatchEmbedding, Xdl
 from ckbuilder.index.work import Work
 from ckbuilder.problem.spelling import quote, suggest
@@ -19,21 +20,21 @@ from ckbuilder.targets import Target
 # Of two candidates with equal costs, the one whose family comes first here wins.
 FAMILIES: tuple[Family, ...] = (
     Dl("GroupedConvBwdDataMultipleD_Dl", "backward_data"),
-    SlidingFamily("GroupedConvBwdData_Wgmma", "backward_data"),
+    Wgmma("GroupedConvBwdData_Wgmma", "backward_data", ForwardSearch),
     Xdl("GroupedConvBwdDataMultipleD_Xdl_CShuffle", "backward_data"),
     Dl("GroupedConvBwdWeightTwoStage_Dl", "backward_weight"),
-    BackwardWeightWgmma("GroupedConvBwdWeightTwoStage_Wgmma", "backward_weight"),
+    Wgmma("GroupedConvBwdWeightTwoStage_Wgmma", "backward_weight", BackwardWeightSearch),
     Xdl("GroupedConvBwdWeightTwoStage_Xdl_CShuffle", "backward_weight"),
     SlidingWindowFamily("DeviceDepthwiseConv_Direct", *CONVOLUTIONS),
     BandedFamily("DeviceDepthwiseConv_Banded", *CONVOLUTIONS),
     Dl("DeviceGroupedConvFwdDlMultipleD_NHWC_KYXC_NHWK", "forward"),
-    SlidingFamily("GroupedConvFwd_Wgmma", "forward"),
+    Wgmma("GroupedConvFwd_Wgmma", "forward", ForwardSearch),
     Xdl("GroupedConvFwdMultipleABD_Xdl_CShuffle", "forward"),
     SmallGroups("GroupedConvDirect_SmallGroups", *CONVOLUTIONS),
     FewChannels("ConvDirect_FewChannels", *CONVOLUTIONS),
     PatchEmbedding("ConvBwdDataPatches_Xdl_CShuffle", "backward_data"),
     Dl("DeviceGroupedGemm_Dl", "grouped_gemm"),
-    GroupedGemmWgmma("DeviceGroupedGemm_Wgmma", "grouped_gemm"),
+    Wgmma("DeviceGroupedGemm_Wgmma", "grouped_gemm", GroupedGemmSearch),
     Xdl("DeviceGroupedGemm_Xdl", "grouped_gemm"),
     Rearrange("DeviceColumnToImage", "column_to_image"),
     Rearrange("DeviceImageToColumn", "image_to_column"),

@@ -1,195 +1,261 @@
-// Stores a warpgroup's sums, a box of 64 x `box_cols` at a time, in one of three ways:
+// The epilogue of Hopper's GEMM. A consumer warpgroup stores its accumulators in boxes of 64 x `box_n`, by one of
+// three paths:
 //
-//   rounded   The formula runs where wgmma left the sums. The 16-bit results pass through shared memory, and leave by
-//             TMA or as wide vectors. One large array of the formula, such as a residual, may come in by the same way.
-//   shuffled  The sums themselves pass through shared memory, so that a formula's large arrays are read, and 8-bit results
-//             written, as wide vectors.
-//   direct    32-bit results go straight from the registers.
+//   direct    32-bit results and split-K partials go straight from the accumulators' registers to global memory.
+//   staged    16-bit results are computed in those registers, and written to a buffer in shared memory by stmatrix.
+//             They leave it by a TMA store or, where TMA cannot, as wide vectors. A residual may come in by TMA to the
+//             same buffer, where each result then replaces its own input.
+//   shuffled  The accumulators themselves pass through the buffer, as in CK's CShuffle, so that a thread gets adjacent
+//             elements. 8-bit results, and large inputs that TMA cannot bring, then move as wide vectors.
+//
+// A buffer holds a box as swizzled lines that run along the result's memory: along N, or along M if `stores_along_m`.
 #pragma once
 
 #include "arch/sm90.hpp"
 #include "common/epilogue.hpp"
 #include "common/swizzle.hpp"
 
-template <class Config> struct HopperEpilogue {
+template <class Config> struct Sm90Epilogue {
   using Parameters = typename Config::Parameters;
   using Tile = typename Config::Tile;
-  using E = typename Config::E;          // in wgmma's orientation, by ones or twos
-  using Drain = typename Config::Drain;  // with its columns along memory, by whole vectors
-  static constexpr bool turned = Config::stores_along_m;
-  static constexpr int box_cols = Config::box_cols, slots = Config::staged_boxes, staged_size = Config::shuffles ? 4 : 2;
-  static constexpr int line_length = turned ? 64 : box_cols, line_bytes = line_length * staged_size;
-  static constexpr int per_line = line_length / Drain::vector, items = 64 * box_cols / Drain::vector / warpgroup;
-  static constexpr int boxes_across = Config::part_cols / box_cols, boxes = Config::blocks_m * boxes_across;
-  using Sum = typename Config::Sum;
-  using Sums = Sum[Config::blocks_m][Config::part_cols / 2];
+  using Accumulator = typename Config::Accumulator;
+  using Accumulators = Accumulator[Config::m_atoms][Config::wgmma_n / 2];
+  using Callbacks = Epilogue<typename Config::Visitor>;  // what happens to each element (common/epilogue.hpp)
 
-  int consumer, slot = 0;
-  u32 parity = 0;
+  // Two views of the result. `E` is oriented as the accumulators are, and has vectors of one or two elements.
+  // `Lines` is oriented as a buffer is: its rows are the lines, and its vectors are as wide as memory allows.
+  using E = typename Config::E;
+  using Lines = typename Config::Lines;
 
-  static DEVICE Signal input_signal(int consumer) { return {shared_address(Config::input_signals + 8 * consumer)}; }
+  static constexpr bool along_m = Config::stores_along_m;
+  static constexpr int box_n = Config::box_n, boxes_n = Config::wgmma_n / box_n, boxes = Config::m_atoms * boxes_n;
+  static constexpr int accumulators_per_box = box_n / 2;  // in each thread
+  static constexpr int buffers = Config::epilogue_buffers, element_bytes = Config::shuffle_epilogue ? 4 : 2;
+  static constexpr int line_length = along_m ? 64 : box_n, line_bytes = line_length * element_bytes;
+  static constexpr int vectors_per_line = line_length / Lines::vector;
+  static constexpr int vectors_per_thread = 64 * box_n / Lines::vector / warpgroup_threads;
 
-  static DEVICE u32 thread() { return u32(thread_index()) % warpgroup; }
+  int consumer;
+  int buffer = 0;
+  u32 residual_parity = 0;
 
-  // Of sum i of a thread, within a box.
+  static DEVICE Mbarrier residual_barrier(int consumer) { return {shared_address(Config::residual_barrier_offset + 8 * consumer)}; }
+
+  static DEVICE u32 thread_in_warpgroup() { return u32(thread_index()) % warpgroup_threads; }
+
+  // wgmma's layout of accumulators. Warp w has rows 16w to 16w + 15. Of each 8 columns, lane 4r + c has columns 2c and
+  // 2c + 1, first of row r and then of row r + 8.
   static DEVICE int accumulator_row(u32 thread, int i) { return thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8; }
   static DEVICE int accumulator_col(u32 thread, int i) { return i / 4 * 8 + thread % 4 * 2 + i % 2; }
 
-  DEVICE int slot_start(int number) const { return Config::staging_start + (consumer * slots + number) * 64 * box_cols * staged_size; }
+  // Where a thread's vector i lies in a buffer. Adjacent threads have adjacent vectors, so their stores coalesce.
+  static DEVICE int vector_line(u32 thread, int i) { return i * (warpgroup_threads / vectors_per_line) + thread / vectors_per_line; }
+  static DEVICE int vector_element(u32 thread) { return thread % vectors_per_line * Lines::vector; }
 
-  // Consecutive boxes take different slots, so one barrier for each says both that it is written and that the last is free.
-  DEVICE int next_slot() {
-    const int base = slot_start(slot);
-    slot = slot + 1 == slots ? 0 : slot + 1;
-    return base;
+  DEVICE int buffer_offset(int number) const {
+    return Config::epilogue_offset + (consumer * buffers + number) * 64 * box_n * element_bytes;
   }
 
-  template <class View> struct Spot {
-    typename View::Coord place;
+  // Consecutive boxes take different buffers. One barrier for each box then says both that its buffer is written and
+  // that the next box's buffer is free.
+  DEVICE int next_buffer() {
+    const int offset = buffer_offset(buffer);
+    buffer = buffer + 1 == buffers ? 0 : buffer + 1;
+    return offset;
+  }
+
+  // An element of a view, and whether it lies within the result.
+  template <class View> struct Position {
+    typename View::Coord coord;
     bool valid;
-    DEVICE Spot() {}
-    DEVICE Spot(const Parameters& p, const Tile& t, index_t row, index_t col)
-        : place(View::origin(p, t) + View::row(p, t, row) + View::col(p, t, col)),
-          valid((row < View::rows(p, t)) & (col < View::cols(p, t)) & View::inside(p, t, place)) {}
+
+    DEVICE Position() {}
+    DEVICE Position(const Parameters& p, const Tile& t, index_t row, index_t col)
+        : coord(View::origin(p, t) + View::row(p, t, row) + View::col(p, t, col)),
+          valid((row < View::rows(p, t)) & (col < View::cols(p, t)) & View::inside(p, t, coord)) {}
   };
-  static DEVICE Spot<Drain> in_lines(const Parameters& p, const Tile& t, index_t row, index_t col, int line, int element) {
-    return {p, t, (turned ? col : row) + line, (turned ? row : col) + element};
-  }
-  static DEVICE int item_line(u32 thread, int item) { return item * (warpgroup / per_line) + thread / per_line; }
-  static DEVICE int item_element(u32 thread) { return thread % per_line * Drain::vector; }
 
-  // Before the products, fetches into L2 what the formula will read. So too the result, if stores will fill only parts
-  // of sectors, which L2 must then read first.
-  static DEVICE void prefetch(const Parameters& p, const Tile& t, index_t row, index_t col) {
+  // The position of an element of a line, in the box whose first element is (row, col).
+  static DEVICE Position<Lines> line_position(const Parameters& p, const Tile& t, index_t row, index_t col, int line, int element) {
+    return {p, t, (along_m ? col : row) + line, (along_m ? row : col) + element};
+  }
+
+  // Before the main loop, prefetches into L2 what the epilogue will read. That includes the result if stores will fill
+  // only parts of its 32-byte sectors, since L2 has to read those first.
+  static DEVICE void prefetch_inputs(const Parameters& p, const Tile& t, index_t row, index_t col) {
     if constexpr (Config::prefetch_step > 0) {
-      constexpr int height = 64 * Config::blocks_m, lines = turned ? Config::part_cols : height;
-      constexpr int in_line = ceil_div(turned ? height : Config::part_cols, Config::prefetch_step);
-      NO_UNROLL for (u32 item = thread(); item < lines * in_line && !t.zero_fill; item += warpgroup) {
-        const auto spot = in_lines(p, t, row, col, item / in_line, item % in_line * Config::prefetch_step);
-        if (spot.valid) Config::prefetch(p, t, spot.place);
+      constexpr int height = 64 * Config::m_atoms, lines = along_m ? Config::wgmma_n : height;
+      constexpr int per_line = ceil_div(along_m ? height : Config::wgmma_n, Config::prefetch_step);
+      NO_UNROLL for (u32 i = thread_in_warpgroup(); i < lines * per_line && !t.zero_fill; i += warpgroup_threads) {
+        const auto position = line_position(p, t, row, col, i / per_line, i % per_line * Config::prefetch_step);
+        if (position.valid) Config::prefetch(p, t, position.coord);
       }
     }
   }
 
-  // Before the products, requests the large array into the slots from which the results will leave.
-  DEVICE void request_input(const Parameters& p, const Tile& t, index_t row, index_t col) {
-    if (!Config::stages_input || thread() != 0) return;
-    wait_stores_read<0>();
-    const Signal signal = input_signal(consumer);
-    signal.arrive_expecting(boxes * 64 * box_cols * staged_size);
+  // Before the main loop, starts the TMA loads of the residual. There is then a buffer for every box of the tile.
+  DEVICE void load_residual(const Parameters& p, const Tile& t, index_t row, index_t col) {
+    if (!Config::stages_residual || thread_in_warpgroup() != 0) return;
+    // The previous tile's results must have left the buffers.
+    tma_store_wait<0>();
+    const Mbarrier loaded = residual_barrier(consumer);
+    loaded.arrive_and_expect_tx(boxes * 64 * box_n * element_bytes);
     NO_UNROLL for (int box = 0; box < boxes; ++box)
-      Config::load_box(p, t, row + box / boxes_across * 64, col + box % boxes_across * box_cols, shared_address(slot_start(box)), signal.address);
+      Config::load_residual_box(p, t, row + box / boxes_n * 64, col + box % boxes_n * box_n, shared_address(buffer_offset(box)), loaded.address);
   }
 
-  // What TMA cannot store: boxes that end inside the array, phases of a stride, and unaligned lines.
-  static DEVICE void drain(const Parameters& p, const Tile& t, index_t row, index_t col, int base) {
-    constexpr int together = Config::stores_by_tma ? 1 : math::min(items, 4);
-    const u32 own = opaque(thread());
-    NO_UNROLL for (int first = 0; first < items; first += together)
-      UNROLL for (int i = first; i < first + together; ++i) {
-        const auto spot = in_lines(p, t, row, col, item_line(own, i), item_element(own));
-        const auto vector = load_shared<2 * Drain::vector>(base + swizzle<line_bytes>(item_line(own, i), 2 * item_element(own)));
-        if (spot.valid) store_global<2 * Drain::vector>(Drain::data(p, t) + spot.place.offset[0], vector);
+  // Copies a staged box to global memory where TMA cannot: for the last rows of a group, the phases of a stride, and
+  // lines that are not aligned to 16 bytes.
+  static DEVICE void store_box_by_vectors(const Parameters& p, const Tile& t, index_t row, index_t col, int offset) {
+    constexpr int unroll = Config::stores_by_tma ? 1 : math::min(vectors_per_thread, 4), bytes = 2 * Lines::vector;
+    const u32 thread = opaque(thread_in_warpgroup());
+    NO_UNROLL for (int first = 0; first < vectors_per_thread; first += unroll)
+      UNROLL for (int i = first; i < first + unroll; ++i) {
+        const auto position = line_position(p, t, row, col, vector_line(thread, i), vector_element(thread));
+        const auto vector = load_shared<bytes>(offset + swizzle<line_bytes>(vector_line(thread, i), 2 * vector_element(thread)));
+        if (position.valid) store_global<bytes>(Lines::data(p, t) + position.coord.offset[0], vector);
       }
   }
 
-  DEVICE void store_in_place(const Parameters& p, const Tile& t, index_t row, index_t col, const Sum* sums) {
-    const u32 own = opaque(thread()), lane = lane_index(), warp = thread() / 32;
-    Spot<E> spots[box_cols / 2 / E::vector];
-    typename E::Inputs inputs[box_cols / 2 / E::vector] = {};
-    UNROLL for (int i = 0; i < box_cols / 2; i += E::vector) {
-      const index_t r = row + accumulator_row(own, i), c = col + accumulator_col(own, i);
-      const auto& spot = spots[i / E::vector] = {p, t, r, c};
-      // Reads that need no test let the compiler load a channel's bias once for all its pixels.
-      if constexpr (Config::reads_freely)
-        inputs[i / E::vector] = E::read(p, t, Spot<E>(p, t, math::min(r, E::rows(p, t) - 1), math::min(c, E::cols(p, t) - E::vector)).place);
-      else if (spot.valid && !t.zero_fill) inputs[i / E::vector] = E::read(p, t, spot.place);
+  // Sends a staged box from its buffer to global memory.
+  DEVICE void store_staged_box(const Parameters& p, const Tile& t, index_t row, index_t col, int offset) const {
+    if constexpr (Config::stores_by_tma) {
+      fence_proxy_async();
+      // The next box's buffer was last used `buffers` - 1 boxes ago, so all later stores may stay in flight.
+      if (!Config::stages_residual && thread_in_warpgroup() == 0) tma_store_wait<math::max(buffers - 2, 0)>();
     }
-    if constexpr (slots == 0) {
-      UNROLL for (int i = 0; i < box_cols / 2 / E::vector; ++i)
-        if (spots[i].valid) Epilogue<>{}.template store<E>(p, t, spots[i].place, inputs[i], sums + i * E::vector);
+    warpgroup_barrier(consumer);
+
+    // TMA clips a box at the end of the array, but not at the end of a group within it.
+    const bool by_tma = Config::stores_by_tma && (!Config::ragged_m || (along_m ? col + box_n : row + 64) <= t.count);
+    if (!by_tma) store_box_by_vectors(p, t, row, col, offset);
+    if (Config::stores_by_tma && thread_in_warpgroup() == 0) {
+      if (by_tma) Config::store_box(p, t, row, col, shared_address(offset));
+      // Every box commits a group, if only an empty one, because the wait above counts groups as boxes.
+      tma_store_commit();
+    }
+  }
+
+  // The direct and the staged path, for one box.
+  DEVICE void store_from_registers(const Parameters& p, const Tile& t, index_t row, index_t col, const Accumulator* acc, Callbacks& callbacks) {
+    constexpr int vectors = accumulators_per_box / E::vector;
+    const u32 thread = opaque(thread_in_warpgroup()), lane = lane_index(), warp = thread_in_warpgroup() / 32;
+
+    // All inputs are loaded before any store, which could alias them.
+    Position<E> positions[vectors];
+    typename E::Inputs inputs[vectors] = {};
+    UNROLL for (int i = 0; i < accumulators_per_box; i += E::vector) {
+      const index_t r = row + accumulator_row(thread, i), c = col + accumulator_col(thread, i);
+      const auto& position = positions[i / E::vector] = {p, t, r, c};
+      if constexpr (Config::clamps_inputs) {
+        // Without a branch around the load, the compiler loads a channel's bias once for all its pixels.
+        const Position<E> clamped(p, t, math::min(r, E::rows(p, t) - 1), math::min(c, E::cols(p, t) - E::vector));
+        inputs[i / E::vector] = callbacks.template load<E>(p, t, clamped.coord);
+      } else if (position.valid && !t.zero_fill) {
+        inputs[i / E::vector] = callbacks.template load<E>(p, t, position.coord);
+      }
+    }
+
+    if constexpr (buffers == 0) {
+      UNROLL for (int i = 0; i < vectors; ++i)
+        if (positions[i].valid) callbacks.template store<E>(p, t, positions[i].coord, inputs[i], acc + i * E::vector);
     } else {
-      const int base = next_slot();
-      const auto value = [&](int i) { return E::apply(p, inputs[i / E::vector], i % E::vector, sums[i]); };
-      UNROLL for (int j = 0; j < box_cols / 16; ++j) {
-        const int line = turned ? 16 * j + lane / 16 * 8 + lane % 8 : 16 * warp + lane % 16;
-        const int element = turned ? 16 * warp + lane / 8 % 2 * 8 : 16 * j + lane / 16 * 8;
-        const int at = base + swizzle<line_bytes>(line, 2 * element);
-        if constexpr (Config::stages_input) {
-          const Words<16> staged = ldmatrix<turned>(at);
-          UNROLL for (int i = 0; i < 8; i += E::vector)
-            Config::put_staged(inputs[(8 * j + i) / E::vector], E::vector == 2 ? staged.word[i / 2] : staged.word[i / 2] >> i % 2 * 16 & 0xffff);
+      // The whole box is staged, in bounds or not, so only a visitor needs to know which elements are.
+      constexpr bool has_visitor = !is_same_v<typename Config::Visitor, NoVisitor>;
+      const int offset = next_buffer();
+      const auto result = [&](int i) {
+        const int v = i / E::vector;
+        const bool is_visited = has_visitor && positions[v].valid && !t.zero_fill;
+        return callbacks.template visit<E>(p, t, positions[v].coord, is_visited, inputs[v], i % E::vector, acc[i]);
+      };
+      // One stmatrix writes a warp's 16 x 16 results, which are 8 of each thread's. A lane names 8 elements of a line.
+      UNROLL for (int j = 0; j < box_n / 16; ++j) {
+        const int line = along_m ? 16 * j + lane / 16 * 8 + lane % 8 : 16 * warp + lane % 16;
+        const int element = along_m ? 16 * warp + lane / 8 % 2 * 8 : 16 * j + lane / 16 * 8;
+        const int at = offset + swizzle<line_bytes>(line, 2 * element);
+        if constexpr (Config::stages_residual) {
+          // ldmatrix undoes stmatrix, so it gives each thread the residuals of its own accumulators, two in a word.
+          const Words<16> residuals = ldmatrix<along_m>(at);
+          UNROLL for (int i = 0; i < 8; i += E::vector) {
+            const u32 bits = E::vector == 2 ? residuals.word[i / 2] : residuals.word[i / 2] >> i % 2 * 16 & 0xffff;
+            Config::set_residual(inputs[(8 * j + i) / E::vector], bits);
+          }
         }
         u32 pairs[4];
-        UNROLL for (int m = 0; m < 4; ++m) {
-          pairs[m] = narrow_pair<typename E::Element>(value(8 * j + 2 * m), value(8 * j + 2 * m + 1));
-          if (E::has_op && t.zero_fill) pairs[m] = 0;
+        UNROLL for (int i = 0; i < 4; ++i) {
+          pairs[i] = narrow_pair<typename E::Element>(result(8 * j + 2 * i), result(8 * j + 2 * i + 1));
+          if (E::has_op && t.zero_fill) pairs[i] = 0;
         }
-        stmatrix<turned>(at, pairs);
+        stmatrix<along_m>(at, pairs);
       }
-      if constexpr (Config::stores_by_tma) {
-        publish_shared();
-        if (!Config::stages_input && thread() == 0) wait_stores_read<math::max(slots - 2, 0)>();
-      }
-      warpgroup_barrier(consumer);
-      const bool by_tma = Config::stores_by_tma && (!Config::ragged || (turned ? col + box_cols : row + 64) <= t.count);
-      if (!by_tma) drain(p, t, row, col, base);
-      if (Config::stores_by_tma && thread() == 0) {
-        if (by_tma) Config::store_box(p, t, row, col, shared_address(base));
-        commit_stores();
-      }
+      store_staged_box(p, t, row, col, offset);
     }
   }
 
-  // A box's inputs are requested `ahead` boxes early, which hides the time that they take from L2.
-  DEVICE void store_shuffled(const Parameters& p, const Tile& t, index_t row, index_t col, const Sums& sums) {
-    static_assert(Drain::vector % 4 == 0);
-    constexpr int ahead = items > 2 ? 1 : 2;
-    Spot<Drain> spots[boxes][items];
-    typename Drain::Inputs inputs[boxes][items] = {};
-    const u32 own = opaque(thread());
-    UNROLL for (int box = -ahead; box < boxes; ++box) {
-      if (const int next = box + ahead; next < boxes) {
-        UNROLL for (int i = 0; i < items; ++i) {
-          const index_t top = row + next / boxes_across * 64, left = col + next % boxes_across * box_cols;
-          spots[next][i] = in_lines(p, t, top, left, item_line(own, i), item_element(own));
-          if (spots[next][i].valid && !t.zero_fill) inputs[next][i] = Drain::read(p, t, spots[next][i].place);
+  // The shuffled path, for the whole tile. A box's large inputs are loaded `prefetch` boxes early, which hides L2's latency.
+  DEVICE void store_shuffled(const Parameters& p, const Tile& t, index_t row, index_t col, const Accumulators& acc, Callbacks& callbacks) {
+    static_assert(Lines::vector % 4 == 0);
+    constexpr int prefetch = vectors_per_thread > 2 ? 1 : 2;
+    Position<Lines> positions[boxes][vectors_per_thread];
+    typename Lines::Inputs early_inputs[boxes][vectors_per_thread] = {};
+    const u32 thread = opaque(thread_in_warpgroup());
+    UNROLL for (int box = -prefetch; box < boxes; ++box) {
+      if (const int next = box + prefetch; next < boxes) {
+        UNROLL for (int i = 0; i < vectors_per_thread; ++i) {
+          const index_t top = row + next / boxes_n * 64, left = col + next % boxes_n * box_n;
+          positions[next][i] = line_position(p, t, top, left, vector_line(thread, i), vector_element(thread));
+          if (positions[next][i].valid && !t.zero_fill) early_inputs[next][i] = callbacks.template load<Lines>(p, t, positions[next][i].coord);
         }
       }
       if (box < 0) continue;
-      constexpr int run = turned ? 1 : 2;
-      const int base = next_slot();
-      const Sum* own_sums = sums[box / boxes_across] + box % boxes_across * box_cols / 2;
-      UNROLL for (int i = 0; i < box_cols / 2; i += run) {
-        const int r = accumulator_row(own, i), c = accumulator_col(own, i);
-        const auto pack = Pack<Sum, run>::of([&](int e) { return own_sums[i + e]; });
-        store_shared<4 * run>(base + swizzle<line_bytes>(turned ? c : r, 4 * (turned ? r : c)), pack);
+
+      // A thread's accumulators come in pairs along N, which are adjacent in a line unless lines run along M.
+      constexpr int run = along_m ? 1 : 2;
+      const int offset = next_buffer();
+      const Accumulator* box_acc = acc[box / boxes_n] + box % boxes_n * accumulators_per_box;
+      UNROLL for (int i = 0; i < accumulators_per_box; i += run) {
+        const int r = accumulator_row(thread, i), c = accumulator_col(thread, i);
+        const auto pack = Pack<Accumulator, run>::of([&](int e) { return box_acc[i + e]; });
+        store_shared<4 * run>(offset + swizzle<line_bytes>(along_m ? c : r, 4 * (along_m ? r : c)), pack);
       }
       warpgroup_barrier(consumer);
-      UNROLL for (int i = 0; i < items; ++i) {
-        Pack<Sum, Drain::vector> values;
-        UNROLL for (int e = 0; e < Drain::vector; e += 4)
-          values.put(e, Pack<Sum, 4>{load_shared<16>(base + swizzle<line_bytes>(item_line(own, i), 4 * (item_element(own) + e)))});
-        const auto& [place, valid] = spots[box][i];
-        if (valid) Epilogue<>{}.template store<Drain>(p, t, place, Config::early_and_late(inputs[box][i], Drain::read(p, t, place)), values);
+
+      UNROLL for (int i = 0; i < vectors_per_thread; ++i) {
+        Pack<Accumulator, Lines::vector> values;
+        UNROLL for (int e = 0; e < Lines::vector; e += 4) {
+          const int at = offset + swizzle<line_bytes>(vector_line(thread, i), 4 * (vector_element(thread) + e));
+          values.put(e, Pack<Accumulator, 4>{load_shared<16>(at)});
+        }
+        const auto& [coord, valid] = positions[box][i];
+        if (valid) {
+          const auto inputs = Config::merge_inputs(early_inputs[box][i], callbacks.template load<Lines>(p, t, coord));
+          callbacks.template store<Lines>(p, t, coord, inputs, values);
+        }
       }
     }
   }
 
-  DEVICE void store(const Parameters& p, const Tile& t, index_t row, index_t col, const Sums& sums) {
-    if constexpr (Config::shuffles) {
-      store_shuffled(p, t, row, col, sums);
+  // Stores this consumer's part of a tile, whose first element is (row, col).
+  DEVICE void store_tile(const Parameters& p, const Tile& t, index_t row, index_t col, const Accumulators& acc) {
+    Callbacks callbacks;
+    callbacks.begin_tile(p, t);
+    if constexpr (Config::shuffle_epilogue) {
+      store_shuffled(p, t, row, col, acc, callbacks);
     } else {
-      if constexpr (Config::stages_input) input_signal(consumer).wait(parity), parity ^= 1;
+      if constexpr (Config::stages_residual) {
+        residual_barrier(consumer).wait(residual_parity);
+        residual_parity ^= 1;
+      }
       UNROLL for (int box = 0; box < boxes; ++box) {
-        const int block = box / boxes_across, first = box % boxes_across * box_cols;
-        store_in_place(p, t, row + 64 * block, col + first, sums[block] + first / 2);
+        const int m = box / boxes_n, first_col = box % boxes_n * box_n;
+        store_from_registers(p, t, row + 64 * m, col + first_col, acc[m] + first_col / 2, callbacks);
       }
     }
+    callbacks.end_tile(p, t);
   }
 
-  // Shared memory must outlive the stores that read it.
-  DEVICE void finish() const {
-    if (Config::stores_by_tma && thread() == 0) wait_stores_read<0>();
+  // The block's shared memory must outlive the TMA stores that read it.
+  DEVICE void wait_for_stores() const {
+    if (Config::stores_by_tma && thread_in_warpgroup() == 0) tma_store_wait<0>();
   }
 };

@@ -1,222 +1,286 @@
-// Hopper's kernel for every direction and for grouped GEMM: persistent blocks, in which one warp for each operand
-// feeds a ring of shared memory by TMA, and consumer warpgroups multiply from the rings with wgmma.
+// Hopper's GEMM, E = epilogue(A B^T): a persistent, warp-specialised kernel on TMA and wgmma. Every direction of
+// convolution, as an implicit GEMM, and grouped GEMM are this kernel with other tensor maps.
 //
-// Consumers either share each tile or take tiles in turn, so that one's epilogue hides behind the other's products.
-// A slot may serve several steps: a patch with its halo is loaded once, and each tap reads it from another start.
+//   warps 0 and 1      the producers of A and B   global memory --TMA--> stages in shared memory
+//   warpgroups 1 to 3  the consumers              stages --wgmma--> accumulators --sm90/epilogue.hpp--> global memory
+//
+// Consumers follow one of two schedules. Cooperative ones split each tile among them. In ping-pong two consumers take
+// alternate tiles, so that the epilogue of one runs behind the MMAs of the other.
+//
+// Each operand has a pipeline of its own, because their stages need not last equally long:
+//   halo      A stage holds a patch of the image with its border. It serves one k-tile for each tap of the filter, and
+//             a tap only moves the start address in the wgmma descriptor.
+//   resident  The stages hold all k-tiles of the weights. They are loaded once, and serve every tile of the block.
+//
+// ckbuilder/families/sm90/plan.py generates `Config` and explains its members. M and N are wgmma's throughout: under
+// `swap_ab` they are the problem's N and M.
 #pragma once
 
 #include "sm90/epilogue.hpp"
 #include "sm90/tile_scheduler.hpp"
 
-// `Feed` is generated: the ring's place, the boxes that fill a slot, and where wgmma finds things in one.
-template <class Feed> struct Ring {
-  int slot = 0;
-  u32 parity = 0;
+// One warp's position in an operand's circular buffer of stages. Each stage has two mbarriers: `full` completes when
+// TMA has delivered its bytes, and `empty` when every consumer warp that reads the stage has released it.
+template <class Operand> struct Pipeline {
+  static constexpr int no_stage = -1;
 
-  static DEVICE Signal full(int slot) { return {shared_address(Feed::signals + 16 * slot)}; }
-  static DEVICE Signal empty(int slot) { return {shared_address(Feed::signals + 16 * slot + 8)}; }
-  DEVICE u32 address() const { return shared_address(Feed::start + slot * Feed::slot_bytes); }
+  int stage = 0;
+  u32 parity = 0;  // of the mbarriers' phase, which flips with each pass through the stages
 
-  static DEVICE void initialise(int reading_warps) {
-    for (int slot = lane_index(); slot < Feed::slots; slot += 32) {
-      full(slot).initialise(1);
-      empty(slot).initialise(reading_warps * Feed::receivers);
+  static DEVICE Mbarrier full(int stage) { return {shared_address(Operand::barrier_offset + 16 * stage)}; }
+  static DEVICE Mbarrier empty(int stage) { return {shared_address(Operand::barrier_offset + 16 * stage + 8)}; }
+  DEVICE u32 address() const { return shared_address(Operand::smem_offset + stage * Operand::stage_bytes); }
+
+  // Under multicast a producer also writes the other block's stage, so it waits for the consumers of both blocks.
+  static DEVICE void init_barriers(int consumer_warps) {
+    for (int stage = lane_index(); stage < Operand::stages; stage += 32) {
+      full(stage).init(1);
+      empty(stage).init(consumer_warps * Operand::multicast_blocks);
     }
   }
 
-  // A resident operand fills its ring once, and stays in the phase that has ended.
+  // A resident operand keeps its parity, so every later wait finds the first phase complete.
   DEVICE void advance() {
-    if (++slot < Feed::slots) return;
-    slot = 0;
-    parity ^= !Feed::resident;
-  }
-  DEVICE void skip(u32 steps) {
-    const u32 ahead = slot + steps / Feed::period;
-    slot = ahead % Feed::slots;
-    if (!Feed::resident) parity ^= ahead / Feed::slots % 2;
+    if (++stage < Operand::stages) return;
+    stage = 0;
+    parity ^= !Operand::resident;
   }
 
-  // Tells each block that loads a part of the slot.
-  static DEVICE void release(int slot) {
-    if (Feed::resident || slot < 0) return;
-    if constexpr (Feed::receivers == 1) {
-      if (lane_index() == 0) empty(slot).arrive();
+  // Passes over the stages of a tile that the other ping-pong consumer takes.
+  DEVICE void skip(u32 k_tiles) {
+    const u32 position = stage + k_tiles / Operand::k_tiles_per_stage;
+    stage = position % Operand::stages;
+    if (!Operand::resident) parity ^= position / Operand::stages % 2;
+  }
+
+  // Ends a consumer's k-tile. Returns the stage if that was the last k-tile that it serves, and else `no_stage`.
+  DEVICE int finish_k_tile(int tap) {
+    if (Operand::k_tiles_per_stage > 1 && tap + 1 < Operand::k_tiles_per_stage) return no_stage;
+    const int finished = stage;
+    advance();
+    return finished;
+  }
+
+  // Gives a stage back to its producer. Under multicast lane r tells the producer in the cluster's block r.
+  static DEVICE void release(int stage) {
+    if (Operand::resident || stage < 0) return;
+    if constexpr (Operand::multicast_blocks == 1) {
+      if (lane_index() == 0) empty(stage).arrive();
     } else {
-      if (lane_index() < Feed::receivers) empty(slot).arrive_in_block(lane_index());
+      if (lane_index() < Operand::multicast_blocks) empty(stage).arrive_in_block(lane_index());
     }
   }
 
-  // Of the first 32 bytes of k of the current slot, as this tap and this part of the tile see it.
+  // The wgmma descriptor of a consumer's part of the current stage. In a halo patch, tap (y, x) of the filter reads
+  // the same pixels y * tap_y_bytes + x * tap_x_bytes further on.
   DEVICE u64 descriptor(u32 tap, int part) const {
-    const u32 shift = Feed::period > 1 ? tap / Feed::taps_across * Feed::tap_down + tap % Feed::taps_across * Feed::tap_across : 0;
-    return matrix_descriptor(address() + shift + part * Feed::part_bytes, Feed::leading, Feed::stride, Feed::swizzle);
+    const u32 tap_y = tap / Operand::taps_x, tap_x = tap % Operand::taps_x;
+    const u32 tap_offset = Operand::k_tiles_per_stage > 1 ? tap_y * Operand::tap_y_bytes + tap_x * Operand::tap_x_bytes : 0;
+    const u32 start = address() + tap_offset + part * Operand::consumer_bytes;
+    return matrix_descriptor(start, Operand::leading_bytes, Operand::stride_bytes, Operand::swizzle_bytes);
   }
-  static constexpr int k_offset(int k) { return k / Feed::ks_in_block * Feed::k_block_bytes + k % Feed::ks_in_block * Feed::k_bytes; }
 
-  // Moves on after a step. Returns the slot that has now served its last one, or -1.
-  DEVICE int end_step(int tap) {
-    if (Feed::period > 1 && tap + 1 < Feed::period) return -1;
-    const int served = slot;
-    advance();
-    return served;
+  // One wgmma takes 32 bytes of K, called a k-step. This is how far k-step k lies from the start of its k-tile.
+  static constexpr int k_step_offset(int k) {
+    return k / Operand::k_steps_per_panel * Operand::k_panel_bytes + k % Operand::k_steps_per_panel * 32;
   }
 };
 
-template <class Config> struct HopperGemm {
+template <class Config> struct Sm90Gemm {
   using Parameters = typename Config::Parameters;
   using TileGrid = typename Config::TileGrid;
   using A = typename Config::A;
   using B = typename Config::B;
-  static constexpr int sharing = Config::parts_m * Config::parts_n;  // consumers of one tile
-  static constexpr int period = math::max(A::period, B::period);
-  using Sum = typename Config::Sum;
-  using Block = Sum[Config::part_cols / 2];
-  using Sums = Block[Config::blocks_m];
+
+  static constexpr int consumers_per_tile = Config::consumers_m * Config::consumers_n;
+  static constexpr int k_steps = Config::tile_k_bytes / 32;
+  static constexpr int halo_taps = math::max(A::k_tiles_per_stage, B::k_tiles_per_stage);
+
+  // An atom is the 64 x wgmma_n result of one instruction. A consumer has `m_atoms` of them, one below the other.
+  using Accumulator = typename Config::Accumulator;
+  using Atom = Accumulator[Config::wgmma_n / 2];
+  using Accumulators = Atom[Config::m_atoms];
 
   struct Tile : Config::Tile {
-    index_t first_step, steps;
+    index_t first_k_tile, k_tiles;
   };
 
-  static DEVICE Signal turn(int consumer) { return {shared_address(Config::turn_signals + 8 * consumer)}; }
+  // In ping-pong it completes when the other consumer has issued all MMAs of its tile.
+  static DEVICE Mbarrier order_barrier(int consumer) { return {shared_address(Config::order_barrier_offset + 8 * consumer)}; }
 
-  // Calls work(tile, its number in this block) for each tile of this block. A cluster splits tiles that are twice the size.
+  // Calls work(tile, number) for each tile of this block, numbered from 0. Producers and consumers all run this loop,
+  // and so agree on the tiles without communicating.
   template <class Work> static DEVICE void for_each_tile(const Parameters& p, Work work) {
-    Cursor<typename Config::Scheduler, TileGrid> cursor;
+    PersistentScheduler<typename Config::Scheduler, TileGrid> scheduler;
     u32 number = 0;
-    NO_UNROLL for (u32 index = blockIdx.x / Config::cluster;; index += gridDim.x / Config::cluster) {
+    NO_UNROLL for (u32 index = blockIdx.x / Config::cluster_size;; index += gridDim.x / Config::cluster_size) {
       Tile t{};
-      if (!cursor.seek(p, index, t)) return;
-      if constexpr (Config::transposed) t.transpose();
-      if constexpr (B::receivers > 1) t.row += cluster_rank() * Config::tile_m;
-      if constexpr (A::receivers > 1) t.col += cluster_rank() * Config::tile_n;
-      t.batch *= Config::phases;
-      NO_UNROLL for (int phase = 0; phase < Config::phases; ++phase, ++t.batch) {
+      if (!scheduler.locate(p, index, t)) return;
+      if constexpr (Config::swap_ab) t.transpose();
+
+      // A cluster gets two adjacent tiles, which have the multicast operand in common.
+      if constexpr (B::multicast_blocks > 1) t.row += cluster_rank() * Config::tile_m;
+      if constexpr (A::multicast_blocks > 1) t.col += cluster_rank() * Config::tile_n;
+
+      // Strided backward data is a GEMM for each phase of the stride. Their K differ, so a block may take them all.
+      t.batch *= Config::stride_phases;
+      NO_UNROLL for (int phase = 0; phase < Config::stride_phases; ++phase, ++t.batch) {
         t.derive(p);
-        t.first_step = math::max(Config::first_step(p, t), index_t(0));
-        t.steps = t.zero_fill ? 0 : math::max(math::min(Config::end_step(p, t), Config::steps(p, t)) - t.first_step, index_t(0));
+
+        // The k-tiles that would read nothing but padding are left out.
+        t.first_k_tile = math::max(Config::first_useful_k_tile(p, t), index_t(0));
+        const index_t end_k_tile = math::min(Config::end_useful_k_tile(p, t), Config::k_tiles(p, t));
+        t.k_tiles = t.zero_fill ? 0 : math::max(end_k_tile - t.first_k_tile, index_t(0));
+
+        // Under split-K each split takes the same whole number of halo patches, so the last ones may get less or nothing.
         if constexpr (TileGrid::is_split) {
-          const index_t share = ceil_div(t.steps / period, TileGrid::splits(p)) * period, skipped = math::min(t.split * share, t.steps);
-          t.first_step += skipped;
-          t.steps = math::min(share, t.steps - skipped);
+          const index_t per_split = ceil_div(t.k_tiles / halo_taps, TileGrid::splits(p)) * halo_taps;
+          const index_t skipped = math::min(t.split * per_split, t.k_tiles);
+          t.first_k_tile += skipped;
+          t.k_tiles = math::min(per_split, t.k_tiles - skipped);
         }
         work(t, number++);
       }
     }
   }
 
-  template <class Feed> static DEVICE void produce(const Parameters& p) {
-    Ring<Feed> ring;
+  template <class Operand> static DEVICE void producer(const Parameters& p) {
+    Pipeline<Operand> pipeline;
     for_each_tile(p, [&](const Tile& t, u32 number) {
-      if (Feed::resident && number > 0) return;
-      NO_UNROLL for (index_t step = t.first_step; step < t.first_step + t.steps; step += Feed::period) {
-        ring.empty(ring.slot).wait(ring.parity ^ 1);
-        if (elected()) {
-          ring.full(ring.slot).arrive_expecting(Feed::loaded_bytes);
-          Feed::load(p, t, step, ring.address(), ring.full(ring.slot).address);
+      if (Operand::resident && number > 0) return;
+      NO_UNROLL for (index_t k_tile = t.first_k_tile; k_tile < t.first_k_tile + t.k_tiles; k_tile += Operand::k_tiles_per_stage) {
+        // This waits for the release of the previous pass, and so returns at once in the first.
+        pipeline.empty(pipeline.stage).wait(pipeline.parity ^ 1);
+        if (elect_one()) {
+          pipeline.full(pipeline.stage).arrive_and_expect_tx(Operand::transaction_bytes);
+          Operand::load(p, t, k_tile, pipeline.address(), pipeline.full(pipeline.stage).address);
         }
-        ring.advance();
+        pipeline.advance();
       }
     });
   }
 
-  // Issues the products of one block of 64 rows for 32 bytes of k.
-  static DEVICE void multiply(Block& sums, u64 from_a, u64 from_b, int block, int k, bool add) {
-    Config::multiply(sums, advanced(from_a, Ring<A>::k_offset(k) + block * A::block_bytes), advanced(from_b, Ring<B>::k_offset(k)), add);
+  // Issues the wgmma of atom m for k-step k. Unless it `accumulates`, it overwrites the atom.
+  static DEVICE void mma(Atom& atom, u64 descriptor_a, u64 descriptor_b, int m, int k, bool accumulates) {
+    Config::wgmma(atom, advance_descriptor(descriptor_a, Pipeline<A>::k_step_offset(k) + m * A::m_atom_bytes),
+                  advance_descriptor(descriptor_b, Pipeline<B>::k_step_offset(k)), accumulates);
   }
 
-  // The other consumer's products run while this one waits and adds.
-  static DEVICE void promote_step(Sums& sums, u64 from_a, u64 from_b) {
-    UNROLL for (int block = 0; block < Config::blocks_m; ++block) {
-      Block step;
-      begin_products();
-      UNROLL for (int k = 0; k < Config::depth_bytes / 32; ++k) multiply(step, from_a, from_b, block, k, k > 0);
-      commit_products();
-      wait_products<0>();
-      UNROLL for (int i = 0; i < Config::part_cols / 2; ++i) pin(step[i]), sums[block][i] += step[i];
+  // Promotion: fp8's wgmma accumulates with only 13 bits of fraction. So each k-tile gets accumulators of its own,
+  // which the CUDA cores then add in fp32. The other consumer's MMAs run meanwhile.
+  static DEVICE void mma_and_promote(Accumulators& acc, u64 descriptor_a, u64 descriptor_b) {
+    UNROLL for (int m = 0; m < Config::m_atoms; ++m) {
+      Atom partial;
+      warpgroup_arrive();
+      UNROLL for (int k = 0; k < k_steps; ++k) mma(partial, descriptor_a, descriptor_b, m, k, k > 0);
+      warpgroup_commit_batch();
+      warpgroup_wait<0>();
+      UNROLL for (int i = 0; i < Config::wgmma_n / 2; ++i) {
+        warpgroup_fence_operand(partial[i]);
+        acc[m][i] += partial[i];
+      }
     }
   }
 
-  template <class Issued>
-  static DEVICE void accumulate(index_t steps, int part_m, int part_n, Ring<A>& a, Ring<B>& b, Sums& sums, Issued issued) {
-    int served_a = -1, served_b = -1, tap = 0;
-    NO_UNROLL for (index_t step = 0; step < steps; ++step) {
-      if (A::period == 1 || tap == 0) a.full(a.slot).wait(a.parity);
-      if (B::period == 1 || tap == 0) b.full(b.slot).wait(b.parity);
-      const u64 from_a = a.descriptor(tap, part_m), from_b = b.descriptor(tap, part_n);
+  // Multiplies one tile. It calls `after_last_issue` while the last MMAs are still running.
+  template <class Callback>
+  static DEVICE void main_loop(index_t k_tiles, int part_m, int part_n, Pipeline<A>& a, Pipeline<B>& b, Accumulators& acc,
+                               Callback after_last_issue) {
+    int finished_a = a.no_stage, finished_b = b.no_stage, tap = 0;
+    NO_UNROLL for (index_t k_tile = 0; k_tile < k_tiles; ++k_tile) {
+      if (A::k_tiles_per_stage == 1 || tap == 0) a.full(a.stage).wait(a.parity);
+      if (B::k_tiles_per_stage == 1 || tap == 0) b.full(b.stage).wait(b.parity);
+      const u64 descriptor_a = a.descriptor(tap, part_m), descriptor_b = b.descriptor(tap, part_n);
+
       if constexpr (Config::promotes) {
-        promote_step(sums, from_a, from_b);
-        a.release(a.end_step(tap));
-        b.release(b.end_step(tap));
+        mma_and_promote(acc, descriptor_a, descriptor_b);
+        a.release(a.finish_k_tile(tap));
+        b.release(b.finish_k_tile(tap));
       } else {
-        // One step's products stay in flight while the next is issued, so slots are released a step late.
-        begin_products();
-        UNROLL for (int k = 0; k < Config::depth_bytes / 32; ++k)
-          UNROLL for (int block = 0; block < Config::blocks_m; ++block) multiply(sums[block], from_a, from_b, block, k, k > 0 || step > 0);
-        commit_products();
-        wait_products<1>();
-        a.release(served_a);
-        b.release(served_b);
-        served_a = a.end_step(tap);
-        served_b = b.end_step(tap);
+        warpgroup_arrive();
+        UNROLL for (int k = 0; k < k_steps; ++k)
+          UNROLL for (int m = 0; m < Config::m_atoms; ++m) mma(acc[m], descriptor_a, descriptor_b, m, k, k > 0 || k_tile > 0);
+        warpgroup_commit_batch();
+
+        // This k-tile's MMAs stay in flight, so the stages to release are those of the k-tile before.
+        warpgroup_wait<1>();
+        a.release(finished_a);
+        b.release(finished_b);
+        finished_a = a.finish_k_tile(tap);
+        finished_b = b.finish_k_tile(tap);
       }
-      tap = tap + 1 == period ? 0 : tap + 1;
+      tap = tap + 1 == halo_taps ? 0 : tap + 1;
     }
-    issued();
-    wait_products<0>();
-    a.release(served_a);
-    b.release(served_b);
+    after_last_issue();
+    warpgroup_wait<0>();
+    a.release(finished_a);
+    b.release(finished_b);
   }
 
-  static DEVICE void consume(const Parameters& p, int consumer) {
-    const int part_m = consumer % sharing / Config::parts_n, part_n = consumer % Config::parts_n;
-    Ring<A> a;
-    Ring<B> b;
-    HopperEpilogue<Config> epilogue{consumer};
+  static DEVICE void consumer(const Parameters& p, int index) {
+    const int part_m = index % consumers_per_tile / Config::consumers_n, part_n = index % Config::consumers_n;
+    Pipeline<A> a;
+    Pipeline<B> b;
+    Sm90Epilogue<Config> epilogue{index};
     for_each_tile(p, [&](const Tile& t, u32 number) {
-      if (Config::in_turn && number % 2 != consumer) return a.skip(t.steps), b.skip(t.steps);
-      const index_t row = t.row + part_m * Config::blocks_m * 64, col = t.col + part_n * Config::part_cols;
-      epilogue.prefetch(p, t, row, col);
-      epilogue.request_input(p, t, row, col);
-      if constexpr (Config::in_turn) turn(consumer).wait((number / 2 + consumer + 1) % 2);
-      const auto pass_turn = [&] {
-        if (Config::in_turn && lane_index() == 0) turn(1 - consumer).arrive();
-      };
-      Sums sums;  // The first step overwrites them.
-      if constexpr (Config::may_have_no_steps || Config::promotes) {
-        UNROLL for (auto& block : sums)
-          UNROLL for (Sum& sum : block) sum = 0;
+      if (Config::pingpong && number % 2 != index) {
+        a.skip(t.k_tiles);
+        b.skip(t.k_tiles);
+        return;
       }
-      accumulate(t.steps, part_m, part_n, a, b, sums, pass_turn);
-      UNROLL for (auto& block : sums)
-        UNROLL for (Sum& sum : block) pin(sum);
-      epilogue.store(p, t, row, col, sums);
+      const index_t row = t.row + part_m * Config::m_atoms * 64, col = t.col + part_n * Config::wgmma_n;
+      epilogue.prefetch_inputs(p, t, row, col);
+      epilogue.load_residual(p, t, row, col);
+
+      // Ping-pong consumers run their main loops in the order of the tiles. Consumer 0 starts, since its first wait is
+      // for parity 1. The order also keeps a consumer from waiting a whole pass early, which parity could not tell.
+      if constexpr (Config::pingpong) order_barrier(index).wait((number / 2 + index + 1) % 2);
+      const auto start_other_consumer = [&] {
+        if (Config::pingpong && lane_index() == 0) order_barrier(1 - index).arrive();
+      };
+
+      // The first wgmma overwrites the accumulators, so they need zeros only if it may never come.
+      Accumulators acc;
+      if constexpr (Config::k_may_be_empty || Config::promotes) {
+        UNROLL for (Atom& atom : acc)
+          UNROLL for (Accumulator& value : atom) value = 0;
+      }
+      main_loop(t.k_tiles, part_m, part_n, a, b, acc, start_other_consumer);
+      UNROLL for (Atom& atom : acc)
+        UNROLL for (Accumulator& value : atom) warpgroup_fence_operand(value);
+      epilogue.store_tile(p, t, row, col, acc);
     });
-    epilogue.finish();
+    epilogue.wait_for_stores();
   }
 
   static DEVICE void run(const Parameters& p) {
+    // The shuffle tells the compiler that all lanes agree, so what follows from `warp` can stay in uniform registers.
     const int warp = __shfl_sync(0xffffffff, wave_index(), 0);
-    if (warp == 0) Ring<A>::initialise(4 * sharing);
-    if (warp == 1) Ring<B>::initialise(4 * sharing);
-    if (warp == 2 && lane_index() < 2) turn(lane_index()).initialise(4);
-    if (Config::stages_input && warp == 2 && lane_index() < 3) HopperEpilogue<Config>::input_signal(lane_index()).initialise(1);
+
+    // Setting up touches no array, so it overlaps the end of the previous kernel.
+    if (warp == 0) Pipeline<A>::init_barriers(warps_per_warpgroup * consumers_per_tile);
+    if (warp == 1) Pipeline<B>::init_barriers(warps_per_warpgroup * consumers_per_tile);
+    if (warp == 2 && lane_index() < 2) order_barrier(lane_index()).init(warps_per_warpgroup);
+    if (Config::stages_residual && warp == 2 && lane_index() < 3) Sm90Epilogue<Config>::residual_barrier(lane_index()).init(1);
     if (warp == 3 && lane_index() == 0) {
-      UNROLL for (const TensorMap& map : p.map) prefetch_map(map);
+      UNROLL for (const TensorMap& map : p.map) prefetch_tensor_map(map);
     }
-    publish_signals();
-    if constexpr (Config::cluster > 1) cluster_barrier();
+    fence_mbarrier_init();
+    if constexpr (Config::cluster_size > 1) cluster_barrier();
     else barrier();
     grid_dependency_wait_and_launch();
 
-    if (warp < 4) {
-      if constexpr (Config::consumer_registers > 0) give_up_registers<Config::producer_registers>();
-      if (warp == 0) produce<A>(p);
-      if (warp == 1) produce<B>(p);
+    // The producers' warpgroup needs few registers, and hands the rest to the consumers if their accumulators are many.
+    if (warp < warps_per_warpgroup) {
+      if constexpr (Config::consumer_registers > 0) warpgroup_reg_dealloc<Config::producer_registers>();
+      if (warp == 0) producer<A>(p);
+      if (warp == 1) producer<B>(p);
     } else {
-      if constexpr (Config::consumer_registers > 0) take_registers<Config::consumer_registers>();
-      consume(p, warp / 4 - 1);
+      if constexpr (Config::consumer_registers > 0) warpgroup_reg_alloc<Config::consumer_registers>();
+      consumer(p, warp / warps_per_warpgroup - 1);
     }
-    // A block must not leave while its partner can still signal it.
-    if constexpr (Config::cluster > 1) cluster_barrier();
+
+    // A block must not exit while the other block of its cluster can still arrive at its mbarriers.
+    if constexpr (Config::cluster_size > 1) cluster_barrier();
   }
 };

@@ -1,90 +1,106 @@
-// Copies a view whose memory runs along its rows to one whose memory runs along its columns.
-// A tile passes through shared memory as words that each hold adjacent columns.
+// The transposing copy between a channels-first array and its channels-last copy, for arrays that TMA cannot address.
+//
+// The source's memory runs along its rows, and the result's along its columns. A block reads a tile by vectors of
+// rows, packs adjacent columns into 32-bit words in shared memory, and writes the tile by vectors of columns. On the
+// way it applies the source's prologue op and converts to the result's type.
 #pragma once
 
 #include "core/view.hpp"
 
 template <class Config> struct Transpose {
   using Parameters = typename Config::Parameters;
-  using From = typename Config::From;
-  using To = typename Config::To;
-  using Element = typename To::Element;
+  using Tile = typename Config::Tile;
+  using Source = typename Config::Source;
+  using Result = typename Config::Result;
+  using Element = typename Result::Element;
   static constexpr int rows = Config::tile_rows, cols = Config::tile_cols;
-  static constexpr int per_word = 4 / sizeof(Element), words = cols / per_word;
+  static constexpr int cols_per_word = 4 / sizeof(Element), words_per_row = cols / cols_per_word;
 
-  // The odd pitch puts both a column's and a row's words in different banks.
-  static DEVICE int at(int row, int col) { return row * (words | 1) * 4 + col * sizeof(Element); }
+  // Rows are padded to an odd number of words, which spreads both a row and a column over all banks.
+  static DEVICE int shared_offset(int row, int col) { return row * (words_per_row | 1) * 4 + col * sizeof(Element); }
 
-  static DEVICE void stage(const Parameters& p, const typename Config::Tile& t) {
-    // Adjacent threads read up to 128 adjacent bytes.
-    constexpr int vector = From::vector, across = math::min(math::min(rows, 64) / vector, CK_WAVE);
-    constexpr int down = math::min(CK_THREADS / across, words), row_step = CK_THREADS / down * vector;
-    constexpr int row_count = rows / row_step, word_count = ceil_div(words, down);
-    static_assert(CK_THREADS % down == 0 && rows % row_step == 0);
-    const GlobalReader<typename From::Element, From::under_2gb> source(From::data(p, t));
+  static DEVICE void load_tile(const Parameters& p, const Tile& t) {
+    // A run of `adjacent_threads` reads up to 64 adjacent elements. Such runs take different words of the same rows,
+    // and any that remain take further rows.
+    constexpr int vector = Source::vector, adjacent_threads = math::min(math::min(rows, 64) / vector, CK_WAVE);
+    constexpr int word_step = math::min(CK_THREADS / adjacent_threads, words_per_row), row_step = CK_THREADS / word_step * vector;
+    constexpr int row_passes = rows / row_step, word_passes = ceil_div(words_per_row, word_step);
+    static_assert(CK_THREADS % word_step == 0 && rows % row_step == 0);
+    const GlobalReader<typename Source::Element, Source::under_2gb> reader(Source::data(p, t));
     const u32 thread = thread_index();
-    const int own_row = (thread % across + thread / (across * down) * across) * vector, own_word = thread / across % down;
-    Pack<typename From::Element, vector> loaded[row_count][word_count][per_word];
-    UNROLL for (int i = 0; i < row_count; ++i) {
-      const index_t row = t.row + own_row + i * row_step;
-      const auto start = From::origin(p, t) + From::row(p, t, row);
-      UNROLL for (int j = 0; j < word_count; ++j)
-        UNROLL for (int part = 0; part < per_word; ++part) {
-          const int word = own_word + j * down;
-          const index_t col = t.col + word * per_word + part;
-          const auto place = start + From::col(p, t, col);
-          const bool valid = (word < words) & (row < From::rows(p, t)) & (col < From::cols(p, t)) & From::inside(p, t, place);
-          loaded[i][j][part] = load_operand<From>(p, t, source, place, valid);
+    const int first_row = (thread % adjacent_threads + thread / (adjacent_threads * word_step) * adjacent_threads) * vector;
+    const int first_word = thread / adjacent_threads % word_step;
+
+    // All loads are issued before the first is used.
+    Pack<typename Source::Element, vector> loaded[row_passes][word_passes][cols_per_word];
+    UNROLL for (int i = 0; i < row_passes; ++i) {
+      const index_t row = t.row + first_row + i * row_step;
+      const auto row_start = Source::origin(p, t) + Source::row(p, t, row);
+      UNROLL for (int j = 0; j < word_passes; ++j)
+        UNROLL for (int c = 0; c < cols_per_word; ++c) {
+          const int word = first_word + j * word_step;
+          const index_t col = t.col + word * cols_per_word + c;
+          const auto coord = row_start + Source::col(p, t, col);
+          const bool valid = (word < words_per_row) & (row < Source::rows(p, t)) & (col < Source::cols(p, t)) & Source::inside(p, t, coord);
+          loaded[i][j][c] = load_operand<Source>(p, t, reader, coord, valid);
         }
     }
-    UNROLL for (int i = 0; i < row_count; ++i)
-      UNROLL for (int j = 0; j < word_count; ++j)
+
+    // Element e of each column's vector makes one word of row e.
+    UNROLL for (int i = 0; i < row_passes; ++i)
+      UNROLL for (int j = 0; j < word_passes; ++j)
         UNROLL for (int e = 0; e < vector; ++e) {
-          Pack<Element, per_word> word;
-          if constexpr (is_same_v<Element, typename From::Element>) {
-            UNROLL for (int part = 0; part < per_word; ++part) word.put(part, loaded[i][j][part].bits(e));
+          Pack<Element, cols_per_word> packed;
+          if constexpr (is_same_v<Element, typename Source::Element>) {
+            UNROLL for (int c = 0; c < cols_per_word; ++c) packed.put(c, loaded[i][j][c].bits(e));
           } else {
-            word = word.of([&](int part) { return loaded[i][j][part][e]; });
+            packed = packed.of([&](int c) { return loaded[i][j][c][e]; });
           }
-          if (own_word + j * down < words) store_shared<4>(at(own_row + i * row_step + e, (own_word + j * down) * per_word), word);
+          const int word = first_word + j * word_step;
+          if (word < words_per_row) store_shared<4>(shared_offset(first_row + i * row_step + e, word * cols_per_word), packed);
         }
   }
 
-  static DEVICE void drain(const Parameters& p, const typename Config::Tile& t) {
-    constexpr int bytes = To::vector * sizeof(Element), in_row = cols / To::vector, items = rows * in_row;
-    UNROLL for (int first = 0; first < items; first += CK_THREADS) {
-      const u32 item = first + u32(thread_index()) % CK_THREADS;
-      if (item >= items) return;
-      const int row = item / in_row, col = item % in_row * To::vector;
-      Words<bytes> chunk;
-      UNROLL for (int w = 0; w < ceil_div(bytes, 4); ++w) chunk.word[w] = load_shared<math::min(bytes, 4)>(at(row, col) + 4 * w).word[0];
-      const auto place = To::origin(p, t) + To::row(p, t, t.row + row) + To::col(p, t, t.col + col);
-      if ((t.row + row < To::rows(p, t)) & (t.col + col < To::cols(p, t)) & To::inside(p, t, place))
-        store_global<bytes>(To::data(p, t) + place.offset[0], chunk);
+  static DEVICE void store_tile(const Parameters& p, const Tile& t) {
+    constexpr int bytes = Result::vector * sizeof(Element), vectors_per_row = cols / Result::vector, vectors = rows * vectors_per_row;
+    UNROLL for (int first = 0; first < vectors; first += CK_THREADS) {
+      const u32 index = first + u32(thread_index()) % CK_THREADS;
+      if (index >= vectors) return;
+      const int row = index / vectors_per_row, col = index % vectors_per_row * Result::vector;
+
+      // The padding leaves rows aligned to only 4 bytes, so a vector is read word by word.
+      Words<bytes> vector;
+      UNROLL for (int w = 0; w < ceil_div(bytes, 4); ++w) vector.word[w] = load_shared<math::min(bytes, 4)>(shared_offset(row, col) + 4 * w).word[0];
+      const auto coord = Result::origin(p, t) + Result::row(p, t, t.row + row) + Result::col(p, t, t.col + col);
+      if ((t.row + row < Result::rows(p, t)) & (t.col + col < Result::cols(p, t)) & Result::inside(p, t, coord))
+        store_global<bytes>(Result::data(p, t) + coord.offset[0], vector);
     }
   }
 
-  // False if `block` is past this copy's tiles; it then counts from their end.
-  static DEVICE bool take(const Parameters& p, u32& block) {
+  // Copies tile number `block` and returns true. If there is no such tile, it subtracts this copy's tiles from `block`.
+  static DEVICE bool try_copy(const Parameters& p, u32& block) {
     const u32 blocks = Config::blocks(p), channel_tiles = Config::channel_tiles(p);
-    if (block >= blocks) return block -= blocks, false;
-    // Backwards, since L2 holds the end of what the last kernel wrote, and the next one starts at the beginning.
-    const u32 tile = blocks - 1 - block, pixels = tile / channel_tiles, channels = tile % channel_tiles;
-    typename Config::Tile t{};
-    t.row = index_t(Config::channels_are_rows ? channels : pixels) * rows;
-    t.col = index_t(Config::channels_are_rows ? pixels : channels) * cols;
-    stage(p, t);
+    if (block >= blocks) {
+      block -= blocks;
+      return false;
+    }
+    // Tiles go backwards: L2 holds the end of what the previous kernel wrote, and the next kernel starts at the beginning.
+    const u32 tile = blocks - 1 - block, pixel_tile = tile / channel_tiles, channel_tile = tile % channel_tiles;
+    Tile t{};
+    t.row = index_t(Config::channels_are_rows ? channel_tile : pixel_tile) * rows;
+    t.col = index_t(Config::channels_are_rows ? pixel_tile : channel_tile) * cols;
+    load_tile(p, t);
     barrier();
-    drain(p, t);
+    store_tile(p, t);
     return true;
   }
 };
 
-// Several copies in one launch.
+// Several copies in one launch. Each takes the blocks that follow those of the one before.
 template <class... Configs> struct Transposes {
   template <class Parameters> static DEVICE void run(const Parameters& p) {
     grid_dependency_wait_and_launch();
     u32 block = block_index();
-    (void)(Transpose<Configs>::take(p, block) || ...);
+    (void)(Transpose<Configs>::try_copy(p, block) || ...);
   }
 };

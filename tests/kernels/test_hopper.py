@@ -12,8 +12,8 @@ from ckbuilder.backends import CPU, compile_kernel
 from ckbuilder.binding import Reader, bind
 from ckbuilder.elements import Element
 from ckbuilder.families import rank
-from ckbuilder.families.sm90.packing import Copies
-from ckbuilder.families.sm90.placement import place
+from ckbuilder.families.sm90.convolution import pack_where_needed
+from ckbuilder.families.sm90.packing import PackingLaunch
 from ckbuilder.instance import Instance
 from ckbuilder.reference import make_case
 from ckbuilder.selection import choose
@@ -132,7 +132,7 @@ ORDERS = ("", "reverse", "shuffle")
 @pytest.fixture(autouse=True)
 def every_configuration(monkeypatch):
     """Only the cheapest few are listed otherwise, and the cost model would decide what is tested."""
-    monkeypatch.setattr("ckbuilder.families.sm90.family.LISTED", 1000)
+    monkeypatch.setattr("ckbuilder.families.sm90.family.MAX_CANDIDATES", 1000)
 
 
 def form_of(problem):
@@ -294,11 +294,14 @@ def test_a_refusal_gives_its_reason(changes, target, reason):
 def copies_on_host(fields, element):
     """Runs the copies around Hopper's kernel on the host. Gives each one's array, channels last, and its copy."""
     problem = parse_problem(THREE | {"dtype": "fp16", "batch": 3} | fields)
-    packings, case = place(bind(problem, HOST.fp8).work, element).packings, make_case(problem)
+    packings, case = pack_where_needed(bind(problem, HOST.fp8).work, element).packings, make_case(problem)
     arrays = [*case.operands, case.blank()]
     workspace = np.random.default_rng(0).integers(0, 100, packings[-1].end, np.uint8)
     addresses = struct.pack("4Q", *(each.ctypes.data for each in (*arrays, workspace)))
-    for copies in Copies.of(packings, are_results=False) + Copies.of(packings, are_results=True):
+    for copies in [
+        *PackingLaunch.group([each for each in packings if not each.is_result]),
+        *PackingLaunch.group([each for each in packings if each.is_result]),
+    ]:
         launch = copies.launch(HOST)
         CPU.load(launch.kernel, HOST).launch(launch.blocks, addresses + launch.constants, 0)
     for packing in packings:

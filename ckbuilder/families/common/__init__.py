@@ -1,1 +1,1 @@
-"""What the kernels' planners share: cost terms, MMA selection, the tile scheduler and split-K."""
+"""What the kernels' planners share: cost terms, MMA selection, the tile scheduler, split-K and TMA."""

@@ -1,143 +1,198 @@
-"""Backward weight on Hopper: filters by taps and channels, summed over pixels."""
+"""Backward weight as Hopper's GEMM: M counts filters, N taps times channels, and K pixels.
+
+A is the output's gradient and B the image. Channels-last arrays are MN-major here, which wgmma takes only with 16-bit
+elements. The image is loaded by im2col, by planes or as halo patches, as in forward.py. But a patch's taps lie along N:
+they are the panels of one wide wgmma, whose descriptor steps from one to the next by a tap's offset.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
 
 from ckbuilder.elements import Element
 from ckbuilder.families.base import Decline
 from ckbuilder.families.common.cost import GemmSizes, size_class
-from ckbuilder.families.sm90.config import MAX_SUMS, Config, Option, line_bytes, tile_shapes
-from ckbuilder.families.sm90.convolution import blocked
-from ckbuilder.families.sm90.cost import Traffic
-from ckbuilder.families.sm90.family import HopperFamily, Search
-from ckbuilder.families.sm90.maps import LARGEST_BOX
-from ckbuilder.families.sm90.placement import PLANE_STEP, place
-from ckbuilder.families.sm90.schemes import PATCH_WIDTH, Halo, Scheme
+from ckbuilder.families.common.tma import MAX_BOX_EXTENT
+from ckbuilder.families.sm90.config import (
+    MAX_ACCUMULATORS,
+    MAX_WGMMA_N,
+    PATCH_WIDTH,
+    WGMMA_M,
+    Halo,
+    Sm90Config,
+    swizzle_bytes,
+    with_each_tile,
+)
+from ckbuilder.families.sm90.convolution import WGRAD_TILE_K, in_chunks, pack_where_needed
+from ckbuilder.families.sm90.cost import TmaTraffic
+from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
+from ckbuilder.families.sm90.plan import RASTER_GROUP, TmaGemm
 from ckbuilder.index.values import Dynamic, Value, ceil_div, upper_bound
 from ckbuilder.index.views import Dim, Side
-from ckbuilder.index.work import Convolution, Work
+from ckbuilder.index.work import Convolution
 from ckbuilder.targets import Target
 
-_STACKS = (8, (8, 14, 12, 10, 6)), (16, (7, 5, 4, 3))
-"""Counts of images, each with the widths that it may have."""
-_OPEN_STACKS = (8, (14,)), (16, (7,))
+# The extents of a k-tile's pixels in each form of halo, from the best. Each makes a multiple of wgmma's K of 16.
+_LINE_WIDTHS = (128, 64)
+_PATCH_HEIGHTS = (8, 16, 12, 10, 14, 6, 4)
+_STACK_WIDTHS = {8: (8, 14, 12, 10, 6), 16: (7, 5, 4, 3)}
+"""The widths for each count of images."""
+_OPEN_STACK_WIDTHS = {8: (14,), 16: (7,)}
 """Every width is another kernel, and open sizes are to share a few."""
 
+_HALO_CONSUMER_GRIDS = ((1, 3), (1, 2), (2, 1), (3, 1), (1, 1))
+_CHUNK_OVERHEAD_CHANNELS = 8
+"""In choosing the channels of a line, each chunk counts as this much longer, so that fewer and longer ones win."""
 
-class WeightSearch(Search):
-    sums_pixels = True
+
+class BackwardWeightSearch(Sm90Search):
+    is_wgrad = True
 
     def __init__(self, work: Convolution, element: Element, target: Target) -> None:
         if element.bytes != 2:
             raise Decline(f"wgmma has to transpose the operands, and does so only for 16 bits; got {element.value}")
-        self.access = place(work, element)
-        super().__init__(self.access.product, self.access.packings, target)
-        self.block = min((64, 32, 16), key=lambda block: ceil_div(work.window.c, block) * (block + 8))
-        self._by_planes = tuple(map(self.access.is_channels_first, (self.access.fixed, self.access.sliding)))
+        self.tensors = tensors = pack_where_needed(work, element)
+        super().__init__(tensors.product, tensors.packings, target)
+        self.channels, self.filters = work.window.c, work.window.k
+        self.chunk = min(
+            (64, 32, 16), key=lambda size: ceil_div(self.channels, size) * (size + _CHUNK_OVERHEAD_CHANNELS)
+        )
+        self._is_gradient_channels_first = tensors.is_channels_first(tensors.fixed)
+        self._is_image_channels_first = tensors.is_channels_first(tensors.sliding)
 
     def options(self, sizes: GemmSizes) -> Iterator[Option]:
-        window, halo, block = self.access.work.window, self.access.halo, self.block
-        blocks, taps, steps = ceil_div(window.c, block), sizes.n // window.c, ceil_div(sizes.k, PLANE_STEP)
-        if self.access.is_planar:
-            plane = size_class(math.prod(axis.size for axis in window.axes), self.target)
-            steps = ceil_div(plane, PLANE_STEP) * ceil_div(sizes.k, plane)
-        padded = replace(sizes, n=taps * blocks * block)
-        for shape in tile_shapes(sizes.m, padded.n, self.base(PLANE_STEP), 32, max(block, 32)):
-            config, (m, n) = shape._replace(block=block), shape.tile
-            yield Option(config, padded.tiles(m, n), steps)
-            if m * n >= 128 * 128 and ceil_div(padded.n, n) % 2 == 0:
-                yield Option(config._replace(multicast="a"), padded.tiles(m, n) / 2, steps)
-            if m * n >= 128 * 128 and ceil_div(sizes.m, m) % 2 == 0:
-                yield Option(config._replace(multicast="b"), padded.tiles(m, n) / 2, steps)
-        if halo is None or any(self._by_planes):
-            return
-        for config, part in self._patch_shapes(halo):
-            sets = ceil_div(halo.across, part.across) * ceil_div(halo.down, part.down)
-            tiles = ceil_div(sizes.m, config.tile[0]) * blocks * taps // (halo.across * halo.down) * sets
-            yield Option(config, tiles * sizes.batches, ceil_div(sizes.k, config.tile_k))
+        tensors, whole = self.tensors, self.tensors.halo
+        chunks, taps = ceil_div(self.channels, self.chunk), sizes.n // self.channels
+        k_tiles = ceil_div(sizes.k, WGRAD_TILE_K)
+        if tensors.is_gemm_per_image:
+            plane = size_class(math.prod(axis.size for axis in tensors.axes), self.target)
+            k_tiles = ceil_div(plane, WGRAD_TILE_K) * ceil_div(sizes.k, plane)
 
-    def _patch_steps(self, halo: Halo) -> list[tuple[Halo, int]]:
-        """The forms that tile the output exactly, each with a step's pixels. Past the output's edge a zero gradient
-        would meet pixels that may be infinite; past the batch's end both are zeros."""
-        window = self.access.work.window
-        *above, last = window.axes
-        if self.access.has_unit_stride and halo.form == "line":
-            return [(halo, depth) for depth in (128, 64) if last.output_size % depth == 0]
-        if self.access.has_unit_stride and last.output_size % PATCH_WIDTH == 0:
-            heights = [rows for rows in (8, 16, 12, 10, 14, 6, 4) if above[-1].output_size % rows == 0]
+        padded = replace(sizes, n=taps * chunks * self.chunk)
+        base = self.base_config(WGRAD_TILE_K)._replace(wgrad_channels=self.chunk)
+        for config in with_each_tile(base, padded.m, padded.n, m_step=32, n_step=max(self.chunk, 32)):
+            m, n = config.tile
+            tiles = padded.tiles(m, n)
+            yield Option(config, tiles, k_tiles)
+            if m * n >= MIN_MULTICAST_TILE and ceil_div(padded.n, n) % 2 == 0:
+                yield Option(config._replace(multicast="a"), tiles / 2, k_tiles)
+            if m * n >= MIN_MULTICAST_TILE and ceil_div(padded.m, m) % 2 == 0:
+                yield Option(config._replace(multicast="b"), tiles / 2, k_tiles)
+
+        if whole is None or self._is_gradient_channels_first or self._is_image_channels_first:
+            return
+        for halo, tile_k in self._halo_forms(whole):
+            for config, part in self._halo_configs(halo, tile_k):
+                parts = ceil_div(whole.taps_x, part.taps_x) * ceil_div(whole.taps_y, part.taps_y)
+                tiles = ceil_div(sizes.m, config.tile[0]) * chunks * taps // whole.taps * parts
+                yield Option(config, tiles * sizes.batches, ceil_div(sizes.k, tile_k))
+
+    def _halo_forms(self, halo: Halo) -> list[tuple[Halo, int]]:
+        """Up to two halos whose patches tile the output exactly, each with its pixels, which are `tile_k`.
+
+        Past the output's edge a zero gradient would meet pixels of the image, and 0 times infinity is NaN. Past the
+        batch's end both are zeros, so the last stack may be short.
+        """
+        axes, batch = self.tensors.axes, self.tensors.extents["n"]
+        width, stride = axes[-1].output_size, axes[-1].stride
+        if halo.form == "line":
+            return [(halo, size) for size in _LINE_WIDTHS if stride == 1 and width % size == 0]
+        if self.tensors.has_unit_stride and width % PATCH_WIDTH == 0:
+            heights = [height for height in _PATCH_HEIGHTS if axes[-2].output_size % height == 0]
             if heights:
-                return [(halo, rows * PATCH_WIDTH) for rows in heights[:2]]
-        for images, widths in _OPEN_STACKS if isinstance(last.output_size, Dynamic) else _STACKS:
-            fitting = [width for width in widths if last.output_size % width == 0]
-            if above and fitting and last.stride <= 2 and -window.batch % images * 8 <= window.batch:
-                stack = halo._replace(form="stack", images=images, stride=last.stride)
-                return [(stack, images * width) for width in fitting[:2]]
+                return [(halo, height * PATCH_WIDTH) for height in heights[:2]]
+        for images, widths in (_OPEN_STACK_WIDTHS if isinstance(width, Dynamic) else _STACK_WIDTHS).items():
+            dividing, missing_images = [each for each in widths if width % each == 0], -batch % images
+            if dividing and stride <= 2 and missing_images * 8 <= batch:
+                stack = halo._replace(form="stack", images=images, stride_x=stride)
+                return [(stack, images * each) for each in dividing[:2]]
         return []
 
-    def _patch_shapes(self, whole: Halo) -> Iterator[tuple[Config, Halo]]:
-        """A consumer's columns are adjacent taps of a filter row. Consumers differ in the row, taps or filters."""
-        crews = (1, 3), (1, 2), (2, 1), (3, 1), (1, 1)
-        for (halo, depth), (parts_m, parts_n) in product(self._patch_steps(whole), crews):
-            down = parts_n if halo.down > 1 else 1
-            sets, most_cols = parts_n // down, min(2 * MAX_SUMS[parts_m * parts_n], 256)
-            across = ceil_div(halo.across, sets * ceil_div(halo.across * self.block, most_cols * sets))
-            part = halo._replace(across=across * sets, down=down)
-            fits = halo.across_step * halo.images < 128 and (halo.form == "line" or max(part.box(depth)) <= LARGEST_BOX)
-            if fits and down <= halo.down and 64 * parts_m < self.access.work.window.k + 64:
-                yield Config(1, across * self.block, depth, parts_m, parts_n, halo=part, block=self.block), part
+    def _halo_configs(self, halo: Halo, tile_k: int) -> Iterator[tuple[Sm90Config, Halo]]:
+        """A configuration for each grid of consumers, with the part of the filter that one tile covers.
 
-    def traffic(self, config: Config) -> Traffic:
-        a_width, b_width = line_bytes(config.parts[0] * self.size), line_bytes(self.block * self.size)
-        a = (128, 1) if self._by_planes[0] else (a_width, config.tile[0] * self.size // a_width)
-        b = (128, 1) if self._by_planes[1] else (b_width, 1 if config.halo else config.tile[1] // self.block)
-        is_im2col, lockstep = config.halo is None and not self.access.is_plain, 1.0
-        if config.multicast and config.slices > 1:  # A slice's adjacent blocks share their loads anyway.
-            lockstep = 1.15 if self.access.work.window.is_pointwise else 1.025
-        return Traffic((a[0], b[0]), (a[1], b[1]), (False, is_im2col), lockstep=lockstep)
+        A consumer's columns are adjacent taps of one filter row. Consumers along N take different rows, or further
+        taps if there is one row, and consumers along M take different filters.
+        """
+        for consumers_m, consumers_n in _HALO_CONSUMER_GRIDS:
+            consumers_y, consumers_x = (consumers_n, 1) if halo.taps_y > 1 else (1, consumers_n)
+            max_cols = min(2 * MAX_ACCUMULATORS[consumers_m * consumers_n], MAX_WGMMA_N)
+            tiles_per_row = ceil_div(halo.taps_x * self.chunk, max_cols * consumers_x)
+            consumer_taps = ceil_div(halo.taps_x, consumers_x * tiles_per_row)
+            part = halo._replace(taps_x=consumer_taps * consumers_x, taps_y=consumers_y)
 
-    def scheme(self, config: Config) -> Scheme:
-        access, base = self.access, self.product
-        blocks, channels = blocked("c", access.extents["c"], self.block)
-        taps = [Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}) for axis in access.axes]
-        cols, bounds = Side(tuple(taps)) + blocks + channels, dict[str, Value](c=access.extents["c"])
-        if access.is_planar:
-            a, b = access.planes(access.fixed), access.planes(access.sliding)
-            a_depth = b_depth = access.plane_tiles(config.tile_k)
-        elif config.halo is None:
-            if self._by_planes[0]:
-                a, a_depth = access.planes(access.fixed), access.plane_tiles(config.tile_k)
-            else:
-                a, a_depth = access.flat(access.fixed), access.flat_side(access.fixed)
-            b, flat = access.windows
-            b_depth = flat or base.b.cols
+            fits_descriptor = halo.dilation_x * halo.images < 128  # The lines from one tap to the next.
+            fits_box = halo.form == "line" or max(part.box_extents(tile_k)) <= MAX_BOX_EXTENT
+            all_have_work = consumers_y <= halo.taps_y and WGMMA_M * (consumers_m - 1) < self.filters
+            if fits_descriptor and fits_box and all_have_work:
+                config = self.base_config(tile_k)._replace(
+                    wgmma_n=consumer_taps * self.chunk,
+                    consumers_m=consumers_m,
+                    consumers_n=consumers_n,
+                    halo=part,
+                    wgrad_channels=self.chunk,
+                )
+                yield config, part
+
+    def traffic(self, config: Sm90Config) -> TmaTraffic:
+        # A channels-first operand is K-major, and its k-tile is one box whose lines have 128 bytes.
+        a_line_bytes = b_line_bytes = WGRAD_TILE_K * self.element_bytes
+        a_boxes = b_boxes = 1
+        if not self._is_gradient_channels_first:
+            a_line_bytes = swizzle_bytes(config.consumer_tile[0] * self.element_bytes)
+            a_boxes = config.tile[0] * self.element_bytes // a_line_bytes
+        if not self._is_image_channels_first:
+            b_line_bytes = swizzle_bytes(self.chunk * self.element_bytes)
+            b_boxes = 1 if config.halo else config.tile[1] // self.chunk
+        is_im2col = config.halo is None and not self.tensors.is_gemm
+        traffic = TmaTraffic((a_line_bytes, b_line_bytes), (a_boxes, b_boxes), (False, is_im2col))
+        if config.multicast and config.splits > 1:
+            return traffic._replace(lockstep="pointwise" if self.tensors.is_pointwise else "spatial")
+        return traffic
+
+    def gemm(self, config: Sm90Config) -> TmaGemm:
+        tensors, base = self.tensors, self.product
+        gradient, image = tensors.fixed, tensors.sliding
+        if config.halo:
+            a, b = tensors.by_patches(gradient, config.halo), tensors.by_patches(image, config.halo)
+            a_pixels = b_pixels = tensors.patch_rows(config.tile_k, config.halo)
+        elif tensors.is_gemm_per_image:
+            a, b = tensors.by_planes(gradient), tensors.by_planes(image)
+            a_pixels = b_pixels = tensors.plane_rows(config.tile_k)
         else:
-            a, b = access.pixels(access.fixed, config.halo), access.pixels(access.sliding, config.halo)
-            a_depth = b_depth = access.patch_tiles(config.tile_k, config.halo)
-            counts, outer, inner = (1, config.halo.down, config.halo.across)[-len(taps) :], [], []
-            for axis, dim, count in zip(access.axes, taps, counts, strict=True):
-                outer.append(Dim(ceil_div(axis.taps, count), {name: step * count for name, step in dim.steps.items()}))
-                inner.append(Dim(count, dim.steps))
-                bounds[axis.filter] = axis.taps
-            cols = Side(tuple(outer)) + blocks + Side(tuple(inner)) + channels
-        whole = replace(
+            if self._is_gradient_channels_first:
+                a, a_pixels = tensors.by_planes(gradient), tensors.plane_rows(config.tile_k)
+            else:
+                a, a_pixels = tensors.flat(gradient), tensors.flat_rows(gradient)
+            b, flat_rows = tensors.by_windows
+            b_pixels = flat_rows or base.b.cols
+        # Those matrices have pixels as their rows, and here the pixels are K, the operands' columns.
+        a, b = (replace(each, lines_along_cols=not each.lines_along_cols) for each in (a, b))
+
+        cols, bounds = self._result_cols(config.halo)
+        product = replace(
             base,
-            a=replace(base.a, cols=a_depth),
-            b=replace(base.b, rows=cols, cols=b_depth),
+            a=replace(base.a, cols=a_pixels),
+            b=replace(base.b, rows=cols, cols=b_pixels),
             e=replace(base.e, cols=cols, bounds=bounds),
         )
-        # A slice's tiles run together, so nothing is wanted later, and the slices had better stay in L2.
-        read_once = "ab" if config.slices > 1 and access.work.window.is_pointwise else ""
-        # Adjacent blocks that ask for the same lines get them sooner, so they had better share the larger operand.
-        columns = upper_bound(cols.extent)
-        band = 1 if columns < access.extents["k"] and columns <= 8 * config.tile[1] else 8
-        # The maps have pixels as their rows, and here those are the columns.
-        a, b = (replace(each, along_cols=not each.along_cols) for each in (a, b))
-        return Scheme(whole, a, b, None, read_once, band)
+        # The tiles of one split run together, so no operand is read again later, and L2 had better keep the partials.
+        evict_first = "ab" if config.splits > 1 and tensors.is_pointwise else ""
+        # Adjacent blocks that ask for the same lines get them sooner, so they should share the larger operand.
+        n = upper_bound(cols.extent)
+        share_a = n < self.filters and n <= RASTER_GROUP * config.tile[1]
+        return TmaGemm(product, a, b, None, evict_first, raster_group=1 if share_a else RASTER_GROUP)
 
-
-class BackwardWeightWgmma(HopperFamily):
-    def search(self, work: Work, element: Element, target: Target) -> Search:
-        assert isinstance(work, Convolution)
-        return WeightSearch(work, element, target)
+    def _result_cols(self, halo: Halo | None) -> tuple[Side, dict[str, Value]]:
+        """N, padded so that a tile is whole lines or one patch, and the bounds that drop the padding's results."""
+        axes, bounds = self.tensors.axes, dict[str, Value](c=self.channels)
+        chunks, channels = in_chunks("c", self.channels, self.chunk)
+        taps = [Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}) for axis in axes]
+        if halo is None:
+            return Side(tuple(taps)) + chunks + channels, bounds
+        between_tiles, within_tile = [], []
+        for axis, (_, steps), count in zip(axes, taps, (1, halo.taps_y, halo.taps_x)[-len(axes) :], strict=True):
+            between_tiles.append(Dim(ceil_div(axis.taps, count), {name: step * count for name, step in steps.items()}))
+            within_tile.append(Dim(count, steps))
+            bounds[axis.filter] = axis.taps
+        return Side(tuple(between_tiles)) + chunks + Side(tuple(within_tile)) + channels, bounds

@@ -1,114 +1,196 @@
-"""One configuration of `kernel_src/sm90/gemm.hpp`: its tile, and how shared memory is spent."""
+"""One configuration of Hopper's kernel: its tile, the schedule of its consumers, and its shared memory."""
 
 import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ckbuilder.families.sm90.maps import LARGEST_BOX
-from ckbuilder.families.sm90.schemes import Halo
+from ckbuilder.families.common.tma import MAX_BOX_EXTENT
 from ckbuilder.index.values import ceil_div, round_up
 from ckbuilder.targets import Target
 
-SIGNAL_BYTES = 1024
-MAX_SLOTS = 24
-STAGED_BYTES = 2
-"""Results of this size pass through shared memory."""
-MAX_SUMS = {1: 128, 2: 192, 3: 96}
-"""For each thread, by the number of consumers."""
-# Each consumer's blocks of 64 rows, the consumers that share a tile, and whether two take tiles in turn.
-_CREWS = (
-    (1, 1, False), (1, 2, False), (2, 2, False), (4, 2, False), (1, 3, False),
-    (1, 1, True), (2, 1, True), (4, 1, True),
-)  # fmt: skip
+WGMMA_M = 64
+MAX_WGMMA_N = 256
+MAX_ACCUMULATORS = {1: 128, 2: 192, 3: 96}
+"""The registers that a thread can spare for accumulators, by the number of consumers."""
+PATCH_WIDTH = 8
+STAGED_ELEMENT_BYTES = 2
+"""Results of this size take the epilogue's staged path, since stmatrix moves 16-bit elements."""
+MBARRIER_BYTES = 1024
+"""The end of shared memory, which holds all mbarriers."""
+
+_MAX_STAGES = 12
+_MAX_STAGES_BESIDE_RESIDENT = 8
+_MAX_RESIDENT_STAGES = 48
 
 
-def line_bytes(run_bytes: int) -> int:
-    """The widest swizzle that divides a run."""
+class Schedule(NamedTuple):
+    """How consumer warpgroups cover the M of wgmma."""
+
+    m_atoms: int
+    """The 64-row wgmma atoms that each consumer has."""
+    consumers: int
+    pingpong: bool
+    """Whether the consumers take alternate tiles. Otherwise they cooperate, and split each tile along M."""
+
+
+_SCHEDULES = (
+    Schedule(m_atoms=1, consumers=1, pingpong=False),
+    Schedule(m_atoms=1, consumers=2, pingpong=False),
+    Schedule(m_atoms=2, consumers=2, pingpong=False),
+    Schedule(m_atoms=4, consumers=2, pingpong=False),
+    Schedule(m_atoms=1, consumers=3, pingpong=False),
+    Schedule(m_atoms=1, consumers=2, pingpong=True),
+    Schedule(m_atoms=2, consumers=2, pingpong=True),
+    Schedule(m_atoms=4, consumers=2, pingpong=True),
+)
+
+
+def swizzle_bytes(run_bytes: int) -> int:
+    """The widest swizzle that divides a contiguous run. It is also the width of a line in shared memory."""
     return math.gcd(run_bytes, 128)
 
 
-def patch_boxes(halo: Halo, pixels: int) -> tuple[int, int]:
-    """How many boxes load a patch, and the lines of each."""
-    lines = math.prod(halo.box(pixels))
-    count = ceil_div(lines, LARGEST_BOX) if halo.form == "line" else 1
-    return count, lines if count == 1 else ceil_div(lines, 8 * count) * 8
-
-
-def padded(size: int) -> int:
-    """The swizzle repeats every 1024 bytes, and each box starts with it."""
+def swizzle_aligned(size: int) -> int:
+    """The swizzle's pattern repeats every 1024 bytes, and each box starts where the pattern does."""
     return round_up(size, 1024)
 
 
-class Memory(NamedTuple):
-    """In the problem's own order: its A, then its B."""
+class Halo(NamedTuple):
+    """A tile of pixels that is loaded once with its border, so that each tap of the filter reads it in place.
 
-    slot_bytes: tuple[int, int]
-    slots: tuple[int, int]
-    staged_boxes: int
-    total: int
+    Im2col would load every pixel once for each tap. In shared memory a pixel is one line, and a wgmma descriptor takes
+    lines in evenly spaced sets of 8. That leaves three forms for the tile:
+
+    line   A run of pixels in one row.
+    patch  Several rows of 8 pixels, each of which is one set.
+    stack  A short run of pixels in one row of 8 or 16 images, with the image as the fastest axis. A set is then one
+           pixel of 8 images, so this form fits any width and stride.
+    """
+
+    form: Literal["line", "patch", "stack"]
+    taps_x: int
+    taps_y: int
+    dilation_x: int
+    dilation_y: int
+    images: int = 1
+    stride_x: int = 1
+
+    @property
+    def taps(self) -> int:
+        return self.taps_x * self.taps_y
+
+    def tile_extents(self, pixels: int) -> tuple[int, ...]:
+        """The extents of a tile of so many pixels: (width), (height, width) or (height, width, images)."""
+        if self.form == "line":
+            return (pixels,)
+        if self.form == "patch":
+            return pixels // PATCH_WIDTH, PATCH_WIDTH
+        return 1, pixels // self.images, self.images
+
+    def box_extents(self, pixels: int) -> tuple[int, ...]:
+        """The same with the border."""
+        border_x, border_y = (self.taps_x - 1) * self.dilation_x, (self.taps_y - 1) * self.dilation_y
+        if self.form == "line":
+            return (pixels + border_x,)
+        height, width, *images = self.tile_extents(pixels)
+        return height + border_y, (width - 1) * self.stride_x + 1 + border_x, *images
+
+    def boxes(self, pixels: int) -> tuple[int, int]:
+        """How many TMA boxes load it, and the lines in each. Only a line can be too long for one box."""
+        lines = math.prod(self.box_extents(pixels))
+        if self.form != "line" or lines <= MAX_BOX_EXTENT:
+            return 1, lines
+        count = ceil_div(lines, MAX_BOX_EXTENT)
+        return count, ceil_div(lines, 8 * count) * 8
+
+    def line_distances(self, pixels: int) -> tuple[int, int, int, int]:
+        """The lines from a tile's first pixel to its 9th, to its 17th, to the next tap along x, and along y."""
+        row = math.prod(self.box_extents(pixels)[1:])
+        if self.form == "line":
+            next_8, next_16 = 8, 16
+        elif self.form == "patch":
+            next_8, next_16 = row, 2 * row
+        else:
+            next_8, next_16 = 8 * (self.stride_x if self.images == 8 else 1), 16 * self.stride_x
+        return next_8, next_16, self.dilation_x * self.images, self.dilation_y * row
 
 
-class Config(NamedTuple):
-    blocks_m: int
-    """wgmma's blocks of 64 rows that each consumer has."""
-    part_cols: int
+class SharedMemory(NamedTuple):
+    """A block's shared memory holds both pipelines, the epilogue's buffers and the mbarriers. Pairs are (A, B)."""
+
+    stage_bytes: tuple[int, int]
+    stages: tuple[int, int]
+    epilogue_buffers: int
+    """How many each consumer has."""
+    total_bytes: int
+
+
+class Sm90Config(NamedTuple):
+    """A, B and every pair here are in the problem's own order. Only the fields named `_m` and `_n` are wgmma's."""
+
+    element_bytes: int
     tile_k: int
-    parts_m: int = 1
-    parts_n: int = 1
-    """The consumers that share a tile."""
-    in_turn: bool = False
-    """Whether two consumers take whole tiles in turn."""
-    swapped: bool = False
-    """Whether the problem's N is on wgmma's rows."""
-    halo: Halo | None = None
-    """Set if the sliding operand comes as patches. In backward weight it has one tile's taps."""
-    block: int = 0
-    """In backward weight, the channels of a tap that one box holds."""
-    resident: bool = False
-    """Whether the problem's B is loaded once, and serves all of a block's tiles."""
-    multicast: Literal["a", "b"] | None = None
-    """The problem's operand that two blocks load together."""
-    shuffles: bool = False
-    """Whether the sums pass through shared memory before the formula, rather than its results after it."""
-    stages_input: bool = False
-    """Whether TMA brings the formula's large array to where the results are staged."""
-    phases: int = 1
-    """In backward data, the phases of the stride that a block takes one after another."""
-    slices: int = 1
-    two_stage: bool = False
-    """Whether the sums go to the workspace, for a second kernel to add and store."""
-    size: int = 2
-    """Bytes of an operand's element."""
     promotes: bool = False
-    """Whether each step is summed apart and then added in fp32, as fp8's wgmma keeps too few bits for long sums."""
+    """Whether each k-tile is accumulated apart and then added in fp32, since fp8's wgmma keeps too few bits."""
+
+    m_atoms: int = 1
+    wgmma_n: int = 0
+    consumers_m: int = 1
+    consumers_n: int = 1
+    """The consumers that cooperate on one tile form a grid of `consumers_m` by `consumers_n`."""
+    pingpong: bool = False
+    swap_ab: bool = False
+    """Whether wgmma's M is the problem's N. wgmma's M is always 64, and its N any multiple of 8."""
+
+    halo: Halo | None = None
+    """Set if the image comes as halo patches. In backward weight it has only the taps of one tile."""
+    wgrad_channels: int = 0
+    """In backward weight, the image's channels in one line. It is 0 in all other problems."""
+    resident_b: bool = False
+    """Whether B is loaded once, and serves all of a block's tiles."""
+    multicast: Literal["a", "b"] | None = None
+    """The operand that the two blocks of a cluster share. Each loads half of it for both."""
+    stride_phases: int = 1
+    """In backward data, the phases of the stride that a block takes one after another."""
+
+    splits: int = 1
+    stores_partials: bool = False
+    """Whether accumulators go to the workspace, for split-K's reduction to add and store."""
+    shuffle_epilogue: bool = False
+    stages_residual: bool = False
+    """These two select among the paths that `kernel_src/sm90/epilogue.hpp` describes."""
 
     @property
-    def depth_bytes(self) -> int:
-        return self.tile_k * self.size
+    def tile_k_bytes(self) -> int:
+        return self.tile_k * self.element_bytes
 
     @property
-    def sums(self) -> int:
-        """The registers that they take in each thread."""
-        return (self.blocks_m + self.promotes) * self.part_cols // 2
+    def accumulators(self) -> int:
+        """The registers that accumulators take in each thread. Promotion needs one more atom."""
+        return (self.m_atoms + self.promotes) * self.wgmma_n // 2
 
     @property
     def consumers(self) -> int:
-        return 2 if self.in_turn else self.parts_m * self.parts_n
+        return 2 if self.pingpong else self.consumers_m * self.consumers_n
 
     @property
     def threads(self) -> int:
+        """The producers' warpgroup and the consumers."""
         return 128 * (1 + self.consumers)
 
     @property
     def tile(self) -> tuple[int, int]:
-        """In the problem's own orientation."""
-        rows, cols = 64 * self.blocks_m * self.parts_m, self.part_cols * self.parts_n
-        return (cols, rows) if self.swapped else (rows, cols)
+        m, n = WGMMA_M * self.m_atoms * self.consumers_m, self.wgmma_n * self.consumers_n
+        return (n, m) if self.swap_ab else (m, n)
 
     @property
-    def parts(self) -> tuple[int, int]:
-        """One consumer's share of it."""
-        return (self.part_cols, 64 * self.blocks_m) if self.swapped else (64 * self.blocks_m, self.part_cols)
+    def consumer_tile(self) -> tuple[int, int]:
+        m, n = WGMMA_M * self.m_atoms, self.wgmma_n
+        return (n, m) if self.swap_ab else (m, n)
+
+    @property
+    def cluster_size(self) -> int:
+        return 2 if self.multicast else 1
 
     @property
     def cluster_tile(self) -> tuple[int, int]:
@@ -116,71 +198,82 @@ class Config(NamedTuple):
         return m * (2 if self.multicast == "b" else 1), n * (2 if self.multicast == "a" else 1)
 
     @property
-    def period(self) -> int:
-        """Steps that a slot of the problem's A serves."""
-        return self.halo.across * self.halo.down if self.halo and not self.block else 1
+    def k_tiles_per_stage(self) -> int:
+        """How many k-tiles a stage of A serves. In backward weight the taps lie along N instead of K."""
+        return self.halo.taps if self.halo and not self.wgrad_channels else 1
 
     @property
-    def box_cols(self) -> int:
-        return math.gcd(self.part_cols, 32 if self.shuffles else 64)
+    def box_n(self) -> int:
+        """The columns in one of the epilogue's boxes, which span up to 128 bytes."""
+        return math.gcd(self.wgmma_n, 32 if self.shuffle_epilogue else 64)
 
-    def slot_bytes(self) -> tuple[int, int]:
-        (m, n), depth = self.tile, self.depth_bytes
-        if self.halo is None:
-            return padded(m * depth), padded(n * depth)
-        if self.block:
-            return padded(m * depth), padded(math.prod(patch_boxes(self.halo, self.tile_k)) * self.block * self.size)
-        width = line_bytes(depth)
-        return padded(math.prod(patch_boxes(self.halo, m)) * width) * (depth // width), padded(n * depth)
+    @property
+    def epilogue_boxes(self) -> int:
+        """The boxes in a consumer's part of a tile."""
+        return self.m_atoms * self.wgmma_n // self.box_n
 
-    def memory(self, steps: int, all_steps: int, is_staged: bool, target: Target) -> Memory | None:
-        """None if the rings would be too short. A block with little to do takes little, so that the next kernel's
-        blocks can start beside it."""
-        (a, b), period = self.slot_bytes(), self.period
-        box = 64 * self.box_cols * (4 if self.shuffles else STAGED_BYTES) * self.consumers
-        all_boxes = self.blocks_m * self.part_cols // self.box_cols
-        boxes = all_boxes if self.stages_input else 2 * is_staged
-        room = target.shared_bytes - SIGNAL_BYTES - boxes * box
-        most_slots = max(min(all_steps, MAX_SLOTS), 2)
-        if self.resident:
-            slots = min((room - steps * b) // a, 3 if period > 1 else most_slots, 8), steps
-            is_short = slots[0] < (2 if period > 1 else 3) or steps > 2 * MAX_SLOTS
-        elif period > 1:
-            patches = 3 if room >= 3 * a + 6 * b and period < 9 else 2
-            slots = patches, min((room - patches * a) // b, most_slots, 12)
-            is_short = slots[1] < min(3, most_slots)
+    def stage_bytes(self) -> tuple[int, int]:
+        m, n = self.tile
+        a_bytes, b_bytes = swizzle_aligned(m * self.tile_k_bytes), swizzle_aligned(n * self.tile_k_bytes)
+        if self.halo and self.wgrad_channels:  # The patch is B, and its pixels are K.
+            lines = math.prod(self.halo.boxes(self.tile_k))
+            b_bytes = swizzle_aligned(lines * self.wgrad_channels * self.element_bytes)
+        elif self.halo:  # The patch is A, and comes once for each line's worth of channels.
+            lines, line_bytes = math.prod(self.halo.boxes(m)), swizzle_bytes(self.tile_k_bytes)
+            a_bytes = swizzle_aligned(lines * line_bytes) * (self.tile_k_bytes // line_bytes)
+        return a_bytes, b_bytes
+
+    def shared_memory(self, k_tiles: int, block_k_tiles: int, has_buffers: bool, target: Target) -> SharedMemory | None:
+        """As many stages as fit, or None if too few do. A tile has `k_tiles`, and all of a block's `block_k_tiles`.
+
+        A block takes no more stages than it can fill, so that the next kernel's blocks can start beside a short one.
+        """
+        a_bytes, b_bytes = self.stage_bytes()
+        buffer_bytes = WGMMA_M * self.box_n * (4 if self.shuffle_epilogue else STAGED_ELEMENT_BYTES) * self.consumers
+        buffers = self.epilogue_boxes if self.stages_residual else 2 if has_buffers else 0
+        free_bytes = target.shared_bytes - MBARRIER_BYTES - buffers * buffer_bytes
+        max_stages = max(min(block_k_tiles, _MAX_STAGES), 2)
+        min_stages, is_halo = min(3, max_stages), self.k_tiles_per_stage > 1
+
+        if self.resident_b:
+            b_stages, max_a_stages = k_tiles, 3 if is_halo else min(max_stages, _MAX_STAGES_BESIDE_RESIDENT)
+            a_stages = min((free_bytes - b_stages * b_bytes) // a_bytes, max_a_stages)
+            fits = a_stages >= (2 if is_halo else 3) and b_stages <= _MAX_RESIDENT_STAGES
+        elif is_halo:  # A patch of 9 taps or more lasts so long that two hide the load.
+            has_room_for_three = free_bytes >= 3 * a_bytes + 6 * b_bytes
+            a_stages = 3 if has_room_for_three and self.k_tiles_per_stage < 9 else 2
+            b_stages = min((free_bytes - a_stages * a_bytes) // b_bytes, max_stages)
+            fits = b_stages >= min_stages
         else:
-            slots = (min(room // (a + b), most_slots, 12),) * 2
-            is_short = slots[0] < min(3, most_slots)
-        if is_short:
+            a_stages = b_stages = min(free_bytes // (a_bytes + b_bytes), max_stages)
+            fits = a_stages >= min_stages
+        if not fits:
             return None
-        room -= slots[0] * a + slots[1] * b
-        if is_staged and not self.shuffles and not self.stages_input:
-            boxes = max(min(boxes + room // box, all_boxes + 1), 2)
-        return Memory((a, b), slots, boxes, slots[0] * a + slots[1] * b + boxes * box + SIGNAL_BYTES)
+
+        # What is left goes to further buffers, so that fewer boxes wait for an earlier one's store.
+        pipeline_bytes = a_stages * a_bytes + b_stages * b_bytes
+        if has_buffers and not self.shuffle_epilogue and not self.stages_residual:
+            buffers = max(min(buffers + (free_bytes - pipeline_bytes) // buffer_bytes, self.epilogue_boxes + 1), 2)
+        total_bytes = pipeline_bytes + buffers * buffer_bytes + MBARRIER_BYTES
+        return SharedMemory((a_bytes, b_bytes), (a_stages, b_stages), buffers, total_bytes)
 
 
-class Option(NamedTuple):
-    """A configuration, and the product's padded sizes under it."""
-
-    config: Config
-    tiles: float
-    """Of clusters, before the reduction is split."""
-    steps: int
-    share: float = 1
-    """Of the steps, those that a tile takes on average."""
-
-
-def tile_shapes(m: int, n: int, base: Config, m_step: int = 16, n_step: int = 16) -> Iterator[Config]:
-    """`base` with tiles in both orientations whose sides are multiples of the steps. Of the widths that need the same
-    number of tiles, only the narrowest is worth weighing."""
-    for swapped, rows, cols, step in ((True, n, m, m_step), (False, m, n, n_step)):
-        widths = {ceil_div(cols, width): width for width in range(256 // step * step, 0, -step)}.values()
-        for blocks, parts, in_turn in _CREWS:
-            if 64 * blocks * parts < max(2 * rows, 65) and (blocks * parts <= 4 or rows > 4096):
-                most_cols = 2 * MAX_SUMS[2 if in_turn else parts] // (blocks + base.promotes)
-                for width in widths:
-                    if width <= most_cols and (width >= min(cols, 96) or rows * cols < 2**21):
-                        yield base._replace(
-                            blocks_m=blocks, part_cols=width, parts_m=parts, in_turn=in_turn, swapped=swapped
-                        )
+def with_each_tile(base: Sm90Config, m: int, n: int, m_step: int = 16, n_step: int = 16) -> Iterator[Sm90Config]:
+    """`base` with each tile and schedule that could suit an m x n result. Tile sides are multiples of the steps."""
+    for swap_ab, rows, cols, step in ((True, n, m, m_step), (False, m, n, n_step)):
+        # Of the widths that need equally many tiles, only the narrowest can win.
+        narrowest = {ceil_div(cols, width): width for width in range(MAX_WGMMA_N // step * step, 0, -step)}
+        # A narrow tile reuses its operands badly, and pays only where the result is too small to fill the chip.
+        widths = [width for width in narrowest.values() if width >= min(cols, 96) or rows * cols < 2**21]
+        for m_atoms, consumers, pingpong in _SCHEDULES:
+            consumers_m = 1 if pingpong else consumers
+            tile_rows = WGMMA_M * m_atoms * consumers_m
+            is_half_empty = tile_rows > WGMMA_M and tile_rows >= 2 * rows
+            if is_half_empty or (tile_rows > 256 and rows <= 4096):
+                continue
+            max_width = 2 * MAX_ACCUMULATORS[consumers] // (m_atoms + base.promotes)
+            for width in widths:
+                if width <= max_width:
+                    yield base._replace(
+                        m_atoms=m_atoms, wgmma_n=width, consumers_m=consumers_m, pingpong=pingpong, swap_ab=swap_ab
+                    )

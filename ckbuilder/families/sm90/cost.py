@@ -1,135 +1,236 @@
-"""How long a configuration of Hopper's kernel takes, in cycles."""
+"""The cost model of Hopper's kernel: the cycles of one k-tile and of one epilogue, and from those a call's time."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from ckbuilder.families.common.coefficients import Coefficients
 from ckbuilder.families.common.cost import GemmSizes, overlapped
-from ckbuilder.families.sm90.config import Config, Memory, line_bytes
+from ckbuilder.families.common.split_k import reduction_cycles
+from ckbuilder.families.sm90.config import STAGED_ELEMENT_BYTES, WGMMA_M, SharedMemory, Sm90Config, swizzle_bytes
 from ckbuilder.targets import Target
 
 
-class Load(NamedTuple):
-    """What a configuration has to get through."""
+@dataclass(frozen=True)
+class Sm90Coefficients(Coefficients):
+    section = "sm90"
+
+    # One k-tile.
+    wgmma_flops_per_cycle: float
+    """The rate for 16-bit operands. It scales inversely with the element's size."""
+    lone_consumer_cycles: float
+    """What a k-tile adds where no second consumer fills the gaps between one's MMAs."""
+    promotion_cycles_per_atom: float
+    promotion_cycles_per_accumulator: float
+    """A consumer issues no MMAs while it waits for an atom and adds it up."""
+    shared_bytes_per_cycle: float
+    l2_bytes_per_cycle: float
+    """What one SM gets while all are loading."""
+    tma_cycles_per_line: float
+    tma_cycles_per_stacked_line: float
+    """The lines of a halo stack lie in different images, which slows TMA."""
+    tma_cycles_per_im2col_line: float
+    tma_issue_cycles_per_box: float
+    load_latency: float
+    """The stages in flight share it."""
+    min_k_tile_cycles: float
+    k_tile_overlap_norm: float
+
+    # One tile's epilogue.
+    epilogue_cycles: float
+    direct_elements_per_cycle: float
+    staged_elements_per_cycle: float
+    staged_cycles_per_box: float
+    """The staged figures also serve the shuffled path."""
+    partial_sector_cycles: float
+    """A store that fills only a part of a 32-byte sector makes L2 read, merge and write it."""
+    strided_partial_sectors: float
+    """How many such stores an element counts as, where the result has no contiguous axis."""
+
+    # The launch.
+    cluster_launch_cycles: float
+    resident_bytes_per_cycle: float
+    """The rate at which the first load of a resident operand delays a block."""
+    dram_bytes_per_cycle: float
+    """What one SM gets."""
+    stacked_dram_slowdown: float
+    l2_kept_bytes: float
+    """How much of the result L2 can keep from DRAM while it evicts A first."""
+    kept_bytes_per_saved_cycle: float
+    lockstep_slowdown_pointwise: float
+    lockstep_slowdown_spatial: float
+    """Under split-K, adjacent blocks share their loads anyway, and a cluster only makes them wait for each other."""
+    overlap_norm: float
+
+    # The kernels before and after it.
+    reduction_launch_cycles: float
+    reduction_dram_passes: float
+    packing_launch_cycles: float
+    packing_dram_passes: float
+
+
+class TileCounts(NamedTuple):
+    """How a configuration divides the GEMM."""
 
     tiles: float
-    """Of single blocks, slices included."""
-    steps: int
-    """Of one tile."""
+    """Each split of K counts as a tile."""
     blocks: int
-    rounds: float
-    share: float
-    """Of the steps, those that are not skipped."""
+    tiles_per_block: float
+    """The count on the busiest block."""
+    k_tiles_per_tile: int
+    useful_share: float
+    """The share of the k-tiles that are not skipped as padding."""
 
 
-class Traffic(NamedTuple):
-    """How a slot of the problem's A, and one of its B, is filled; and how the result is written."""
+class TmaTraffic(NamedTuple):
+    """How a stage of A and one of B are loaded, and how the result is stored."""
 
     line_bytes: tuple[int, int]
     boxes: tuple[int, int]
     is_im2col: tuple[bool, bool] = False, False
     partial_sectors: float = 0
-    """Stores to a part of a sector, for each element of the result. L2 has to read, merge and write."""
-    is_read_once: bool = False
-    """Whether L2 drops A first, and so keeps more of the result."""
-    lockstep: float = 1
-    """How much longer it takes because two blocks wait for one another."""
+    """The stores that fill only a part of a sector, for each element of a result that has a contiguous axis."""
+    is_result_strided: bool = False
+    evicts_a_first: bool = False
+    lockstep: Literal["pointwise", "spatial"] | None = None
+    """The kind of filter, if the blocks of a cluster hold each other up."""
 
     @staticmethod
-    def of(config: Config, transposed: tuple[bool, bool]) -> "Traffic":
-        """An operand's lines run along the tile's side if wgmma has to transpose it, and else along k."""
-        runs = [config.parts[i] if transposed[i] else config.tile_k for i in (0, 1)]
-        a, b = (line_bytes(run * config.size) for run in runs)
-        a_bytes, b_bytes = (config.tile[i] * config.size if transposed[i] else config.depth_bytes for i in (0, 1))
-        return Traffic((a, b), (a_bytes // a, b_bytes // b))
+    def of(config: Sm90Config, is_mn_major: tuple[bool, bool]) -> "TmaTraffic":
+        """For operands whose stages take one box for each line's width of their contiguous side."""
+        line_bytes, boxes = [], []
+        for tile_side, consumer_side, along_side in zip(config.tile, config.consumer_tile, is_mn_major, strict=True):
+            width = swizzle_bytes((consumer_side if along_side else config.tile_k) * config.element_bytes)
+            line_bytes.append(width)
+            boxes.append((tile_side if along_side else config.tile_k) * config.element_bytes // width)
+        return TmaTraffic((line_bytes[0], line_bytes[1]), (boxes[0], boxes[1]))
 
 
-@dataclass(frozen=True)
-class Rates:
-    """Cycles for one of each thing, on an H100: a least-squares fit of the model below to timed configurations."""
-
-    launch: float = 2450
-    flop: float = 1 / 4180
-    """With 16-bit operands."""
-    shared_byte: float = 1 / 146
-    l2_byte: float = 1 / 49
-    """With every SM loading."""
-    line: float = 1.26
-    stacked_line: float = 2.5
-    stacked_byte: float = 1.1
-    """A stack's lines do not follow one another in memory, which slows TMA and, by this factor, memory."""
-    box: float = 115
-    im2col_line: float = 4.23
-    step: float = 193
-    lone_step: float = 40
-    """Added where no second consumer fills the gaps."""
-    promotion: float = 120
-    promoted_sum: float = 2
-    """A consumer issues no products while it waits for a block's and adds them up."""
-    latency: float = 1600
-    """Of a load; a ring's slots share it."""
-    tile: float = 31.7
-    staged_element: float = 1 / 21.1
-    direct_element: float = 1 / 56.4
-    staged_box: float = 119
-    partial_sector: float = 10
-    kept_byte: float = 1 / 35.3
-    resident_byte: float = 1 / 932
-    cluster: float = 1830
-    memory_byte: float = 1 / 12.3
-    second_stage: float = 2290
-    partial_byte: float = 1 / 9.32
-    """Of fp32 slices, written and read again."""
-
-
-RATES = Rates()
-_L2_KEEPS = 16 << 20
-
-
-def _multiplying(config: Config) -> float:
+def _mma_cycles(config: Sm90Config, model: Sm90Coefficients) -> float:
     m, n = config.tile
-    return m * n * config.depth_bytes * RATES.flop
+    return m * n * config.tile_k_bytes / model.wgmma_flops_per_cycle
 
 
-def least_cycles(config: Config, load: Load) -> float:
-    step = max(_multiplying(config), RATES.step)
-    return RATES.launch + RATES.cluster * bool(config.multicast) + load.rounds * load.steps * load.share * step
+def _launch_cycles(config: Sm90Config, model: Sm90Coefficients) -> float:
+    return model.launch_cycles + (model.cluster_launch_cycles if config.multicast else 0)
 
 
-def cycles(config: Config, load: Load, traffic: Traffic, memory: Memory, sizes: GemmSizes, target: Target) -> float:
-    rates, (m, n), steps = RATES, config.tile, load.steps * load.share
-    arriving = fetched = lines = issuing = walking = waiting = 0.0
-    for i, slots_a_step in enumerate((1 / config.period, 0 if config.resident else 1)):
-        size, own = memory.slot_bytes[i] * slots_a_step, 0.5 if config.multicast == "ab"[i] else 1
-        arriving, fetched, lines = arriving + size, fetched + size * own, lines + size / traffic.line_bytes[i]
-        issuing += max(traffic.boxes[i] * own, 1) * rates.box * slots_a_step
-        walking += traffic.is_im2col[i] * size * own / traffic.line_bytes[i] * rates.im2col_line
-        waiting = max(waiting, rates.latency * slots_a_step / max(memory.slots[i] - 1, 1))
-    read = m * n / 64 / config.part_cols * (64 + config.part_cols) * config.depth_bytes
-    is_stacked = config.halo is not None and config.halo.form == "stack"
-    promoting = config.blocks_m * (rates.promotion + config.part_cols / 2 * rates.promoted_sum)
-    step = overlapped(
-        6,
-        _multiplying(config) + rates.lone_step * (config.consumers == 1),
-        (_multiplying(config) / config.parts_m / config.parts_n + promoting) * config.promotes,
-        (read + arriving) * rates.shared_byte,
-        fetched * rates.l2_byte * load.blocks / target.multiprocessors,
-        lines * (rates.stacked_line if is_stacked else rates.line),
-        issuing,
-        walking,
-        waiting * (steps * load.rounds > min(memory.slots)),
-        rates.step,
+def min_cycles(config: Sm90Config, counts: TileCounts, model: Sm90Coefficients) -> float:
+    """A cheap lower bound on `Sm90Cost.gemm_cycles`, from the MMAs alone."""
+    k_tile = max(_mma_cycles(config, model), model.min_k_tile_cycles)
+    return (
+        _launch_cycles(config, model) + counts.tiles_per_block * counts.k_tiles_per_tile * counts.useful_share * k_tile
     )
-    storing = rates.tile + m * n * (rates.staged_element if memory.staged_boxes else rates.direct_element)
-    storing += bool(memory.staged_boxes) * config.blocks_m * config.part_cols / config.box_cols * rates.staged_box
-    merging = 0 if config.two_stage else m * n * config.phases * traffic.partial_sectors * rates.partial_sector
-    if config.in_turn:
-        computing = load.rounds * max(steps * step, (steps * step + storing * config.phases) / 2)
-    else:
-        computing = load.rounds * (steps * step + storing * config.phases) - storing
-    computing += config.resident * load.steps * memory.slot_bytes[1] * rates.resident_byte
-    moving = sizes.least_bytes / target.multiprocessors * rates.memory_byte * (rates.stacked_byte if is_stacked else 1)
-    moving -= traffic.is_read_once * min(2 * sizes.m * sizes.n, _L2_KEEPS) / target.multiprocessors * rates.kept_byte
-    summing = rates.second_stage + 4 * m * n * load.tiles * config.phases / target.multiprocessors * rates.partial_byte
-    # Nothing hides the last tile's epilogue.
-    alone = rates.launch + rates.cluster * bool(config.multicast) + storing + summing * config.two_stage
-    return alone + overlapped(5, computing, moving, merging * load.rounds) * traffic.lockstep
+
+
+class Sm90Cost(NamedTuple):
+    """All that the model needs to know about one candidate."""
+
+    config: Sm90Config
+    memory: SharedMemory
+    counts: TileCounts
+    traffic: TmaTraffic
+    sizes: GemmSizes
+    target: Target
+    packing_launches: int
+    packing_bytes: int
+
+    @property
+    def _is_stacked(self) -> bool:
+        return self.config.halo is not None and self.config.halo.form == "stack"
+
+    def k_tile_cycles(self, model: Sm90Coefficients) -> float:
+        """The tensor cores, shared memory, L2 and TMA work side by side, and the slowest sets the pace."""
+        config, memory, counts, traffic = self.config, self.memory, self.counts, self.traffic
+        m, n = config.tile
+
+        loaded_bytes = l2_bytes = lines = im2col_lines = boxes = latency = 0.0
+        stages_per_k_tile = (1 / config.k_tiles_per_stage, 0 if config.resident_b else 1)
+        for i, operand in enumerate("ab"):
+            operand_bytes = memory.stage_bytes[i] * stages_per_k_tile[i]
+            own_share = 0.5 if config.multicast == operand else 1  # The cluster's other block requests the rest.
+            loaded_bytes += operand_bytes
+            l2_bytes += operand_bytes * own_share
+            lines += operand_bytes / traffic.line_bytes[i]
+            if traffic.is_im2col[i]:
+                im2col_lines += operand_bytes * own_share / traffic.line_bytes[i]
+            boxes += max(traffic.boxes[i] * own_share, 1) * stages_per_k_tile[i]
+            latency = max(latency, model.load_latency * stages_per_k_tile[i] / max(memory.stages[i] - 1, 1))
+        if counts.k_tiles_per_tile * counts.useful_share * counts.tiles_per_block <= min(memory.stages):
+            latency = 0  # All of the block's loads are in flight at once.
+
+        # Each atom reads its own 64 rows of one operand and all its columns of the other.
+        atoms = m * n / WGMMA_M / config.wgmma_n
+        read_bytes = atoms * (WGMMA_M + config.wgmma_n) * config.tile_k_bytes
+
+        mma, promoting_consumer = _mma_cycles(config, model), 0.0
+        if config.promotes:
+            per_atom = model.promotion_cycles_per_atom + config.wgmma_n / 2 * model.promotion_cycles_per_accumulator
+            promoting_consumer = mma / config.consumers_m / config.consumers_n + config.m_atoms * per_atom
+        return overlapped(
+            model.k_tile_overlap_norm,
+            mma + (model.lone_consumer_cycles if config.consumers == 1 else 0),
+            promoting_consumer,
+            (read_bytes + loaded_bytes) / model.shared_bytes_per_cycle,
+            l2_bytes / model.l2_bytes_per_cycle * counts.blocks / self.target.multiprocessors,
+            lines * (model.tma_cycles_per_stacked_line if self._is_stacked else model.tma_cycles_per_line),
+            boxes * model.tma_issue_cycles_per_box,
+            im2col_lines * model.tma_cycles_per_im2col_line,
+            latency,
+            model.min_k_tile_cycles,
+        )
+
+    def epilogue_cycles(self, model: Sm90Coefficients) -> float:
+        m, n = self.config.tile
+        if not self.memory.epilogue_buffers:
+            return model.epilogue_cycles + m * n / model.direct_elements_per_cycle
+        box_cycles = self.config.epilogue_boxes * model.staged_cycles_per_box
+        return model.epilogue_cycles + m * n / model.staged_elements_per_cycle + box_cycles
+
+    def dram_cycles(self, model: Sm90Coefficients) -> float:
+        sizes, multiprocessors = self.sizes, self.target.multiprocessors
+        cycles = sizes.least_bytes / multiprocessors / model.dram_bytes_per_cycle
+        if self._is_stacked:
+            cycles *= model.stacked_dram_slowdown
+        if self.traffic.evicts_a_first:
+            kept_bytes = min(STAGED_ELEMENT_BYTES * sizes.m * sizes.n, model.l2_kept_bytes)
+            cycles -= kept_bytes / multiprocessors / model.kept_bytes_per_saved_cycle
+        return max(cycles, 0)
+
+    def gemm_cycles(self, model: Sm90Coefficients) -> float:
+        """The GEMM with its split-K reduction. It is bound by its blocks, by DRAM, or by partial sectors in L2."""
+        config, counts, traffic = self.config, self.counts, self.traffic
+        main_loop = counts.k_tiles_per_tile * counts.useful_share * self.k_tile_cycles(model)
+        epilogue = self.epilogue_cycles(model)
+        tile = main_loop + epilogue * config.stride_phases
+
+        # Nothing hides the last epilogue, so it is counted apart. In ping-pong two tiles are under way at a time.
+        if config.pingpong:
+            block = counts.tiles_per_block * max(main_loop, tile / 2)
+        else:
+            block = counts.tiles_per_block * tile - epilogue
+        if config.resident_b:
+            block += counts.k_tiles_per_tile * self.memory.stage_bytes[1] / model.resident_bytes_per_cycle
+
+        tile_elements = config.tile[0] * config.tile[1] * config.stride_phases
+        reduction = partial_sectors = 0.0
+        if config.stores_partials:
+            partials = tile_elements * counts.tiles
+            reduction = reduction_cycles(
+                partials, self.target, model.reduction_launch_cycles, model.reduction_dram_passes
+            )
+        else:
+            per_element = model.strided_partial_sectors if traffic.is_result_strided else traffic.partial_sectors
+            partial_sectors = counts.tiles_per_block * tile_elements * per_element * model.partial_sector_cycles
+
+        busy = overlapped(model.overlap_norm, block, self.dram_cycles(model), partial_sectors)
+        if traffic.lockstep:
+            is_pointwise = traffic.lockstep == "pointwise"
+            busy *= model.lockstep_slowdown_pointwise if is_pointwise else model.lockstep_slowdown_spatial
+        return _launch_cycles(config, model) + busy + epilogue + reduction
+
+    def microseconds(self, model: Sm90Coefficients) -> float:
+        """The whole call, with the copies before and after the GEMM."""
+        dram_bytes_per_cycle = self.target.dram_bytes_per_cycle * self.target.multiprocessors
+        packing = self.packing_launches * model.packing_launch_cycles
+        packing += model.packing_dram_passes * self.packing_bytes / dram_bytes_per_cycle
+        return (packing + self.gemm_cycles(model)) / model.cycles_per_microsecond

@@ -1,22 +1,31 @@
-"""What Hopper's families share: the limits that they decline by, and how they weigh their configurations."""
+"""Selection for the `_Wgmma` families: enumerate a problem's configurations, filter them, and rank them by cost."""
 
-import heapq
+import bisect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any, NamedTuple
 
 from ckbuilder.elements import Element
-from ckbuilder.families.base import ANY_VALUE, Candidate, Decline, Family, Honoured, Plan, printed
-from ckbuilder.families.common.cost import CYCLES_PER_US, GemmSizes
+from ckbuilder.families.base import (
+    ANY_VALUE,
+    Candidate,
+    Decline,
+    Family,
+    Honoured,
+    Plan,
+    Settings,
+    printed,
+    requests_of,
+)
+from ckbuilder.families.common.cost import GemmSizes
 from ckbuilder.families.common.mma import matrix_instructions
 from ckbuilder.families.common.split_k import REDUCTION_KERNEL
-from ckbuilder.families.sm90.config import STAGED_BYTES, Config, Memory, Option
-from ckbuilder.families.sm90.cost import Load, Traffic, cycles, least_cycles
-from ckbuilder.families.sm90.packing import Copies, Packing
-from ckbuilder.families.sm90.plan import plan_sm90
-from ckbuilder.families.sm90.results import large_inputs, staged_input
-from ckbuilder.families.sm90.schemes import Halo, Scheme
+from ckbuilder.families.sm90.config import STAGED_ELEMENT_BYTES, Halo, SharedMemory, Sm90Config
+from ckbuilder.families.sm90.cost import Sm90Coefficients, Sm90Cost, TileCounts, TmaTraffic, min_cycles
+from ckbuilder.families.sm90.packing import Packing, PackingLaunch
+from ckbuilder.families.sm90.plan import TmaGemm, large_inputs, plan_gemm
 from ckbuilder.index.products import Product
 from ckbuilder.index.tensors import Signature
 from ckbuilder.index.values import ceil_div, value_range
@@ -24,106 +33,154 @@ from ckbuilder.index.work import Convolution, Groups, Work
 from ckbuilder.problem import Implementation
 from ckbuilder.targets import Target
 
-LISTED = 16
-_MAX_SLICES = 1024
-_SHORT_SUM = 128
-"""Products that fp8's wgmma may add up by itself."""
+MAX_CANDIDATES = 16
+"""A problem has hundreds of configurations, of which only the cheapest are listed."""
+MIN_MULTICAST_TILE = 128 * 128
+"""The elements in the smallest tile that is worth a cluster."""
+
+_MAX_SPLITS = 1024
+_MAX_UNPROMOTED_K = 128
+"""The longest sum that fp8's wgmma may accumulate by itself."""
 
 
-class Search(ABC):
-    """The ways to run one problem."""
+class Option(NamedTuple):
+    """A configuration whose split-K and epilogue are still to be chosen."""
 
-    sums_pixels = False
+    config: Sm90Config
+    cluster_tiles: float
+    k_tiles: int
+    useful_share: float = 1
+    """The share of the k-tiles that are not skipped as padding."""
+
+
+class Sm90Search(ABC):
+    """The ways to run one problem. A subclass knows how its kind of problem becomes the kernel's GEMM."""
+
+    is_wgrad = False
 
     def __init__(self, product: Product, packings: tuple[Packing, ...], target: Target) -> None:
         self.product, self.target = product, target
-        self.before, self.after = Copies.of(packings, are_results=False), Copies.of(packings, are_results=True)
-        self._copied_bytes = packings[-1].end if packings else 0
-        result, element = product.oriented.e, product.a.tensor.element
-        self.size, result_size = element.bytes, result.tensor.element.bytes
-        self._promotes = element is Element.FP8_OCP and value_range(product.a.cols.extent)[1] > _SHORT_SUM
-        self._is_staged = result_size == STAGED_BYTES
-        # Lone 16-bit stores to far-apart places are so slow that the second stage had better place the results.
-        self._is_scattered = self.sums_pixels and result.tensor.strides["c"] != 1
-        has_large_inputs = bool(large_inputs(result))
-        self._wants_vectors = not self.sums_pixels and (result_size == 1 or (self._is_staged and has_large_inputs))
-        self._needs_registers = len(result.operand.tensors) > 2 or has_large_inputs or self._wants_vectors
-        self._ways_out: dict[Halo | None, tuple[bool, bool]] = {}
+        self.packs = PackingLaunch.group([each for each in packings if not each.is_result])
+        self.unpacks = PackingLaunch.group([each for each in packings if each.is_result])
+        self._packed_bytes = packings[-1].end if packings else 0
 
-    def base(self, tile_k: int) -> Config:
-        """What all its configurations share."""
-        return Config(0, 0, tile_k, size=self.size, promotes=self._promotes)
+        element = product.a.tensor.element
+        self.element_bytes = element.bytes
+        self._promotes = element is Element.FP8_OCP and value_range(product.a.cols.extent)[1] > _MAX_UNPROMOTED_K
 
-    @abstractmethod
-    def options(self, sizes: GemmSizes) -> Iterator[Option]: ...
-
-    @abstractmethod
-    def traffic(self, config: Config) -> Traffic: ...
+        result = product.oriented.e
+        result_bytes, has_large_inputs = result.tensor.element.bytes, bool(large_inputs(result))
+        self._is_staged = result_bytes == STAGED_ELEMENT_BYTES
+        # Single 16-bit stores to far-apart places are so slow that the reduction kernel had better make them.
+        self._always_stores_partials = self.is_wgrad and result.tensor.strides["c"] != 1
+        # The accumulators' layout gives a thread two adjacent elements, which is too narrow an access for these.
+        self._needs_vectors = not self.is_wgrad and (result_bytes == 1 or (self._is_staged and has_large_inputs))
+        has_several_inputs = len(result.operand.tensors) > 2
+        self._has_heavy_epilogue = has_several_inputs or has_large_inputs or self._needs_vectors
+        self._vector_paths: dict[Halo | None, tuple[bool, bool]] = {}
 
     @abstractmethod
-    def scheme(self, config: Config) -> Scheme: ...
+    def options(self, sizes: GemmSizes) -> Iterator[Option]:
+        """The tiles, schedules and ways of loading that are worth estimating."""
 
-    def _with_vectors(self, config: Config) -> Config:
-        """Has large inputs or 8-bit results move as vectors, if the tile's order of pixels lets them."""
-        if config.halo not in self._ways_out:
-            scheme = self.scheme(config)
-            stages_input = self._is_staged and staged_input(scheme) is not None
-            self._ways_out[config.halo] = stages_input, not stages_input and scheme.product.e.width >= 4
-        stages_input, shuffles = self._ways_out[config.halo]
-        return config._replace(stages_input=stages_input, shuffles=shuffles)
+    @abstractmethod
+    def traffic(self, config: Sm90Config) -> TmaTraffic:
+        """What the cost model needs to know of `gemm(config)`, which is too slow to build for every configuration."""
 
-    def loads(self, option: Option, sizes: GemmSizes, split_k: int | None) -> Iterator[tuple[Config, Load]]:
-        """The option with each count of slices that is worth weighing."""
-        config, units = option.config, self.target.multiprocessors
-        singles, counts = option.tiles * (2 if config.multicast else 1), {split_k or 1}
-        if split_k is None and self.product.groups is None and singles < units and not config.resident:
-            most = option.steps // config.phases // max(config.period, 2)
-            counts |= {max(min(int(share * units / singles), most), 1) for share in (0.5, 1, 2)}
-        for slices in counts:
-            tiles = singles * slices
-            blocks = min(math.ceil(tiles), units)
-            if config.resident:  # Each block keeps to one column of tiles.
-                blocks -= blocks % (ceil_div(sizes.n, config.tile[1]) * sizes.batches)
-            if (config.in_turn or config.resident) and tiles * config.phases <= blocks:
-                continue
-            if blocks and not (config.resident and slices > 1):
-                # An open size is only a class, so its last round is half full on average.
-                rounds = tiles / blocks + 0.5 if sizes.is_open and tiles > blocks else math.ceil(tiles / blocks)
-                steps = ceil_div(option.steps // config.period, slices) * config.period
-                sliced = config._replace(slices=slices, two_stage=True) if slices > 1 or self._is_scattered else config
-                if self._needs_registers and not sliced.two_stage:
-                    if config.consumers == 3 or config.blocks_m * config.part_cols > 256:
-                        continue
-                    sliced = self._with_vectors(sliced) if self._wants_vectors else sliced
-                yield sliced, Load(tiles, steps, blocks, rounds, option.share)
+    @abstractmethod
+    def gemm(self, config: Sm90Config) -> TmaGemm:
+        """The problem as a GEMM whose tiles are TMA boxes."""
 
-    def cheapest(self, sizes: GemmSizes, how: Implementation) -> list[tuple[float, Config, Memory]]:
-        """Configurations are weighed in the order of their arithmetic alone, until that rules out the rest."""
-        options = (each for each in self.options(sizes) if how.tile in (None, (*each.config.tile, each.config.tile_k)))
-        loads = [(least_cycles(*pair), *pair) for option in options for pair in self.loads(option, sizes, how.split_k)]
-        weighed: list[tuple[float, int, Config, Memory]] = []
-        for number, (least, config, load) in enumerate(sorted(loads, key=lambda each: each[0])):
-            if len(weighed) == LISTED and least >= -weighed[0][0]:
+    def base_config(self, tile_k: int) -> Sm90Config:
+        return Sm90Config(self.element_bytes, tile_k, self._promotes)
+
+    def cheapest(self, how: Implementation) -> list[Sm90Cost]:
+        """Branch and bound: configurations are estimated in the order of a lower bound, until it rules out the rest."""
+        target, model = self.target, Sm90Coefficients.of(self.target)
+        sizes, launches = GemmSizes.of(self.product, target), self.packs + self.unpacks
+        packing_bytes = sum(each.dram_bytes(target) for each in launches)
+        bounded = [
+            (min_cycles(config, counts, model), config, counts)
+            for option in self.options(sizes)
+            if how.tile in (None, (*option.config.tile, option.config.tile_k))
+            for config, counts in self._with_splits(option, sizes, how.split_k)
+        ]
+        best: list[tuple[float, Sm90Cost]] = []
+        for bound, config, counts in sorted(bounded, key=lambda each: each[0]):
+            if len(best) == MAX_CANDIDATES and bound >= best[-1][0]:
                 break
-            steps = math.ceil(load.steps * load.rounds)
-            is_staged = config.shuffles or (self._is_staged and not config.two_stage)
-            if memory := config.memory(load.steps, steps, is_staged, self.target):
-                cost = cycles(config, load, self.traffic(config), memory, sizes, self.target)
-                entry = -cost, -number, config, memory
-                (heapq.heappush if len(weighed) < LISTED else heapq.heappushpop)(weighed, entry)
-        packing = sum(each.cycles(self.target) for each in self.before + self.after)
-        return [(packing - cost, config, memory) for cost, _, config, memory in sorted(weighed, reverse=True)]
+            block_k_tiles = math.ceil(counts.k_tiles_per_tile * counts.tiles_per_block)
+            has_buffers = config.shuffle_epilogue or (self._is_staged and not config.stores_partials)
+            if memory := config.shared_memory(counts.k_tiles_per_tile, block_k_tiles, has_buffers, target):
+                cost = Sm90Cost(
+                    config, memory, counts, self.traffic(config), sizes, target, len(launches), packing_bytes
+                )
+                bisect.insort(best, (cost.gemm_cycles(model), cost), key=lambda each: each[0])
+                del best[MAX_CANDIDATES:]
+        return [cost for _, cost in best]
 
-    def plan(self, entry: str, config: Config, memory: Memory, signature: Signature) -> Plan:
-        plan = plan_sm90(entry, self.scheme(config), config, memory, signature, self._copied_bytes, self.target)
-        before, after = ([each.launch(self.target) for each in copies] for copies in (self.before, self.after))
-        return Plan((*before, *plan.launches, *after), plan.workspace_bytes)
+    def _with_splits(
+        self, option: Option, sizes: GemmSizes, split_k: int | None
+    ) -> Iterator[tuple[Sm90Config, TileCounts]]:
+        """The option with no split, and with the splits that give the SMs half a tile, one and two each."""
+        config, multiprocessors = option.config, self.target.multiprocessors
+        output_tiles, split_counts = option.cluster_tiles * config.cluster_size, {split_k or 1}
+        if split_k is None and self.product.groups is None and output_tiles < multiprocessors and not config.resident_b:
+            max_splits = option.k_tiles // config.stride_phases // max(config.k_tiles_per_stage, 2)
+            filling = (int(share * multiprocessors / output_tiles) for share in (0.5, 1, 2))
+            split_counts |= {max(min(splits, max_splits), 1) for splits in filling}
+
+        for splits in split_counts:
+            tiles = output_tiles * splits
+            blocks = min(math.ceil(tiles), multiprocessors)
+            if config.resident_b:  # Each block keeps to one column of tiles, and to all of K.
+                blocks -= blocks % (ceil_div(sizes.n, config.tile[1]) * sizes.batches)
+                if splits > 1:
+                    continue
+            needs_several_tiles = config.pingpong or config.resident_b
+            if blocks == 0 or (needs_several_tiles and tiles * config.stride_phases <= blocks):
+                continue
+            # An open size is only a class, so its last wave of tiles is half full on average.
+            tiles_per_block = tiles / blocks + 0.5 if sizes.is_open and tiles > blocks else math.ceil(tiles / blocks)
+            k_tiles = ceil_div(option.k_tiles // config.k_tiles_per_stage, splits) * config.k_tiles_per_stage
+            if complete := self._with_epilogue(config, splits):
+                yield complete, TileCounts(tiles, blocks, tiles_per_block, k_tiles, option.useful_share)
+
+    def _with_epilogue(self, config: Sm90Config, splits: int) -> Sm90Config | None:
+        """The configuration with its path through the epilogue, or None if that would spill registers."""
+        if splits > 1 or self._always_stores_partials:
+            return config._replace(splits=splits, stores_partials=True)
+        if self._has_heavy_epilogue and (config.consumers == 3 or config.m_atoms * config.wgmma_n > 256):
+            return None
+        if not self._needs_vectors:
+            return config
+        if config.halo not in self._vector_paths:  # Only the halo changes the order of a tile's pixels.
+            gemm = self.gemm(config)
+            stages_residual = self._is_staged and gemm.residual() is not None
+            self._vector_paths[config.halo] = stages_residual, not stages_residual and gemm.product.e.width >= 4
+        stages_residual, shuffles = self._vector_paths[config.halo]
+        return config._replace(stages_residual=stages_residual, shuffle_epilogue=shuffles)
+
+    def plan(self, entry: str, config: Sm90Config, memory: SharedMemory, signature: Signature) -> Plan:
+        plan = plan_gemm(entry, self.gemm(config), config, memory, signature, self._packed_bytes, self.target)
+        packs = [each.launch(self.target) for each in self.packs]
+        unpacks = [each.launch(self.target) for each in self.unpacks]
+        return Plan((*packs, *plan.launches, *unpacks), plan.workspace_bytes)
 
 
-class HopperFamily(Family):
+class Wgmma(Family):
+    """Hopper's kernel for one operation."""
+
+    coefficients = Sm90Coefficients
+
+    def __init__(self, name: str, operation: str, search: Callable[[Any, Element, Target], Sm90Search]) -> None:
+        """`search` takes the operation's work and the element that wgmma is to multiply. It may raise `Decline`."""
+        super().__init__(name, operation)
+        self._search = search
+
     @property
     def honours(self) -> Honoured:
-        max_splits = 1 if "grouped_gemm" in self.operations else _MAX_SLICES
+        max_splits = 1 if "grouped_gemm" in self.operations else _MAX_SPLITS
         return {
             "tile": ANY_VALUE,
             "tf32": ANY_VALUE,
@@ -133,39 +190,66 @@ class HopperFamily(Family):
             "algorithm": ("implicit",),
         }
 
-    @abstractmethod
-    def search(self, work: Work, element: Element, target: Target) -> Search:
-        """For wgmma to multiply operands of this element. Raises `Decline`."""
-
     def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
         assert isinstance(work, Convolution | Groups)
-        how = work.problem.implementation or Implementation()
         if not target.has_wgmma:
             raise Decline(f"wgmma and TMA need sm_90, and the target is {target.name}")
-        element = work.problem.dtype.element(target.fp8)
-        matrix_instructions(work.problem, target)  # wgmma takes the types that mma.sync takes.
+        matrix_instructions(work.problem, target)  # It declines what mma.sync cannot do, and wgmma has the same types.
+        how, element = requests_of(work), work.problem.dtype.element(target.fp8)
         if element is Element.FP8_OCP and not how.fast_sums:
-            element = Element.FP16  # It holds every fp8 value, and its wgmma sums in fp32.
+            element = Element.FP16  # It holds every fp8 value, and its wgmma accumulates in full fp32.
 
-        search = self.search(work, element, target)
-        cheapest = search.cheapest(GemmSizes.of(search.product, target), how)
+        search = self._search(work, element, target)
+        cheapest, model = search.cheapest(how), Sm90Coefficients.of(target)
         if not cheapest:
             raise Decline(f"none of its tiles is {how.tile}" if how.tile else "the problem is too small for its tiles")
-        for cost, config, memory in cheapest:
-            traits = [name for name in ("in_turn", "swapped", "halo", "resident") if getattr(config, name)]
-            traits += [f"{config.halo.images} images"] if config.halo and config.halo.form == "stack" else []
-            traits += [f"multicast {config.multicast}"] if config.multicast else []
-            traits += [f"{config.phases} phases"] if config.phases > 1 else []
-            name = printed(
-                self.name, config.threads, *config.tile, config.tile_k, *memory.slots, config.slices, *traits
+        for cost in cheapest:
+            config, memory = cost.config, cost.memory
+            figures = (config.threads, *config.tile, config.tile_k, *memory.stages, config.splits)
+            name = printed(self.name, *figures, *_printed_traits(config))
+            reductions = [REDUCTION_KERNEL] if config.stores_partials else []
+            kernels = (
+                *(each.name for each in search.packs),
+                name,
+                *reductions,
+                *(each.name for each in search.unpacks),
             )
-            before, after = ([each.name for each in copies] for copies in (search.before, search.after))
-            kernels = (*before, name, *[REDUCTION_KERNEL] * config.two_stage, *after)
-            tile = dict(zip(("tile_m", "tile_n"), config.tile, strict=True))
-            settings = {**tile, **config._asdict(), "halo": config.halo and config.halo.form}
-            # These three follow from the problem and the rest, so they tell no candidates apart.
-            settings["shuffles"] = settings.pop("stages_input") or config.shuffles
-            del settings["size"], settings["promotes"]
-            settings["split_k"] = settings.pop("slices")
             plan = partial(search.plan, self.name, config, memory, work.signature)
-            yield Candidate(self.name, name, None, cost / CYCLES_PER_US, settings, kernels, plan)
+            estimate = cost.microseconds
+            yield Candidate(self.name, name, None, estimate(model), _settings(config), kernels, plan, estimate)
+
+
+def _printed_traits(config: Sm90Config) -> list[str]:
+    """The words that end a kernel's name, which docs/kernel-names.md explains."""
+    flags = {"in_turn": config.pingpong, "swapped": config.swap_ab, "halo": config.halo, "resident": config.resident_b}
+    traits = [word for word, is_set in flags.items() if is_set]
+    if config.halo and config.halo.form == "stack":
+        traits.append(f"{config.halo.images} images")
+    if config.multicast:
+        traits.append(f"multicast {config.multicast}")
+    if config.stride_phases > 1:
+        traits.append(f"{config.stride_phases} phases")
+    return traits
+
+
+def _settings(config: Sm90Config) -> Settings:
+    """Users' tuning files and bundles hold these keys and values. What is left out follows from the problem."""
+    return {
+        "tile_m": config.tile[0],
+        "tile_n": config.tile[1],
+        "blocks_m": config.m_atoms,
+        "part_cols": config.wgmma_n,
+        "tile_k": config.tile_k,
+        "parts_m": config.consumers_m,
+        "parts_n": config.consumers_n,
+        "in_turn": config.pingpong,
+        "swapped": config.swap_ab,
+        "halo": config.halo.form if config.halo else None,
+        "block": config.wgrad_channels,
+        "resident": config.resident_b,
+        "multicast": config.multicast,
+        "shuffles": config.stages_residual or config.shuffle_epilogue,
+        "phases": config.stride_phases,
+        "two_stage": config.stores_partials,
+        "split_k": config.splits,
+    }

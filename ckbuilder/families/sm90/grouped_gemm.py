@@ -1,4 +1,8 @@
-"""Packed grouped GEMM on Hopper. With few tokens the operands are swapped, so that weights fill wgmma's 64 rows."""
+"""Packed grouped GEMM as Hopper's GEMM. The groups divide M among them (experts' tokens) or K (their weight gradients).
+
+One tensor map serves all groups of an operand, so the sizes can stay on the device. With few tokens the cheapest
+configurations swap A and B, so that weights fill wgmma's 64 rows.
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,55 +11,30 @@ from dataclasses import replace
 from ckbuilder.elements import Element
 from ckbuilder.families.base import Decline
 from ckbuilder.families.common.cost import GemmSizes
-from ckbuilder.families.sm90.config import Config, Option, tile_shapes
-from ckbuilder.families.sm90.cost import Traffic
-from ckbuilder.families.sm90.family import HopperFamily, Search
-from ckbuilder.families.sm90.maps import Map
-from ckbuilder.families.sm90.schemes import Boxed, Scheme, storable
+from ckbuilder.families.common.tma import TmaMatrix, TmaTensor, if_storable
+from ckbuilder.families.sm90.config import Sm90Config, with_each_tile
+from ckbuilder.families.sm90.cost import TmaTraffic
+from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
+from ckbuilder.families.sm90.plan import TmaGemm
 from ckbuilder.index.products import Product, multiply
 from ckbuilder.index.values import ceil_div, upper_bound
 from ckbuilder.index.views import View
-from ckbuilder.index.work import Groups, Work
+from ckbuilder.index.work import Groups
 from ckbuilder.targets import Target
 
-_DEPTH_BYTES, _STREAMING_BYTES = 128, 256
-_LEAST_RAGGED_BYTES = 128 << 10
-"""TMA may touch this much from a tensor's start, unless its map shows it to be smaller, which ours cannot."""
-_FAR = 2**30
-_BAND_ROWS = 2048
-"""Tokens that stay in L2 while an expert's weights pass."""
+_TILE_K_BYTES = 128
+_STREAMING_TILE_K_BYTES = 256
+"""With few tokens the kernel only streams weights from DRAM, which goes faster in longer runs."""
+_MAX_STREAMING_TOKENS = 16
+_RASTER_GROUP_TOKENS = 2048
+"""So many tokens stay in L2 while an expert's weights pass."""
+
+_K_BOUND = 2**30
+_MIN_RAGGED_K_BYTES = 128 << 10
+"""TMA may touch this much from a tensor's start unless its map shows it to be smaller, and a ragged map cannot."""
 
 
-def _ragged_rows(work: Groups, product: Product, extents: dict[str, int]) -> Scheme:
-    b_dims = ["k", "n", "g"] if work.b.tensor.strides["k"] == 1 or work.b.tensor.element.bytes != 2 else ["n", "k", "g"]
-    return Scheme(
-        product,
-        Boxed(Map.of("a", work.a.tensor, ["k", "m"], extents), True, "m"),
-        Boxed(Map.of("b", work.b.tensor, b_dims, extents), b_dims[0] == "k", b_dims[1]),
-        storable(lambda: Boxed(Map.of("the result", work.e.tensor, ["n", "m"], extents), True, "m")),
-    )
-
-
-def _ragged_depth(work: Groups, product: Product, extents: dict[str, int]) -> Scheme:
-    """A group's last step must meet zeros, not the next group. So k counts from just so far below its bound that it
-    leaves the map at the group's end. Two more axes bring the address back: e goes forward to that end, and f back
-    by the whole bound, as a product that wraps at 2**64."""
-
-    def operand(name: str, view: View, side: str) -> tuple[View, Boxed]:
-        tensor, stride, count = view.tensor, view.tensor.strides["k"], view.cols.extent
-        if tensor.element.bytes != 2 or tensor.span * 2 < _LEAST_RAGGED_BYTES or extents["k"] > _FAR:
-            raise Decline(f"with ragged K it takes 16-bit operands of {_LEAST_RAGGED_BYTES >> 10} KiB to 2**30 rows")
-        tensor = replace(tensor, strides={**tensor.strides, "e": stride, "f": 2**63 // _FAR - stride})
-        mapped = Map.of(name, tensor, [side, "k", "e", "f"], extents | dict.fromkeys("ef", _FAR + 1) | {"k": _FAR})
-        origin = {"k": _FAR - count, "e": view.origin["k"] + count, "f": _FAR}
-        return replace(view, origin=origin), Boxed(mapped, False, "k")
-
-    (a, boxed_a), (b, boxed_b) = operand("a", product.a, "m"), operand("b", product.b, "n")
-    e = storable(lambda: Boxed(Map.of("the result", work.e.tensor, ["n", "m", "g"], extents), True, "m"))
-    return Scheme(replace(product, a=a, b=b), boxed_a, boxed_b, e)
-
-
-class GroupSearch(Search):
+class GroupedGemmSearch(Sm90Search):
     def __init__(self, work: Groups, element: Element, target: Target) -> None:
         if work.form == "list":
             raise Decline("its tensor maps cover packed arrays: pass those, with offsets=")
@@ -65,28 +44,68 @@ class GroupSearch(Search):
             raise Decline("fp8's wgmma sums in less than fp32: allow that with implementation.fast_sums")
         super().__init__(multiply(work), (), target)
         extents = {axis: upper_bound(extent) for axis, extent in work.extents.items()}
-        self._scheme = (_ragged_rows if work.form == "ragged_m" else _ragged_depth)(work, self.product, extents)
+        self._gemm = (_ragged_m if work.form == "ragged_m" else _ragged_k)(self.product, extents)
 
     def options(self, sizes: GemmSizes) -> Iterator[Option]:
-        # Streaming weights goes best in long lines. Groups are uneven, so tiles may be larger than their mean.
-        streams = sizes.is_ragged and sizes.m <= 16 and sizes.k * self.size > _DEPTH_BYTES
-        tile_k = (_STREAMING_BYTES if streams else _DEPTH_BYTES) // self.size
-        for shape in tile_shapes(sizes.m * (2 if sizes.is_ragged else 1), sizes.n, self.base(tile_k), 32, 32):
-            # More sums or consumers leave too few registers for storing a group's last rows.
-            if shape.blocks_m * shape.part_cols <= 256 and shape.consumers == 2:
-                for multicast in (None, "a", "b") if math.prod(shape.tile) >= 128 * 128 else (None,):
-                    config = shape._replace(multicast=multicast)
+        streams = sizes.is_ragged and sizes.m <= _MAX_STREAMING_TOKENS and sizes.k * self.element_bytes > _TILE_K_BYTES
+        tile_k = (_STREAMING_TILE_K_BYTES if streams else _TILE_K_BYTES) // self.element_bytes
+        # Groups are uneven, so a tile that is larger than their mean may still win.
+        m = 2 * sizes.m if sizes.is_ragged else sizes.m
+        for tiled in with_each_tile(self.base_config(tile_k), m, sizes.n, m_step=32, n_step=32):
+            # More accumulators or consumers would leave too few registers for storing a group's last rows.
+            if tiled.m_atoms * tiled.wgmma_n <= 256 and tiled.consumers == 2:
+                for multicast in (None, "a", "b") if math.prod(tiled.tile) >= MIN_MULTICAST_TILE else (None,):
+                    config = tiled._replace(multicast=multicast)
                     yield Option(config, sizes.tiles(*config.cluster_tile), ceil_div(sizes.k, tile_k))
 
-    def traffic(self, config: Config) -> Traffic:
-        return Traffic.of(config, (not self._scheme.a.along_cols, not self._scheme.b.along_cols))
+    def traffic(self, config: Sm90Config) -> TmaTraffic:
+        return TmaTraffic.of(config, (not self._gemm.a.lines_along_cols, not self._gemm.b.lines_along_cols))
 
-    def scheme(self, config: Config) -> Scheme:
-        read_once = "b" if config.depth_bytes == _STREAMING_BYTES else ""
-        return replace(self._scheme, read_once=read_once, band=max(_BAND_ROWS // config.cluster_tile[0], 1))
+    def gemm(self, config: Sm90Config) -> TmaGemm:
+        return replace(
+            self._gemm,
+            evict_first="b" if config.tile_k_bytes == _STREAMING_TILE_K_BYTES else "",
+            raster_group=max(_RASTER_GROUP_TOKENS // config.cluster_tile[0], 1),
+        )
 
 
-class GroupedGemmWgmma(HopperFamily):
-    def search(self, work: Work, element: Element, target: Target) -> Search:
-        assert isinstance(work, Groups)
-        return GroupSearch(work, element, target)
+def _ragged_m(product: Product, extents: dict[str, int]) -> TmaGemm:
+    """A group's last tile loads rows of the next group too, and the epilogue drops their results."""
+    a, b, e = product.a.tensor, product.b.tensor, product.e.tensor
+    is_k_major = b.strides["k"] == 1 or b.element.bytes != 2  # Only 16-bit operands may be MN-major.
+    inner, outer = "kn" if is_k_major else "nk"
+    return TmaGemm(
+        product,
+        TmaMatrix(TmaTensor.of("a", a, ["k", "m"], extents), True, "m"),
+        TmaMatrix(TmaTensor.of("b", b, [inner, outer, "g"], extents), is_k_major, outer),
+        if_storable(lambda: TmaMatrix(TmaTensor.of("the result", e, ["n", "m"], extents), True, "m")),
+    )
+
+
+def _ragged_k(product: Product, extents: dict[str, int]) -> TmaGemm:
+    a_view, a = _ragged_k_operand("a", product.a, "m", extents)
+    b_view, b = _ragged_k_operand("b", product.b, "n", extents)
+    e = if_storable(
+        lambda: TmaMatrix(TmaTensor.of("the result", product.e.tensor, ["n", "m", "g"], extents), True, "m")
+    )
+    return TmaGemm(replace(product, a=a_view, b=b_view), a, b, e)
+
+
+def _ragged_k_operand(name: str, view: View, side: str, extents: dict[str, int]) -> tuple[View, TmaMatrix]:
+    """Ragged TMA: a map whose bounds check fills zeros past the end of any group, so that no map has to be rewritten.
+
+    The map's k has the extent B = 2**30. A group of `count` rows from row `first` starts at k = B - count, and so
+    leaves the map exactly at its end. Two more axes, e and f, bring the address back. With s as a row's stride in
+    bytes, e has the stride s and f has 2**64 / B - s. Row i is then at
+
+        (B - count + i) s  +  (first + count) s  +  B (2**64 / B - s)  =  (first + i) s   modulo 2**64
+    """
+    tensor, stride, count = view.tensor, view.tensor.strides["k"], view.cols.extent
+    if tensor.element.bytes != 2 or tensor.span * 2 < _MIN_RAGGED_K_BYTES or extents["k"] > _K_BOUND:
+        raise Decline(f"with ragged K it takes 16-bit operands of {_MIN_RAGGED_K_BYTES >> 10} KiB to 2**30 rows")
+    wrapping_stride = 2**64 // tensor.element.bytes // _K_BOUND - stride
+    tensor = replace(tensor, strides={**tensor.strides, "e": stride, "f": wrapping_stride})
+    extents = extents | {"k": _K_BOUND, "e": _K_BOUND + 1, "f": _K_BOUND + 1}
+    mapped = TmaTensor.of(name, tensor, [side, "k", "e", "f"], extents)
+    origin = {"k": _K_BOUND - count, "e": view.origin["k"] + count, "f": _K_BOUND}
+    return replace(view, origin=origin), TmaMatrix(mapped, False, "k")

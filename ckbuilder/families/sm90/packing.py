@@ -1,4 +1,8 @@
-"""Channels-last copies, padded to 16 bytes, of the arrays that Hopper's kernel cannot use where they are."""
+"""Channels-last copies in the workspace, for the arrays that Hopper's kernel cannot use where they are.
+
+An operand is packed into its copy before the GEMM, and a result is unpacked from its copy afterwards. A copy's
+channels are padded with zeros to 16 bytes. convolution.py decides which arrays get one.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +13,7 @@ from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_view
 from ckbuilder.elements import Element
 from ckbuilder.families.base import Launch
-from ckbuilder.families.common.cost import LAUNCH_CYCLES, size_class
+from ckbuilder.families.common.cost import size_class
 from ckbuilder.families.gather.plan import THREADS, gather_launch
 from ckbuilder.index.sums import GatherSum
 from ckbuilder.index.tensors import Operand, Signature, Tensor
@@ -17,99 +21,118 @@ from ckbuilder.index.values import Value, ceil_div, round_up, upper_bound
 from ckbuilder.index.views import VECTOR_BYTES, Dim, Side, View, along
 from ckbuilder.targets import Target
 
-PACK, UNPACK = "DevicePackOperand", "DeviceUnpackResult"
+PACK_KERNEL, UNPACK_KERNEL = "DevicePackOperand", "DeviceUnpackResult"
+
 _TILE_BYTES = 16384
+_TILE_OVERHEAD_BYTES = 8
+"""In choosing a tile's channels, each tile counts as this much wider, so that fewer and wider ones win."""
 _SECTOR_BYTES = 32
+_DRAM_BURST_BYTES = 64
 
 
 @dataclass(frozen=True)
 class Packing:
+    """One array and its copy."""
+
     array: Operand
     is_result: bool
     """Whether the array is made from the copy, rather than the copy from the array."""
     rows: str
     cols: str
-    """The copy's logical axes, from the slowest. The last is its channels."""
+    """The copy's logical axes, from the slowest. The last of `cols` is its channels."""
     extents: Mapping[str, int]
-    """The array's."""
+    """The array's extents."""
     steps: Mapping[str, int]
-    """On these axes the copy has only every so many pixels. In a result the others are zeros."""
+    """On these axes the copy is subsampled by this step. Unpacking a result fills the pixels between with zeros."""
     element: Element
     signature: Signature
     start: int
+    """The copy's offset in the workspace."""
 
     @cached_property
-    def _kept(self) -> dict[str, int]:
-        kept = {axis: ceil_div(self.extents[axis], self.steps.get(axis, 1)) for axis in self.rows + self.cols}
-        return kept | {self.cols[-1]: round_up(kept[self.cols[-1]], VECTOR_BYTES // self.element.bytes)}
+    def _copy_extents(self) -> dict[str, int]:
+        extents = {axis: ceil_div(self.extents[axis], self.steps.get(axis, 1)) for axis in self.rows + self.cols}
+        channel = self.cols[-1]
+        return extents | {channel: round_up(extents[channel], VECTOR_BYTES // self.element.bytes)}
 
     @cached_property
     def tensor(self) -> Tensor:
-        return self.signature.scratch(self.element, self._kept, self.start)
+        """The copy."""
+        return self.signature.scratch(self.element, self._copy_extents, self.start)
 
     @property
     def end(self) -> int:
-        return self.start + round_up(math.prod(self._kept.values()) * self.element.bytes, 256)
+        return self.start + round_up(math.prod(self._copy_extents.values()) * self.element.bytes, 256)
 
-    def cycles(self, target: Target) -> float:
-        pixels, channels = (math.prod(self._kept[axis] for axis in axes) for axes in (self.rows, self.cols))
-        passed = math.prod(self.steps.values())
-        if self.steps and not self.is_result:  # Memory gives whole rows, and with short ones their neighbours too.
-            row_bytes = size_class(self.extents[self.rows[-1]], target, 4) * self.array.tensor.element.bytes
-            passed = min(passed, round(self.steps[self.rows[-1]] * (1 + 64 / row_bytes)))
-        traffic = (
-            size_class(pixels, target) * channels * (self.element.bytes + passed * self.array.tensor.element.bytes)
-        )
-        return traffic / target.dram_bytes_per_cycle / target.multiprocessors
+    def dram_bytes(self, target: Target) -> int:
+        """What the cost model counts for reading one side and writing the other."""
+        pixels = math.prod(self._copy_extents[axis] for axis in self.rows)
+        channels = math.prod(self._copy_extents[axis] for axis in self.cols)
+        array_bytes, array_pixels_per_pixel = self.array.tensor.element.bytes, math.prod(self.steps.values())
+        if self.steps and not self.is_result:
+            # Skipped rows are not read, but DRAM delivers the whole of each other row, and a burst beyond it.
+            x = self.rows[-1]
+            row_bytes = size_class(self.extents[x], target, 4) * array_bytes
+            delivered = round(self.steps[x] * (1 + _DRAM_BURST_BYTES / row_bytes))
+            array_pixels_per_pixel = min(array_pixels_per_pixel, delivered)
+        return size_class(pixels, target) * channels * (self.element.bytes + array_pixels_per_pixel * array_bytes)
 
     @cached_property
     def _views(self) -> tuple[View, View]:
-        """The array and the copy, as pixels by channels."""
-        far: list[Dim] = []
-        near: list[Dim] = []
+        """The array and the copy, as matrices of pixels by channels."""
+        array_rows: list[Dim] = []
+        copy_rows: list[Dim] = []
         bounds: dict[str, Value] = {self.cols[-1]: self.extents[self.cols[-1]]}
         for axis in self.rows:
             step = self.steps.get(axis, 1)
-            far.append(Dim(self._kept[axis], {axis: step}))
-            near.append(Dim(self._kept[axis], {axis: 1}))
-            if self.is_result and step > 1:
-                far.append(Dim(step, {axis: 1}))
-                near.append(Dim(step, {"skipped": 1}))
+            array_rows.append(Dim(self._copy_extents[axis], {axis: step}))
+            copy_rows.append(Dim(self._copy_extents[axis], {axis: 1}))
+            if self.is_result and step > 1:  # The pixels between lie outside the copy's bounds, and so read as zeros.
+                array_rows.append(Dim(step, {axis: 1}))
+                copy_rows.append(Dim(step, {"skipped": 1}))
                 bounds[axis] = self.extents[axis]
-        cols = Side(tuple(Dim(self._kept[axis], {axis: 1}) for axis in self.cols))
+        cols = Side(tuple(Dim(self._copy_extents[axis], {axis: 1}) for axis in self.cols))
         return (
-            View(self.array, Side(tuple(far)), cols, bounds=bounds),
-            View(Operand(self.tensor), Side(tuple(near)), cols, bounds={"skipped": 1}),
+            View(self.array, Side(tuple(array_rows)), cols, bounds=bounds),
+            View(Operand(self.tensor), Side(tuple(copy_rows)), cols, bounds={"skipped": 1}),
         )
 
     @cached_property
     def transposes(self) -> bool:
-        channel = self.cols[-1]
-        is_apart = self.array.tensor.strides[channel] != 1
-        return self.is_result or (is_apart and replace(self._views[0], cols=along(channel, 2)).along_rows)
+        """Whether the array's memory runs along its pixels. If not, the gather kernel copies it."""
+        if self.is_result:
+            return True
+        channel, (array, _) = self.cols[-1], self._views
+        return self.array.tensor.strides[channel] != 1 and replace(array, cols=along(channel, 2)).along_rows
 
     def gather(self, target: Target) -> Launch:
-        source, copy = (replace(view, rows=view.rows + view.cols, cols=Side()) for view in self._views)
-        return gather_launch(PACK, GatherSum(source, copy), self.signature, target)
+        array, copy = (replace(view, rows=view.rows + view.cols, cols=Side()) for view in self._views)
+        return gather_launch(PACK_KERNEL, GatherSum(array, copy), self.signature, target)
+
+    def _transpose_tile(self) -> tuple[int, int]:
+        """The pixels and channels in a tile of the transposing kernel."""
+        (array, copy), size = self._views, self.element.bytes
+        all_channels = upper_bound(copy.cols.extent)
+        widths = (width // size for width in (128, 64, 32, 16))
+        channels = min(widths, key=lambda width: ceil_div(all_channels, width) * (width * size + _TILE_OVERHEAD_BYTES))
+        pixels, plane = _TILE_BYTES // size // channels, array.row_modes[-1].extent
+        # Stores to parts of sectors are slow. A tile of whole planes makes none, since one plane follows another.
+        if self.is_result and size > 1 and type(plane) is int and plane <= 2 * pixels:
+            ends_within_sector = plane * size % _SECTOR_BYTES != 0
+            if ends_within_sector and plane * size % 4 == 0:
+                pixels = round_up(pixels, plane)
+        return pixels, channels
 
     def write_transpose(self, program: Program, name: str) -> tuple[int, int]:
-        """Adds a configuration of `kernel_src/sm90/transpose.hpp`, and returns its blocks and their shared bytes."""
-        array, copy = self._views
-        size, all_channels = self.element.bytes, upper_bound(copy.cols.extent)
-        widths = (width // size for width in (128, 64, 32, 16))
-        channels = min(widths, key=lambda width: ceil_div(all_channels, width) * (width * size + 8))
-        pixels, plane = _TILE_BYTES // size // channels, array.row_modes[-1].extent
-        # Stores to parts of sectors are slow. Whole planes make none, since those of adjacent channels adjoin.
-        is_uneven = type(plane) is int and plane * size % _SECTOR_BYTES and plane * size % 4 == 0
-        if self.is_result and is_uneven and upper_bound(plane) <= 2 * pixels and size > 1:
-            pixels = ceil_div(pixels, upper_bound(plane)) * upper_bound(plane)
+        """Adds a `Config` of `kernel_src/sm90/transpose.hpp`, and returns its blocks and their shared bytes."""
+        (array, copy), (pixels, channels) = self._views, self._transpose_tile()
         source, result = (copy.transposed(), array.transposed()) if self.is_result else (array, copy)
         rows, cols = (channels, pixels) if self.is_result else (pixels, channels)
-        channel_tiles = ceil_div(all_channels, channels)
+        channel_tiles = ceil_div(upper_bound(copy.cols.extent), channels)
         blocks = ceil_div(upper_bound(copy.rows.extent), pixels) * channel_tiles
         views = {
-            "From": write_view(program, f"{name}From", source, True, source.vector(True), False),
-            "To": write_view(program, f"{name}To", result, False, result.vector(False), False),
+            "Source": write_view(program, f"{name}Source", source, True, source.vector(True), False),
+            "Result": write_view(program, f"{name}Result", result, False, result.vector(False), False),
         }
         program.struct(
             name,
@@ -117,38 +140,40 @@ class Packing:
             constants={"tile_rows": rows, "tile_cols": cols, "channels_are_rows": self.is_result},
             sizes={"blocks": blocks, "channel_tiles": channel_tiles},
         )
-        return int(blocks), rows * (cols * size + 4)
+        return int(blocks), rows * (cols * self.element.bytes + 4)
 
 
 @dataclass(frozen=True)
-class Copies:
-    """Packings that share a launch."""
+class PackingLaunch:
+    """The packings that one launch makes: a single gather, or any number of transposes."""
 
     packings: Sequence[Packing]
 
     @staticmethod
-    def of(packings: Sequence[Packing], are_results: bool) -> list["Copies"]:
-        wanted = [each for each in packings if each.is_result == are_results]
-        # Filters go first: their blocks are few and slow.
-        together = [each for each in reversed(wanted) if each.transposes]
-        return [*(Copies([each]) for each in wanted if not each.transposes), *([Copies(together)] if together else [])]
+    def group(packings: Sequence[Packing]) -> list["PackingLaunch"]:
+        """The launches for these operands, or these results."""
+        gathers = [PackingLaunch([each]) for each in packings if not each.transposes]
+        # The weight is the last of the packings. It goes first, since its blocks are few and slow.
+        transposes = [each for each in reversed(packings) if each.transposes]
+        return [*gathers, PackingLaunch(transposes)] if transposes else gathers
 
     @property
     def name(self) -> str:
-        return UNPACK if self.packings[0].is_result else PACK
+        return UNPACK_KERNEL if self.packings[0].is_result else PACK_KERNEL
 
-    def cycles(self, target: Target) -> float:
-        return LAUNCH_CYCLES + sum(each.cycles(target) for each in self.packings)
+    def dram_bytes(self, target: Target) -> int:
+        return sum(each.dram_bytes(target) for each in self.packings)
 
     def launch(self, target: Target) -> Launch:
         if not self.packings[0].transposes:
             return self.packings[0].gather(target)
-        program = Program(self.packings[0].signature, target)
-        names = [f"Copy{number}" for number in range(len(self.packings))]
-        needs = [each.write_transpose(program, name) for each, name in zip(self.packings, names, strict=True)]
-        blocks, shared_bytes = sum(count for count, _ in needs), max(size for _, size in needs)
+        program, names, blocks, shared_bytes = Program(self.packings[0].signature, target), [], 0, 0
+        for number, packing in enumerate(self.packings):
+            names.append(f"Copy{number}")
+            own_blocks, own_shared_bytes = packing.write_transpose(program, names[-1])
+            blocks, shared_bytes = blocks + own_blocks, max(shared_bytes, own_shared_bytes)
         body = f"Transposes<{', '.join(names)}>"
-        made = program.finish(
+        kernel, parameters = program.finish(
             self.name, body, ["sm90/transpose.hpp"], blocks, threads=THREADS, shared_bytes=shared_bytes
         )
-        return Launch(*made, blocks)
+        return Launch(kernel, parameters, blocks)

@@ -1,98 +1,486 @@
-"""The launch of `kernel_src/sm90/gemm.hpp` for a scheme and a configuration."""
+"""Generates the `Config` of `kernel_src/sm90/gemm.hpp`, with its operands, its epilogue and their tensor maps."""
 
-from dataclasses import replace
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from ckbuilder.codegen import ptx
 from ckbuilder.codegen.program import Program
-from ckbuilder.codegen.ptx import wgmma
+from ckbuilder.codegen.views import write_pointer, write_view
 from ckbuilder.families.base import Launch, Plan
 from ckbuilder.families.common.split_k import SplitK, split_count
 from ckbuilder.families.common.tile_scheduler import write_tile_scheduler
-from ckbuilder.families.sm90.config import SIGNAL_BYTES, Config, Memory
-from ckbuilder.families.sm90.feed import Feed, index_on
-from ckbuilder.families.sm90.results import write_results
-from ckbuilder.families.sm90.schemes import Scheme
-from ckbuilder.index.tensors import Signature
-from ckbuilder.index.values import Expr, ceil_div, upper_bound
+from ckbuilder.families.common.tma import MAX_BOX_EXTENT, TmaMatrix, TmaTensor, if_addressable, logical_coordinates
+from ckbuilder.families.sm90.config import (
+    MBARRIER_BYTES,
+    STAGED_ELEMENT_BYTES,
+    WGMMA_M,
+    Halo,
+    SharedMemory,
+    Sm90Config,
+    swizzle_aligned,
+    swizzle_bytes,
+)
+from ckbuilder.index.products import Product
+from ckbuilder.index.tensors import Signature, Tensor
+from ckbuilder.index.values import Expr, Value, ceil_div, multiple, upper_bound, value_range, variable
+from ckbuilder.index.views import Side, View
+from ckbuilder.kernel import TensorMap
 from ckbuilder.targets import Target
 
-# For two and three consumers: what the producers keep, and what each consumer then gets.
-_REGISTERS = {2: (40, 232), 3: (32, 160)}
-_COMPILED_IN = (
-    "depth_bytes", "blocks_m", "part_cols", "parts_m", "parts_n", "in_turn", "box_cols", "phases", "shuffles",
-    "stages_input", "promotes",
-)  # fmt: skip
+RASTER_GROUP = 8
+SECTOR_ELEMENTS = 16
+"""The 16-bit elements in a 32-byte sector, which is the least that L2 and DRAM exchange."""
+
+# Tensor maps 0 and 1 are the operands'.
+_RESULT_MAP, _RESIDUAL_MAP = 2, 3
+_MAX_UNPREFETCHED_BYTES = 4 << 20
+"""An array of up to this size is likely to be in L2 already."""
+_TILE_PARAMETERS = "const Parameters& p, const Tile& t"
 
 
-def plan_sm90(
-    entry: str, scheme: Scheme, config: Config, memory: Memory, signature: Signature, used: int, target: Target
+@dataclass(frozen=True)
+class TmaGemm:
+    """A problem as a GEMM whose tiles are TMA boxes. A and B are the problem's own, even under `swap_ab`."""
+
+    product: Product
+    a: TmaMatrix
+    b: TmaMatrix
+    e: TmaMatrix | None = None
+    """It is None if TMA cannot store the result."""
+    evict_first: str = ""
+    """The operands, of "a" and "b", whose loads tell L2 to evict them first."""
+    raster_group: int = RASTER_GROUP
+    useful_k_tiles: Callable[[Value], tuple[Value, Value]] | None = None
+    """Gives, for a tile's first row, the first and the end of the k-tiles that read more than padding."""
+
+    def residual(self) -> TmaMatrix | None:
+        """The epilogue's one large input, if TMA can load it by the same boxes as it stores the result."""
+        result = self.product.e
+        large = [result.operand.tensors[i] for i in large_inputs(result)]
+        if self.e is None or self.product.groups or len(large) != 1 or large[0].element.bytes != STAGED_ELEMENT_BYTES:
+            return None
+        tensor = replace(large[0], strides=dict.fromkeys(result.tensor.strides, 0) | dict(large[0].strides))
+        stored = self.e.source
+        mapped = if_addressable(lambda: TmaTensor.of("the residual", tensor, stored.dims, stored.extents))
+        return replace(self.e, source=mapped) if mapped else None
+
+
+def large_inputs(result: View) -> list[int]:
+    """The indices of the epilogue's inputs that vary along both M and N, as a residual does and a bias does not."""
+    row_steps, col_steps = result.row_modes[-1].steps, result.col_modes[-1].steps
+    return [i for i in range(1, len(result.operand.tensors)) if row_steps[i] != 0 and col_steps[i] != 0]
+
+
+def plan_gemm(
+    entry: str,
+    gemm: TmaGemm,
+    config: Sm90Config,
+    memory: SharedMemory,
+    signature: Signature,
+    packed_bytes: int,
+    target: Target,
 ) -> Plan:
-    """The first `used` bytes of the workspace are taken."""
-    program, whole = Program(signature, target), scheme.product
-    slices = split_count(config.slices, whole)
-    parts = SplitK(whole, slices, signature, used) if config.two_stage else None
-    e = parts.partials() if parts else whole.e
+    """The GEMM's launch, and with split-K the reduction. The workspace starts with `packed_bytes` of copies."""
+    program, product = Program(signature, target), gemm.product
+    splits = split_count(config.splits, product)
+    split_k = SplitK(product, splits, signature, packed_bytes) if config.stores_partials else None
+    result = split_k.partials() if split_k else product.e
 
-    # From here on, M and N are wgmma's.
-    order_ab = (1, 0) if config.swapped else (0, 1)
-    turned = replace(whole, e=e).transposed() if config.swapped else replace(whole, e=e)
-    tile_m, tile_n = (config.tile[i] for i in order_ab)
-    ordered = replace(turned, batches=whole.batches // config.phases)
-    cluster_m, cluster_n = (config.cluster_tile[i] for i in order_ab)
-    order = write_tile_scheduler(program, ordered, cluster_m, cluster_n, slices, 1 if config.resident else scheme.band)
-    types = {"Parameters": "::Parameters", "Tile": "::Tile", "TileGrid": "::TileGrid", "Scheduler": order.name}
-    maps, start, signals = [], 0, memory.total - SIGNAL_BYTES
-    for number, (i, part_rows) in enumerate(zip(order_ab, (64 * config.blocks_m, config.part_cols), strict=True)):
-        view, boxed, letter = ((whole.a, scheme.a, "a"), (whole.b, scheme.b, "b"))[i]
-        receivers = 2 if config.multicast == letter else 1
-        feed = Feed(view, boxed, config, config.tile[i], part_rows, receivers, letter in scheme.read_once)
-        ring = {"start": start, "slots": memory.slots[i], "slot_bytes": memory.slot_bytes[i], "signals": signals}
-        ring |= {"period": config.period if i == 0 else 1, "resident": config.resident and i == 1}
-        types["AB"[number]] = feed.write(program, number, ring)
-        maps.append((feed.descriptor(), boxed.map.tensor))
-        start, signals = start + memory.slots[i] * memory.slot_bytes[i], signals + 16 * memory.slots[i]
-    results = write_results(program, scheme, e, config, memory)
-    maps += results.maps
+    # The kernel's A and M are wgmma's, so `swap_ab` reverses every pair.
+    first, second = (1, 0) if config.swap_ab else (0, 1)
+    scheduled = replace(product, e=result, batches=product.batches // config.stride_phases)
+    scheduler = write_tile_scheduler(
+        program,
+        scheduled.transposed() if config.swap_ab else scheduled,
+        config.cluster_tile[first],
+        config.cluster_tile[second],
+        splits,
+        1 if config.resident_b else gemm.raster_group,
+    )
+    types = {"Parameters": "::Parameters", "Tile": "::Tile", "TileGrid": "::TileGrid", "Scheduler": scheduler.name}
 
-    steps = (whole.a.cols.extent + (config.tile_k - 1)) // config.tile_k
-    first_row = index_on("t.col" if config.swapped else "t.row", whole.a.rows)
-    first_step, end_step = scheme.useful_steps(first_row) if scheme.useful_steps else (0, steps)
-    needs_more = config.consumers > 1 and config.sums > {2: 96, 3: 64}[config.consumers] - 32 * config.shuffles
-    producer_registers, consumer_registers = _REGISTERS[config.consumers] if needs_more else (0, 0)
-    cluster = 2 if config.multicast else 1
+    # Shared memory: A's stages, B's stages, the epilogue's buffers, and then the mbarriers, of 8 bytes each.
+    smem_offset, barrier_offset = 0, memory.total_bytes - MBARRIER_BYTES
+    maps: list[tuple[TensorMap, Tensor]] = []
+    operands = [TmaOperand.of(gemm, config, index) for index in (first, second)]
+    for name, index, operand in zip("AB", (first, second), operands, strict=True):
+        stages, stage_bytes = memory.stages[index], memory.stage_bytes[index]
+        pipeline = {
+            "smem_offset": smem_offset,
+            "barrier_offset": barrier_offset,
+            "stages": stages,
+            "stage_bytes": stage_bytes,
+            "k_tiles_per_stage": config.k_tiles_per_stage if index == 0 else 1,
+            "resident": config.resident_b and index == 1,
+        }
+        types[name] = operand.write(program, name, pipeline)
+        maps.append((operand.tensor_map(), operand.view.tensor))
+        smem_offset += stages * stage_bytes
+        barrier_offset += stages * 16
+    epilogue = _write_epilogue(program, gemm, result, config, memory)
+    maps += epilogue.maps
+
+    k_tiles = (product.a.cols.extent + (config.tile_k - 1)) // config.tile_k
+    first_row = _device_index("t.col" if config.swap_ab else "t.row", product.a.rows)
+    first_useful, end_useful = gemm.useful_k_tiles(first_row) if gemm.useful_k_tiles else (0, k_tiles)
+    k_range = {"k_tiles": k_tiles, "first_useful_k_tile": first_useful, "end_useful_k_tile": end_useful}
+    is_k_major = [operand.is_k_major for operand in operands]
+    members = [
+        *(_function("index_t", name, "", f"return {program.index(value)};") for name, value in k_range.items()),
+        ptx.wgmma(target, product.a.tensor.element, config.wgmma_n, *is_k_major),
+        *epilogue.members,
+    ]
+    producer_registers, consumer_registers = _reallocated_registers(config)
     constants = {
-        "tile_m": tile_m,
-        "tile_n": tile_n,
-        **{name: getattr(config, name) for name in _COMPILED_IN},
-        "cluster": cluster,
-        "transposed": config.swapped,
-        "ragged": whole.groups is not None and whole.groups.form == "ragged_m",
-        "may_have_no_steps": bool(whole.groups or parts) or isinstance(end_step, Expr),
-        "staging_start": start,
-        **results.constants,
-        "turn_signals": signals,
-        "input_signals": signals + 16,
+        "tile_m": config.tile[first],
+        "tile_n": config.tile[second],
+        "tile_k_bytes": config.tile_k_bytes,
+        "m_atoms": config.m_atoms,
+        "wgmma_n": config.wgmma_n,
+        "consumers_m": config.consumers_m,
+        "consumers_n": config.consumers_n,
+        "pingpong": config.pingpong,
+        "swap_ab": config.swap_ab,
+        "cluster_size": config.cluster_size,
+        "stride_phases": config.stride_phases,
+        "promotes": config.promotes,
+        "ragged_m": product.groups is not None and product.groups.form == "ragged_m",
+        "k_may_be_empty": bool(product.groups or split_k) or isinstance(end_useful, Expr),
         "producer_registers": producer_registers,
         "consumer_registers": consumer_registers,
+        "epilogue_offset": smem_offset,
+        "order_barrier_offset": barrier_offset,
+        "residual_barrier_offset": barrier_offset + 16,
+        **epilogue.constants,
     }
-    majors = [(scheme.a, scheme.b)[i].along_cols for i in order_ab]
-    members = [
-        *(
-            f"static DEVICE index_t {name}(const Parameters& p, const Tile& t) {{ return {program.index(value)}; }}"
-            for name, value in (("steps", steps), ("first_step", first_step), ("end_step", end_step))
-        ),
-        wgmma(target, whole.a.tensor.element, config.part_cols, *majors),
-        *results.members,
-    ]
-    program.struct("Config", types=types | results.types, constants=constants, members="\n".join(members))
-
-    blocks = min(int(order.blocks) * cluster, target.multiprocessors // cluster * cluster)
-    if config.resident:  # Each block keeps to one column of tiles.
-        columns = int(ceil_div(upper_bound(whole.e.cols.extent), config.tile[1]) * whole.batches)
-        blocks = max(blocks // columns, 1) * columns
-    launch = {"threads": config.threads, "shared_bytes": memory.total, "cluster": cluster}
-    kernel, data = program.finish(
-        entry, "HopperGemm<Config>", ["sm90/gemm.hpp"], order.blocks, maps=len(maps), **launch
+    program.struct("Config", types=types | epilogue.types, constants=constants, members="\n".join(members))
+    kernel, parameters = program.finish(
+        entry,
+        "Sm90Gemm<Config>",
+        ["sm90/gemm.hpp"],
+        scheduler.blocks,
+        maps=len(maps),
+        threads=config.threads,
+        shared_bytes=memory.total_bytes,
+        cluster=config.cluster_size,
     )
-    placed = tuple((each, upper_bound(x.address), int(upper_bound(x.shift)) * x.element.bytes) for each, x in maps)
-    first = Launch(kernel, data, blocks, placed)
-    return parts.plan(first, target) if parts else Plan((first,), int(used))
+
+    # Blocks are persistent, so there is at most one for each SM.
+    blocks = min(int(scheduler.blocks), target.multiprocessors // config.cluster_size) * config.cluster_size
+    if config.resident_b:  # With a multiple of the columns of tiles, each block keeps to one column.
+        col_tiles = int(ceil_div(upper_bound(product.e.cols.extent), config.tile[1]) * product.batches)
+        blocks = max(blocks // col_tiles, 1) * col_tiles
+    placed_maps = tuple(
+        (tensor_map, upper_bound(tensor.address), int(upper_bound(tensor.shift)) * tensor.element.bytes)
+        for tensor_map, tensor in maps
+    )
+    launch = Launch(kernel, parameters, blocks, placed_maps)
+    return split_k.plan(launch, target) if split_k else Plan((launch,), int(packed_bytes))
+
+
+def _reallocated_registers(config: Sm90Config) -> tuple[int, int]:
+    """The registers of a producer's and a consumer's threads after `setmaxnreg`, or zeros if an even share will do.
+
+    Of an SM's 65,536 registers, an even share is 168 with two consumers and 128 with three.
+    """
+    needed = config.accumulators + (32 if config.shuffle_epilogue else 0)
+    if config.consumers == 2 and needed > 96:
+        return 40, 232
+    if config.consumers == 3 and needed > 64:
+        return 32, 160
+    return 0, 0
+
+
+class TmaBox(NamedTuple):
+    """One TMA load of a stage."""
+
+    row: Value
+    k: Value
+    """The box's first element, from that of the k-tile."""
+    smem_offset: Value
+    """Its destination, from the start of the stage."""
+    halo_pixel: Value
+    """Its first pixel, in a halo line that takes several boxes."""
+
+
+@dataclass(frozen=True)
+class TmaOperand:
+    """How one operand's k-tile is cut into TMA boxes, and where wgmma then finds its elements.
+
+    A line in shared memory is at most 128 bytes wide. So a stage is a sequence of *panels*, each of which holds one
+    line's width of the contiguous side for all lines. A K-major operand has a line for each row, and an MN-major one
+    a line for each k.
+    """
+
+    view: View
+    matrix: TmaMatrix
+    config: Sm90Config
+    rows: int
+    consumer_rows: int
+    """The tile's extent along this operand's M or N, and one consumer's."""
+    multicast_blocks: int
+    evict_first: bool
+
+    @staticmethod
+    def of(gemm: TmaGemm, config: Sm90Config, index: int) -> "TmaOperand":
+        """The problem's A for index 0, and its B for 1."""
+        view, matrix, letter = ((gemm.product.a, gemm.a, "a"), (gemm.product.b, gemm.b, "b"))[index]
+        rows, consumer_rows = config.tile[index], config.consumer_tile[index]
+        multicast_blocks = 2 if config.multicast == letter else 1
+        return TmaOperand(view, matrix, config, rows, consumer_rows, multicast_blocks, letter in gemm.evict_first)
+
+    @property
+    def is_k_major(self) -> bool:
+        return self.matrix.lines_along_cols
+
+    @property
+    def _halo(self) -> Halo | None:
+        return self.config.halo if self.matrix.has_halo else None
+
+    @property
+    def _line_bytes(self) -> int:
+        config = self.config
+        if self.is_k_major:
+            return swizzle_bytes(config.tile_k_bytes)
+        # A line must not span two consumers, nor two taps of backward weight's image.
+        is_wgrad_image = config.wgrad_channels and "c" in self.view.rows.dims[-1].steps
+        return swizzle_bytes((config.wgrad_channels if is_wgrad_image else self.consumer_rows) * config.element_bytes)
+
+    @property
+    def _line_elements(self) -> int:
+        return self._line_bytes // self.config.element_bytes
+
+    @property
+    def _lines(self) -> int:
+        """The lines in a panel, without a halo's border."""
+        return self.rows if self.is_k_major else self.config.tile_k
+
+    @property
+    def _panels(self) -> int:
+        if self._halo and self.config.wgrad_channels:  # All taps read the same patch.
+            return self.config.wgrad_channels // self._line_elements
+        return (self.config.tile_k if self.is_k_major else self.rows) // self._line_elements
+
+    @property
+    def _multicasts_whole_panels(self) -> bool:
+        """The blocks of a cluster load alternate panels if they can, which takes fewer boxes than halves of each."""
+        return self._panels % self.multicast_blocks == 0
+
+    @property
+    def _panel_boxes(self) -> tuple[int, int]:
+        """How many boxes load a panel, and the lines in each."""
+        if self._halo:
+            return self._halo.boxes(self._lines)
+        count = max(ceil_div(self._lines, MAX_BOX_EXTENT), 1 if self._multicasts_whole_panels else 2)
+        return count, self._lines // count
+
+    @property
+    def _panel_bytes(self) -> int:
+        size = math.prod(self._panel_boxes) * self._line_bytes
+        return swizzle_aligned(size) if self._halo else size
+
+    def tensor_map(self) -> TensorMap:
+        lines = self._panel_boxes[1] if len(self.matrix.line_axes) == 1 else self._lines
+        return _tensor_map(self.matrix, self._line_bytes, lines, self.config.halo)
+
+    def _boxes(self) -> list[TmaBox]:
+        """The boxes of a stage that this block loads."""
+        count, box_lines = self._panel_boxes
+        blocks, rank = self.multicast_blocks, variable("index_t(cluster_rank())", self.multicast_blocks)
+        own: list[tuple[Value, Value]]
+        if self._multicasts_whole_panels:
+            own = [(rank + panel, box) for panel in range(0, self._panels, blocks) for box in range(count)]
+        else:
+            own = [(panel, rank + box) for panel in range(self._panels) for box in range(0, count, blocks)]
+        boxes = []
+        for panel, box in own:
+            line, element = box * box_lines, panel * self._line_elements
+            smem_offset = line * self._line_bytes + panel * self._panel_bytes
+            halo_pixel, line = (line, 0) if self._halo else (0, line)
+            row, k = (line, element) if self.is_k_major else (element, line)
+            boxes.append(TmaBox(row, k, smem_offset, halo_pixel))
+        return boxes
+
+    def _write_load(self, program: Program, name: str, box: TmaBox) -> str:
+        view, mapped, tile_k = self.view, self.matrix.source, self.config.tile_k
+        first_row = _device_index("t.row" if name == "A" else "t.col", view.rows)
+        k_tile = Expr("k_tile", 0, value_range(view.cols.extent)[1] // tile_k + 1)
+        rows = logical_coordinates(view.rows, first_row + box.row)
+        cols = logical_coordinates(view.cols, k_tile * tile_k + box.k)
+        start = _sum(view.origin, rows, cols, {self.matrix.line_axes[-1]: box.halo_pixel})
+
+        # In im2col mode the coordinates name the first window, and separate offsets name the tap within it.
+        pixels, taps = (rows, cols) if self.is_k_major else (cols, rows)
+        tap_offsets = []
+        for each in mapped.im2col:
+            start[each.axis] = pixels.get(each.axis, 0) + each.first
+            tap_offsets.append(program.index(view.origin.get(each.axis, 0) + taps.get(each.axis, 0) - each.first))
+        coordinates = [program.index(value) for value in mapped.coordinates(start)]
+        to = f"to + {program.number(box.smem_offset)}"
+        return ptx.tma_load(
+            program.target, "AB".index(name), to, coordinates, tap_offsets, self.multicast_blocks, self.evict_first
+        )
+
+    def _wgmma_layout(self) -> dict[str, int]:
+        """The wgmma descriptor's fields, and how far its address moves to the next k-step, atom, consumer and tap."""
+        halo, line_bytes = self._halo, self._line_bytes
+        distances = halo.line_distances(self._lines) if halo else (8, 16, 0, 0)
+        next_8_bytes, next_16_bytes, tap_x_bytes, tap_y_bytes = (lines * line_bytes for lines in distances)
+        if self.is_k_major:
+            # K-steps of 32 bytes go along a line and then to the next panel. The hardware ignores the leading offset.
+            leading_bytes, k_steps_per_panel, k_panel_bytes = 16, line_bytes // 32, self._panel_bytes
+            m_atom_bytes = WGMMA_M * (next_8_bytes // 8)
+            consumer_bytes = self.consumer_rows * (next_8_bytes // 8)
+        else:
+            # A k-step is 16 lines, and rows go from panel to panel. In a halo the next panel is the same patch one tap
+            # further along x, and the next consumer reads it one tap further along y.
+            leading_bytes = tap_x_bytes if halo else self._panel_bytes
+            k_steps_per_panel, k_panel_bytes = 1, next_16_bytes
+            m_atom_bytes = WGMMA_M // self._line_elements * leading_bytes
+            consumer_bytes = self.consumer_rows // self._line_elements * leading_bytes
+            if halo and halo.taps_y > 1:
+                consumer_bytes = tap_y_bytes
+        return {
+            "swizzle_bytes": line_bytes,
+            "leading_bytes": leading_bytes,
+            "stride_bytes": next_8_bytes,
+            "k_steps_per_panel": k_steps_per_panel,
+            "k_panel_bytes": k_panel_bytes,
+            "m_atom_bytes": m_atom_bytes,
+            "consumer_bytes": consumer_bytes,
+            "taps_x": halo.taps_x if halo else 1,
+            "tap_x_bytes": tap_x_bytes,
+            "tap_y_bytes": tap_y_bytes,
+        }
+
+    def write(self, program: Program, name: str, pipeline: Mapping[str, int]) -> str:
+        """Adds the struct that the kernel's `Pipeline` takes as its `Operand`. `name` is the kernel's "A" or "B"."""
+        boxes = self._boxes()
+        loads = [self._write_load(program, name, box) for box in boxes]
+        # A stage's mbarrier also counts the bytes that the cluster's other block sends.
+        transaction_bytes = len(boxes) * self.multicast_blocks * self._panel_boxes[1] * self._line_bytes
+        constants = {"multicast_blocks": self.multicast_blocks, "transaction_bytes": transaction_bytes}
+        return program.struct(
+            f"Operand{name}",
+            constants={**pipeline, **constants, **self._wgmma_layout()},
+            members=_function("void", "load", ", index_t k_tile, u32 to, u32 mbarrier", *loads),
+        )
+
+
+class _EpilogueParts(NamedTuple):
+    """What `kernel_src/sm90/epilogue.hpp` needs in `Config`, and the tensor maps that follow the operands'."""
+
+    types: dict[str, str]
+    constants: dict[str, int]
+    members: list[str]
+    maps: list[tuple[TensorMap, Tensor]]
+
+
+def _write_epilogue(
+    program: Program, gemm: TmaGemm, result: View, config: Sm90Config, memory: SharedMemory
+) -> _EpilogueParts:
+    """`result` is the problem's result or its split-K partials, in the problem's own orientation."""
+    stored = gemm.e if memory.epilogue_buffers and not config.shuffle_epilogue else None
+    residual = gemm.residual() if config.stages_residual else None
+    staged_inputs = large_inputs(gemm.product.e) if config.stages_residual else []
+    e = result.transposed() if config.swap_ab else result
+    along_m = config.swap_ab == stored.lines_along_cols if stored else e.along_rows
+    lines = e.transposed() if along_m else e
+
+    store_box, load_residual_box, maps = "", "", []
+    if stored:
+        row, col = ("col", "row") if config.swap_ab else ("row", "col")
+        rows = logical_coordinates(result.rows, _device_index(row, result.rows))
+        cols = logical_coordinates(result.cols, _device_index(col, result.cols))
+        coordinates = [program.index(value) for value in stored.source.coordinates(_sum(result.origin, rows, cols))]
+        store_box = ptx.tma_store(program.target, _RESULT_MAP, "from", coordinates)
+        if residual:
+            load_residual_box = ptx.tma_load(program.target, _RESIDUAL_MAP, "to", coordinates, evict_first=True)
+        box_lines, line_length = (config.box_n, WGMMA_M) if along_m else (WGMMA_M, config.box_n)
+        for matrix in (stored, residual) if residual else (stored,):
+            tensor_map = _tensor_map(matrix, line_length * STAGED_ELEMENT_BYTES, box_lines, config.halo)
+            maps.append((tensor_map, matrix.source.tensor))
+
+    is_integer = gemm.product.a.tensor.element.is_integer
+    types = {
+        "Accumulator": "int" if is_integer else "float",
+        "Visitor": "NoVisitor",
+        "E": write_view(program, "ViewE", e, False, min(e.vector(False), 2), is_integer),
+        "Lines": write_view(program, "ViewLines", lines, False, min(lines.vector(False), 8), is_integer),
+    }
+    prefetches, prefetch_step = _write_prefetches(program, lines, memory.epilogue_buffers > 0, staged_inputs)
+    loaded_inputs = [tensor for i, tensor in enumerate(result.operand.tensors) if i and i not in staged_inputs]
+    constants = {
+        "box_n": config.box_n,
+        "epilogue_buffers": memory.epilogue_buffers,
+        "shuffle_epilogue": config.shuffle_epilogue,
+        "stages_residual": config.stages_residual,
+        "stores_along_m": along_m,
+        "stores_by_tma": stored is not None,
+        # Clamping the row and column keeps a load in bounds, unless an input varies along an axis that has padding.
+        "clamps_inputs": all(each.strides.get(axis, 0) == 0 for each in loaded_inputs for axis in result.guards),
+        "prefetch_step": prefetch_step,
+    }
+    # The compiler drops the load from global memory whose value this overwrites.
+    set_residual = " ".join(f"inputs.v{i}.word[0] = bits;" for i in staged_inputs)
+    members = [
+        _function("void", "prefetch", ", const Lines::Coord& coord", *prefetches),
+        _function("void", "store_box", ", index_t row, index_t col, u32 from", store_box),
+        _function("void", "load_residual_box", ", index_t row, index_t col, u32 to, u32 mbarrier", load_residual_box),
+        f"static DEVICE void set_residual(E::Inputs& inputs, u32 bits) {{ {set_residual} }}",
+        _write_merge_inputs(lines),
+    ]
+    return _EpilogueParts(types, constants, members, maps)
+
+
+def _write_prefetches(
+    program: Program, lines: View, is_staged: bool, staged_inputs: list[int]
+) -> tuple[list[str], int]:
+    """The statements that prefetch at a coordinate, and the elements from one such to the next, or 0 if none is due."""
+    innermost = lines.col_modes[-1]
+    is_long_run = innermost.steps[0] == 1 and value_range(innermost.extent)[1] >= SECTOR_ELEMENTS
+    stores_partial_sectors = is_staged and (multiple(innermost.extent) % SECTOR_ELEMENTS != 0 or not is_long_run)
+    statements = []
+    for i, tensor in enumerate(lines.operand.tensors):
+        is_read = stores_partial_sectors if i == 0 else i not in staged_inputs
+        if is_read and tensor.span * tensor.element.bytes > _MAX_UNPREFETCHED_BYTES:
+            statements.append(f"prefetch_l2({write_pointer(program, tensor)} + coord.offset[{i}]);")
+    step = SECTOR_ELEMENTS if is_long_run else SECTOR_ELEMENTS // 2
+    return statements, step if statements else 0
+
+
+def _write_merge_inputs(lines: View) -> str:
+    """The shuffled path loads all inputs twice, early and late, and the compiler drops the loads that this leaves out.
+
+    Registers can hold two inputs ahead of time. Of more than two, only the large ones are taken early.
+    """
+    count, large = len(lines.operand.tensors) - 1, large_inputs(lines)
+    fields = (f"{'early' if i in large or count <= 2 else 'late'}.v{i}" for i in range(1, count + 1))
+    head = "static DEVICE Lines::Inputs merge_inputs(const Lines::Inputs& early, const Lines::Inputs& late)"
+    return f"{head} {{ return {{{', '.join(fields)}}}; }}"
+
+
+def _function(returns: str, name: str, more_parameters: str, *statements: str) -> str:
+    """A static member function that takes the kernel's parameters, the tile, and `more_parameters`."""
+    body = "".join(f"  {statement}\n" for statement in statements if statement)
+    return f"static DEVICE {returns} {name}({_TILE_PARAMETERS}{more_parameters}) {{\n{body}}}"
+
+
+def _tensor_map(matrix: TmaMatrix, line_bytes: int, lines: int, halo: Halo | None) -> TensorMap:
+    """The map for boxes of so many lines. Where those are the pixels of a patch, the halo gives their arrangement."""
+    if halo is None or len(matrix.line_axes) == 1:
+        return matrix.source.tensor_map(line_bytes, {matrix.line_axes: lines})
+    extents = halo.box_extents(lines) if matrix.has_halo else halo.tile_extents(lines)
+    return matrix.source.tensor_map(line_bytes, dict(zip(matrix.line_axes, extents, strict=True)))
+
+
+def _device_index(code: str, side: Side) -> Expr:
+    """A row or column that only the device knows. A cluster's second tile may start past the side's end."""
+    return Expr(code, 0, value_range(side.extent)[1] + 1024)
+
+
+def _sum(*parts: Mapping[str, Value]) -> dict[str, Value]:
+    """The sum of several sets of logical coordinates."""
+    return {axis: sum((each.get(axis, 0) for each in parts), 0) for part in parts for axis in part}

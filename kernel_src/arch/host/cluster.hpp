@@ -1,5 +1,5 @@
 // The host's model of sm_90, first part: warp collectives, clusters, shared memory addresses and the proxy fence.
-// arch/host/tma.hpp adds mbarriers and TMA, and host_wgmma.hpp adds wgmma.
+// arch/host/tma.hpp adds mbarriers and TMA, and arch/host/wgmma.hpp adds wgmma.
 //
 // Every asynchronous operation completes as late as the kernel's waits allow, so a missing wait gives a wrong result.
 // What the PTX manual forbids or leaves undefined ends the launch with an error that names the rule.
@@ -36,16 +36,16 @@ DEVICE u32 __ballot_sync(u32 mask, bool vote) {
 }
 DEVICE int __popc(u32 bits) { return __builtin_popcount(bits); }
 
-DEVICE bool elected() {
+DEVICE bool elect_one() {
   wave_barrier();
   return lane_index() == 0;
 }
 
 // These affect only speed and the allocation of registers.
-DEVICE void prefetch_map(const TensorMap&) {}
-DEVICE void prefetch_line(const void*) {}
-template <int count> DEVICE void give_up_registers() { static_assert(count >= 24 && count <= 256 && count % 8 == 0); }
-template <int count> DEVICE void take_registers() { static_assert(count >= 24 && count <= 256 && count % 8 == 0); }
+DEVICE void prefetch_tensor_map(const TensorMap&) {}
+DEVICE void prefetch_l2(const void*) {}
+template <int count> DEVICE void warpgroup_reg_dealloc() { static_assert(count >= 24 && count <= 256 && count % 8 == 0); }
+template <int count> DEVICE void warpgroup_reg_alloc() { static_assert(count >= 24 && count <= 256 && count % 8 == 0); }
 
 DEVICE u32 cluster_rank() { return block_index() % CK_CLUSTER; }
 DEVICE void cluster_barrier() { meet(this_block->cluster->meeting, CK_CLUSTER * CK_THREADS, [] {}); }
@@ -68,7 +68,7 @@ DEVICE int shared_offset(u32 address) { return int(address - shared_address(0));
 DEVICE int swizzled(int at, int swizzle_bytes) { return swizzle_bytes ? at ^ (at >> 3 & (swizzle_bytes - 16)) : at; }
 
 // TMA and wgmma read through the async proxy, which sees a thread's stores only after its fence.proxy.async.
-DEVICE void publish_shared() { this_block->running->unfenced = {}; }
+DEVICE void fence_proxy_async() { this_block->running->unfenced = {}; }
 MODEL void require_proxy_fence(SharedRange read) {
   for (const Fiber& fiber : this_block->fibers)
     require(!fiber.unfenced.overlaps(read), "the async proxy reads a store to shared memory that no fence.proxy.async followed");
@@ -116,7 +116,7 @@ struct TmaQueue {
 struct Wgmma {
   void (*execute)(const Wgmma&, int first_row);
   u64 a, b;
-  bool adds;
+  bool accumulates;
   int group;
   void* accumulators[32];  // of each lane
 };
@@ -155,5 +155,5 @@ DEVICE AsyncState::Thread& thread_state() { return async_state().threads[thread_
 
 MODEL void warpgroup_barrier(int number) {
   require(number >= 0 && number < 15, "a block has only 16 named barriers");
-  meet(async_state().named_barriers[number + 1], warpgroup, [] {});
+  meet(async_state().named_barriers[number + 1], warpgroup_threads, [] {});
 }

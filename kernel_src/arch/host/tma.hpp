@@ -158,20 +158,20 @@ MODEL void mbarrier_wait(int at, u32 parity) {
   }
 }
 
-struct Signal {
+struct Mbarrier {
   u32 address;
 
-  DEVICE void initialise(int arrivals) const {
+  DEVICE void init(int arrivals) const {
     require(arrivals > 0 && arrivals <= 0x7fff, "an mbarrier's count of arrivals is out of range");
     mbarrier_storage(*this_block, shared_offset(address)) = {short(arrivals), short(arrivals), 0, 0};
   }
   DEVICE void arrive() const { mbarrier_arrive(*this_block, shared_offset(address), 0); }
   DEVICE void arrive_in_block(u32 rank) const { mbarrier_arrive(block_of_rank(rank), shared_offset(address), 0); }
-  DEVICE void arrive_expecting(int bytes) const { mbarrier_arrive(*this_block, shared_offset(address), bytes); }
+  DEVICE void arrive_and_expect_tx(int bytes) const { mbarrier_arrive(*this_block, shared_offset(address), bytes); }
   DEVICE void wait(u32 parity) const { mbarrier_wait(shared_offset(address), parity); }
 };
 // The model's mbarriers are visible to the cluster at once, so it cannot tell whether this fence is missing.
-DEVICE void publish_signals() {}
+DEVICE void fence_mbarrier_init() {}
 
 struct TmaCoordinates { int of_axis[5]; };
 struct Im2colOffsets { u16 of_axis[3]; };
@@ -225,7 +225,7 @@ MODEL void tma_store(const TensorMap& tensor_map, u32 from, TmaCoordinates start
   async_state().stores.push(store);
 }
 
-DEVICE void commit_stores() { ++thread_state().bulk_groups; }
+DEVICE void tma_store_commit() { ++thread_state().bulk_groups; }
 
 MODEL void complete_stores_before(int group) {
   TmaQueue& stores = async_state().stores;
@@ -234,4 +234,4 @@ MODEL void complete_stores_before(int group) {
     else ++i;
   }
 }
-template <int pending> DEVICE void wait_stores_read() { complete_stores_before(thread_state().bulk_groups - pending); }
+template <int pending> DEVICE void tma_store_wait() { complete_stores_before(thread_state().bulk_groups - pending); }

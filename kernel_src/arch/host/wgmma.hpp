@@ -70,8 +70,8 @@ template <class Element, int cols, bool a_is_k_major, bool b_is_k_major> void ex
         for (int e = 0; e < 2; ++e) {
           auto& accumulator = accumulators[4 * j + e];
           const float product = products[8 * j + 2 * c + e];
-          if constexpr (is_same_v<Element, int8>) accumulator = int(u32(wgmma.adds ? accumulator : 0) + u32(int(product)));
-          else accumulator = wgmma.adds ? accumulator + product : product;
+          if constexpr (is_same_v<Element, int8>) accumulator = int(u32(wgmma.accumulates ? accumulator : 0) + u32(int(product)));
+          else accumulator = wgmma.accumulates ? accumulator + product : product;
           // The fp8 instruction keeps 13 bits of fraction. The hardware also truncates each product, which this omits.
           if constexpr (is_same_v<Element, fp8_ocp>) accumulator = bit_cast<float>(bit_cast<u32>(accumulator) & ~0x3ffu);
         }
@@ -83,7 +83,7 @@ DEVICE WgmmaQueue& wgmma_queue() { return async_state().wgmmas[wave_index()]; }
 
 // The first lane to get here queues the instruction, and each lane adds its accumulators.
 template <class Element, int cols, bool a_is_k_major, bool b_is_k_major>
-MODEL void wgmma_async(AccumulatorOf<Element> (&accumulators)[cols / 2], u64 a, u64 b, bool adds) {
+MODEL void wgmma_async(AccumulatorOf<Element> (&accumulators)[cols / 2], u64 a, u64 b, bool accumulates) {
   static_assert(cols >= 8 && cols <= 256 && cols % (is_same_v<Element, int8> && cols > 24 ? 16 : 8) == 0, "wgmma has no such shape");
   AsyncState::Thread& self = thread_state();
   WgmmaQueue& queue = wgmma_queue();
@@ -92,16 +92,16 @@ MODEL void wgmma_async(AccumulatorOf<Element> (&accumulators)[cols / 2], u64 a, 
   Wgmma& wgmma = queue.ring[self.wgmmas % queue.capacity];
   if (self.wgmmas++ == queue.issued) {
     ++queue.issued;
-    wgmma = {execute_wgmma<Element, cols, a_is_k_major, b_is_k_major>, a, b, adds, self.wgmma_groups};
+    wgmma = {execute_wgmma<Element, cols, a_is_k_major, b_is_k_major>, a, b, accumulates, self.wgmma_groups};
     require_proxy_fence(SharedMatrix<Element, a_is_k_major>(a).span(64));
     require_proxy_fence(SharedMatrix<Element, b_is_k_major>(b).span(cols));
   }
-  require(wgmma.a == a && wgmma.b == b && wgmma.adds == adds, "the lanes of a warp issue different wgmmas");
+  require(wgmma.a == a && wgmma.b == b && wgmma.accumulates == accumulates, "the lanes of a warp issue different wgmmas");
   wgmma.accumulators[lane_index()] = accumulators;
 }
 
-DEVICE void begin_products() { thread_state().has_wgmma_fence = true; }
-DEVICE void commit_products() { ++thread_state().wgmma_groups; }
+DEVICE void warpgroup_arrive() { thread_state().has_wgmma_fence = true; }
+DEVICE void warpgroup_commit_batch() { ++thread_state().wgmma_groups; }
 
 MODEL void complete_wgmmas_before(int group) {
   meet(this_wave().meeting, 32, [&] {
@@ -113,10 +113,10 @@ MODEL void complete_wgmmas_before(int group) {
     }
   });
 }
-template <int pending> DEVICE void wait_products() { complete_wgmmas_before(thread_state().wgmma_groups - pending); }
+template <int pending> DEVICE void warpgroup_wait() { complete_wgmmas_before(thread_state().wgmma_groups - pending); }
 
-// A kernel pins an accumulator before it reads it, which is where the model can check that no wgmma still writes it.
-template <class Accumulator> MODEL void pin(Accumulator& accumulator) {
+// A kernel fences an accumulator before it reads it, which is where the model can check that no wgmma still writes it.
+template <class Accumulator> MODEL void warpgroup_fence_operand(Accumulator& accumulator) {
   AsyncState& state = async_state();
   AsyncState::Thread& self = state.threads[thread_index()];
   const WgmmaQueue& queue = state.wgmmas[wave_index()];

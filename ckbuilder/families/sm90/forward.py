@@ -1,0 +1,211 @@
+"""Forward and backward data as Hopper's GEMM: M counts pixels, N the result's channels, and K taps times channels.
+
+Backward data is a forward convolution of the output's gradient with the filter reversed, so the two share this code.
+The activation, which is A, is loaded in one of three ways:
+
+    im2col  A box is a run of pixels for one tap. This serves any stride and padding.
+    halo    A box is a patch with its border, and serves all taps. This needs a stride of 1.
+    planes  A 1x1 filter reads a channels-first activation in place, as one GEMM for each image.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from ckbuilder.elements import Element
+from ckbuilder.families.base import Decline
+from ckbuilder.families.common.cost import GemmSizes, size_class
+from ckbuilder.families.common.tma import MAX_BOX_EXTENT, if_storable, logical_coordinates
+from ckbuilder.families.sm90.config import PATCH_WIDTH, WGMMA_M, Halo, Sm90Config, with_each_tile
+from ckbuilder.families.sm90.convolution import in_chunks, pack_where_needed
+from ckbuilder.families.sm90.cost import TmaTraffic
+from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
+from ckbuilder.families.sm90.plan import SECTOR_ELEMENTS, TmaGemm
+from ckbuilder.index.values import Dynamic, Value, ceil_div, multiple, upper_bound
+from ckbuilder.index.views import Dim, Side, View
+from ckbuilder.index.work import Convolution
+from ckbuilder.targets import Target
+
+_MAX_RESIDENT_BYTES = 160_000
+_MIN_MULTICAST_TILES = 64
+_K_TILE_OVERHEAD_BYTES = 48
+"""In choosing `tile_k`, each k-tile counts as this much longer, so that fewer and longer ones win."""
+
+
+class ForwardSearch(Sm90Search):
+    def __init__(self, work: Convolution, element: Element, target: Target) -> None:
+        self.tensors = tensors = pack_where_needed(work, element)
+        super().__init__(tensors.product, tensors.packings, target)
+        self.groups, self.channels = work.window.groups, tensors.extents[tensors.sliding.channel]
+        self.tile_k = self._choose_tile_k()
+
+    def _choose_tile_k(self) -> int:
+        """A k-tile is a chunk of one tap's channels. This picks the size that wastes least on the last chunk."""
+        channel_bytes = self.channels * self.element_bytes
+        sizes = (192, 128, 64, 32) if 128 < channel_bytes <= 192 else (128, 64, 32)
+        # A box may run past the last channel into zeros, but not into the next group's channels, which could hold NaN.
+        allowed = [size for size in sizes if self.groups == 1 or channel_bytes % size == 0]
+        if not allowed:
+            unit = 32 // self.element_bytes
+            raise Decline(f"wgmma takes a group's channels in multiples of {unit}; got {self.channels}")
+        best = min(allowed, key=lambda size: ceil_div(channel_bytes, size) * (size + _K_TILE_OVERHEAD_BYTES))
+        return best // self.element_bytes
+
+    def options(self, sizes: GemmSizes) -> Iterator[Option]:
+        axes, phases = self.tensors.axes, sizes.batches // self.groups
+        chunks = ceil_div(self.channels, self.tile_k)
+        k_tiles = math.prod(axis.taps for axis in axes) * chunks
+        longest_phase = math.prod(ceil_div(axis.taps, axis.stride) for axis in axes) * chunks
+
+        for tiled in with_each_tile(self.base_config(self.tile_k), sizes.m, sizes.n):
+            tile_m, tile_n = tiled.tile
+            col_tiles = ceil_div(sizes.n, tile_n) * self.groups
+            for config, row_tiles in self._with_each_load(tiled, sizes):
+                tiles = row_tiles * col_tiles
+                if phases > 1:
+                    # Phases differ in length, so a block takes all those of a tile, unless SMs would stand idle.
+                    if tiles * phases <= self.target.multiprocessors:
+                        yield Option(config, tiles * phases, longest_phase)
+                    config = config._replace(stride_phases=phases)
+                yield Option(config, tiles, k_tiles, self._useful_share if self._skips_padding(config) else 1)
+                if phases == 1 and k_tiles * tile_n * config.tile_k_bytes <= _MAX_RESIDENT_BYTES:
+                    yield Option(config._replace(resident_b=True), tiles, k_tiles)
+                if tile_m * tile_n >= MIN_MULTICAST_TILE and tiles >= _MIN_MULTICAST_TILES:
+                    yield Option(config._replace(multicast="b"), ceil_div(row_tiles, 2) * col_tiles, k_tiles)
+                    if ceil_div(sizes.n, tile_n) % 2 == 0 and config.halo is None:
+                        yield Option(config._replace(multicast="a"), tiles / 2, k_tiles)
+
+    def _with_each_load(self, config: Sm90Config, sizes: GemmSizes) -> Iterator[tuple[Sm90Config, int]]:
+        """The configuration with each way to load its pixels, and the count of tiles along M that this makes."""
+        tensors, pixels, halo = self.tensors, config.tile[0], self.tensors.halo
+        *_, height, width = 1, *(size_class(tensors.extents[axis], self.target, 4) for axis in tensors.fixed.spatial)
+        planes = math.ceil(sizes.m / height / width)
+        if tensors.is_gemm_per_image:
+            if pixels % 64 == 0:  # The pixels are then whole lines of 128 bytes.
+                yield config, ceil_div(height * width, pixels) * planes
+            return
+        yield config, ceil_div(sizes.m, pixels)
+        if halo is None or not tensors.has_unit_stride:
+            return
+        # A channels-first result is stored far faster in long runs than in a patch's rows of 8 pixels.
+        if halo.form == "line" or (self._is_result_channels_first and halo.taps_x > 1):
+            line = halo._replace(form="line", taps_y=1)
+            yield config._replace(halo=line), ceil_div(width, pixels) * height * planes
+        patch_height = pixels // PATCH_WIDTH
+        if halo.form == "patch" and max(halo.box_extents(pixels)) <= MAX_BOX_EXTENT and patch_height < 2 * height:
+            yield config._replace(halo=halo), ceil_div(height, patch_height) * ceil_div(width, PATCH_WIDTH) * planes
+
+    @cached_property
+    def _is_result_channels_first(self) -> bool:
+        return self.product.e.along_rows
+
+    def _evicts_a_first(self, config: Sm90Config) -> bool:
+        """With one tap and one column of tiles each pixel is read once, so L2 had better keep the result instead."""
+        return self.tensors.is_pointwise and upper_bound(self.product.e.cols.extent) <= config.cluster_tile[1]
+
+    def traffic(self, config: Sm90Config) -> TmaTraffic:
+        tensors, result = self.tensors, self.product.e
+        is_mn_major = (tensors.is_gemm_per_image, tensors.is_backward_data and not tensors.transposes_weight)
+        innermost = (result.row_modes if self._is_result_channels_first else result.col_modes)[-1]
+        return TmaTraffic.of(config, is_mn_major)._replace(
+            is_im2col=(config.halo is None and not tensors.is_gemm, False),
+            partial_sectors=self._partial_sectors(config, innermost.extent),
+            is_result_strided=innermost.steps[0] != 1,
+            evicts_a_first=self._evicts_a_first(config),
+        )
+
+    def _partial_sectors(self, config: Sm90Config, run: Value) -> float:
+        """The stores to parts of sectors for each element of a result whose contiguous axis has `run` elements."""
+        along_pixels = self._is_result_channels_first
+        if config.halo and along_pixels:
+            run = self.tensors.extents[self.tensors.fixed.spatial[-1]] if config.halo.form == "line" else PATCH_WIDTH
+        has_short_dense_rows = (
+            not along_pixels and len(self.product.e.col_modes) == 1 and upper_bound(run) < SECTOR_ELEMENTS
+        )
+        if multiple(run) % SECTOR_ELEMENTS == 0 or has_short_dense_rows:
+            return 0
+        # Each line of a box has a partial sector at both ends, or on average at one if runs are whole half sectors.
+        line_length = WGMMA_M if config.swap_ab != along_pixels else config.box_n
+        per_line = 1 if multiple(run) % (SECTOR_ELEMENTS // 2) == 0 else 2
+        return per_line / min(int(upper_bound(run)), line_length)
+
+    def gemm(self, config: Sm90Config) -> TmaGemm:
+        if config.halo:
+            return self._halo_gemm(config, config.halo)
+        tensors, base, result = self.tensors, self.product, self.tensors.fixed
+        chunks, channels = in_chunks(tensors.sliding.channel, self.channels, self.tile_k)
+        taps = Side(tuple(dim for dim in base.a.cols.dims if tensors.sliding.channel not in dim.steps))
+        k = taps + chunks + channels
+
+        if tensors.is_gemm_per_image:
+            a, a_rows = tensors.by_planes(tensors.sliding), tensors.plane_rows(config.tile[0])
+            e = if_storable(lambda: tensors.by_planes(result))
+            plane = math.prod(tensors.extents[axis] for axis in result.spatial)
+            e_view = replace(base.e, rows=a_rows, bounds={result.spatial[-1]: plane})
+        else:
+            a, flat_rows = tensors.by_windows
+            a_rows, e, e_view = flat_rows or base.a.rows, None, base.e
+            # TMA can store a tile whose rows are consecutive pixels, which those of a stride's phase are not.
+            has_phases = tensors.is_backward_data and not tensors.has_unit_stride
+            if not has_phases and tensors.is_dense(result, f"n{result.spatial}"):
+                e = if_storable(lambda: tensors.flat(result))
+            if e:
+                e_view = replace(base.e, rows=tensors.flat_rows(result), bounds={})
+        product = replace(base, a=replace(base.a, rows=a_rows, cols=k), b=replace(base.b, cols=k), e=e_view)
+        return TmaGemm(product, a, tensors.weight(), e, evict_first="a" if self._evicts_a_first(config) else "")
+
+    def _halo_gemm(self, config: Sm90Config, halo: Halo) -> TmaGemm:
+        tensors, base, result = self.tensors, self.product, self.tensors.fixed
+        origin, taps = dict(base.a.origin), []
+        for axis in tensors.axes:
+            if tensors.is_backward_data:  # The kernel's taps go forward through the patch, so the filter's go backward.
+                origin |= {axis.output: axis.before - (axis.taps - 1) * axis.dilation, axis.filter: axis.taps - 1}
+                taps.append(Dim(axis.taps, {axis.filter: -1, axis.output: axis.dilation}))
+            else:
+                taps.append(Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}))
+
+        # K runs through all taps of one patch before the next chunk of channels, so that consecutive k-tiles share it.
+        halo_rank = 1 if halo.form == "line" else 2
+        chunks, channels = in_chunks(tensors.sliding.channel, self.channels, self.tile_k)
+        k = Side(tuple(taps[:-halo_rank])) + chunks + Side(tuple(taps[-halo_rank:])) + channels
+        rows = tensors.patch_rows(config.tile[0], halo)
+        product = replace(
+            base,
+            a=View(base.a.operand, rows, k, origin),
+            b=View(base.b.operand, base.b.rows, k, origin),
+            e=View(result.operand, rows, base.e.cols, origin, {axis: tensors.extents[axis] for axis in result.spatial}),
+        )
+        a, e = tensors.by_patches(tensors.sliding, halo), if_storable(lambda: tensors.result_by_patches(halo))
+        useful_k_tiles = self._useful_k_tiles(product.a) if self._skips_padding(config) else None
+        return TmaGemm(product, a, tensors.weight(), e, useful_k_tiles=useful_k_tiles)
+
+    def _skips_padding(self, config: Sm90Config) -> bool:
+        """A patch lies in one plane of a volume, so its tile can leave out the taps whose planes are padding.
+
+        Tiles that share B, by multicast or as a resident operand, must all take the same k-tiles.
+        """
+        axes, shares_b = self.tensors.axes, config.resident_b or config.multicast is not None
+        return config.halo is not None and len(axes) == 3 and axes[0].dilation == 1 and not shares_b
+
+    def _useful_k_tiles(self, a: View) -> Callable[[Value], tuple[Value, Value]]:
+        """Tap z reads plane `first_plane + z`, and is the slowest digit of K. The plane must lie within the volume."""
+        depth = self.tensors.sliding.spatial[0]
+        k_tiles_per_plane = upper_bound(Side(a.cols.dims[1:]).extent) // self.tile_k
+
+        def first_and_end(row: Value) -> tuple[Value, Value]:
+            first_plane = logical_coordinates(a.rows, row).get(depth, 0) + a.origin[depth]
+            first_tap, end_tap = 0 - first_plane, self.tensors.extents[depth] - first_plane
+            return first_tap * k_tiles_per_plane, end_tap * k_tiles_per_plane
+
+        return first_and_end
+
+    @cached_property
+    def _useful_share(self) -> float:
+        """The share of all pairs of a result's plane and a tap along the depth that meet a plane of the input."""
+        axis = self.tensors.axes[0]
+        if isinstance(axis.size, Dynamic):
+            return 1
+        starts = (axis.before - tap for tap in range(axis.taps))
+        useful = sum(max(min(axis.output_size, axis.size + start) - max(start, 0), 0) for start in starts)
+        return max(useful, 1) / axis.taps / (axis.size if self.tensors.is_backward_data else axis.output_size)
