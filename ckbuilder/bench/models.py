@@ -1,4 +1,4 @@
-"""Whole training and inference steps of image models, beside stock PyTorch: `python -m ckbuilder.bench.models`."""
+"""Whole steps, streams of new sizes and cold starts, beside stock PyTorch: `python -m ckbuilder.bench.models`."""
 
 import copy
 import itertools
@@ -16,6 +16,9 @@ import torch
 import typer
 from torch import Tensor, nn
 
+from ckbuilder.backends.code import cores
+from ckbuilder.bench.fresh import ColdTiming, StreamTiming, default_device, time_cold_start, time_stream
+from ckbuilder.bench.workloads import COLD_STARTS, STREAMS, Factory, trainer
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem.spelling import printable
 from ckbuilder.torch import convert, precompile
@@ -67,19 +70,9 @@ def _precision(step: Step, device: torch.device) -> AbstractContextManager[Any]:
 
 def _stepper(model: nn.Module, images: Tensor, step: Step, mode: Mode) -> Callable[[], Tensor]:
     forward: Any = torch.compile(model, fullgraph=True) if mode is Mode.COMPILED else model
-    labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
-
-    def run() -> Tensor:
-        with _precision(step, images.device):
-            logits: Tensor = forward(images)
-        if step is Step.TRAINING:
-            optimizer.zero_grad()
-            torch.autograd.backward(nn.functional.cross_entropy(logits.float(), labels))
-            optimizer.step()
-        return logits.detach()
-
-    return run
+    if step is Step.TRAINING:
+        return trainer(model, forward, images)
+    return torch.no_grad()(lambda: forward(images))
 
 
 def _time(run: Callable[[], Tensor], steps: int, device: torch.device) -> tuple[float, float]:
@@ -140,6 +133,45 @@ def _create(library: Library, name: str) -> nn.Module:
     return model
 
 
+def _stream_text(timing: StreamTiming) -> str:
+    means, medians = (timing.stock_mean_ms, timing.ours_mean_ms), (timing.stock_median_ms, timing.ours_median_ms)
+    return "; ".join(
+        f"{name} stock {stock:.1f} ms, ours {ours:.1f} ms, speed-up {stock / ours:.2f}"
+        for name, (stock, ours) in (("mean", means), ("median", medians))
+    )
+
+
+def _cold_text(timing: ColdTiming) -> str:
+    more = timing.precompile_s + timing.ours_s - timing.stock_s
+    return (
+        f"stock {timing.stock_s:.2f} s; precompile {timing.precompile_s:.2f} s + {timing.ours_s:.2f} s: {more:+.2f} s"
+    )
+
+
+def _time_fresh(streams: list[str], cold_starts: list[str], fuse: bool, hardware: str, as_json: bool) -> None:
+    kinds: list[tuple[str, list[str], dict[str, Factory], Callable[..., Any], Callable[..., str]]] = [
+        ("stream", streams, STREAMS, time_stream, _stream_text),
+        ("cold", cold_starts, COLD_STARTS, time_cold_start, _cold_text),
+    ]
+    for kind, names, known, _, _ in kinds:
+        if unknown := [name for name in names if name not in known]:
+            raise typer.BadParameter(f"--{kind}: expected {' or '.join(known)}; got {unknown[0]!r}")
+    if not as_json:
+        print(f"{hardware}, {cores()} cores, PyTorch {torch.__version__}")
+    for kind, names, known, measure, text in kinds:
+        for name in names:
+            try:
+                timing = measure(known[name], fuse)
+            except ImportError as error:
+                raise typer.BadParameter(f"cannot make {name!r}: {error}") from None
+            if as_json:
+                case = {"model": name, "step": kind, "fuse": fuse, "cores": cores()}
+                row = json.dumps({"version": 1, "hardware": hardware, **case, **asdict(timing)})
+            else:
+                row = f"{name}: {text(timing)}; {timing.kernels} kernels; difference {timing.difference:.1e}"
+            print(row, flush=True)
+
+
 def main(
     models: Annotated[
         list[str] | None, typer.Argument(help="The library's names. Default: four well-known ones.")
@@ -152,10 +184,22 @@ def main(
     size: Annotated[int, typer.Option(min=1, help="The images' height and width.")] = 224,
     steps: Annotated[int, typer.Option(min=1, help="Steps in each of the timed rounds.")] = 5,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
+    streams: Annotated[
+        list[str] | None, typer.Option("--stream", help=f"Time calls with new sizes: {', '.join(STREAMS)}.")
+    ] = None,
+    cold_starts: Annotated[
+        list[str] | None, typer.Option("--cold", help=f"Time a start from an empty cache: {', '.join(COLD_STARTS)}.")
+    ] = None,
+    fuse: Annotated[bool, typer.Option(help="Fuse the models of --stream and --cold.")] = False,
 ) -> None:
     """Time whole steps in bf16, with random weights, on our kernels and on PyTorch's own."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = default_device()
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    if streams or cold_starts:
+        if models:
+            raise typer.BadParameter("expected models, or --stream and --cold; got both")
+        _time_fresh(streams or [], cold_starts or [], fuse, hardware, as_json)
+        return
     torch.backends.cudnn.benchmark = True
     try:
         made = {name: _create(library, name).to(device) for name in models or MODELS[library]}

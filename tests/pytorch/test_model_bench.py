@@ -1,15 +1,18 @@
 """The benchmark of whole models, on a tiny one."""
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 import typer
 from torch import nn
 from typer.testing import CliRunner
 
 from ckbuilder.bench.models import main
+from ckbuilder.bench.workloads import COLD_STARTS, STREAMS, Workload, trainer
 
 
 @pytest.fixture
@@ -41,6 +44,40 @@ def test_rows(bench, launches):
 def test_a_compiled_table(bench):
     lines = bench("tiny --format contiguous --mode compiled").stdout.splitlines()
     assert [line.split()[2:4] for line in lines[2:]] == [["training", "compiled"], ["inference", "compiled"]]
+
+
+def tiny_stream():
+    model = nn.Conv1d(4, 4, 1)
+    return Workload(model, torch.no_grad()(lambda length: model(torch.randn(1, 4, length))), [40, 56, 48])
+
+
+def tiny_training():
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.Dropout(), nn.Flatten())
+    return Workload(model, trainer(model, model, torch.randn(2, 4, 8)))
+
+
+def test_a_stream(bench, monkeypatch):
+    monkeypatch.setitem(STREAMS, "tiny", tiny_stream)
+    row = json.loads(bench("--stream tiny --json").stdout)
+    assert (row["model"], row["step"], row["calls"]) == ("tiny", "stream", 3)
+    assert 1 <= row["kernels"] <= 3 and row["difference"] < 1e-5
+    assert all(3 * row[f"{who}_mean_ms"] > row[f"{who}_median_ms"] > 0 for who in ("stock", "ours"))
+
+
+def test_a_cold_start(bench, monkeypatch):
+    monkeypatch.setitem(COLD_STARTS, "tiny", tiny_training)
+    line = bench("--cold tiny").stdout.splitlines()[1]
+    stock, ahead, first, more, kernels, difference = map(float, re.findall(r"[-+]?\d[\d.e+-]*", line))
+    assert more == pytest.approx(ahead + first - stock, abs=0.021)
+    assert ahead > first and kernels >= 2 and difference < 0.02
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"), [("--cold huge", "got 'huge'"), ("tiny --stream hifigan_stream", "got both")]
+)
+def test_a_wrong_stream_or_cold_start_is_refused(bench, line, reason):
+    result = bench(line)
+    assert result.exit_code == 2 and reason in " ".join(result.output.replace("│", "").split())
 
 
 def test_an_unknown_model_is_refused_before_any_timing(bench, launches):
