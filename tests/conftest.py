@@ -83,7 +83,7 @@ def _find(tool):
         except CompilerError as error:
             return None, str(error)
         return None, None
-    if tool in ("torch", "cupy", "dask", "matplotlib"):
+    if tool in ("torch", "cupy", "dask", "matplotlib", "scipy"):
         return None, None if find_spec(tool) else "it is not installed"
     path = shutil.which(PROGRAMS.get(tool, tool))  # A system's clang and objdump are too old for current GPUs.
     return path, None if path else f"{PROGRAMS.get(tool, tool)} was not found; `make tools` installs ours"

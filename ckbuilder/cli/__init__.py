@@ -12,6 +12,7 @@ import typer
 from ckbuilder import __version__
 from ckbuilder.cli.bench import bench
 from ckbuilder.cli.cache import cache
+from ckbuilder.cli.calibrate import calibrate
 from ckbuilder.cli.doctor import doctor
 from ckbuilder.cli.list import list_kernels
 from ckbuilder.cli.options import with_variation
@@ -36,7 +37,7 @@ app.command()(with_variation(run))
 app.command()(with_variation(bench))
 app.command()(with_variation(tune))
 app.command("compile")(with_variation(compile_bundle))
-for _command in (report, doctor, cache, schema):
+for _command in (calibrate, report, doctor, cache, schema):
     app.command()(_command)
 
 

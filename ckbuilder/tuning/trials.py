@@ -148,11 +148,11 @@ class _Trials:
         return run
 
 
-def measure(
-    bound: Bound, arguments: Arguments, target: Target, device: Device, listed: Sequence[Candidate] = ()
-) -> Winner:
-    candidates, arrays = leading(bound, target, listed), _arrays(target)
-    compile_all(bound, target, candidates)
+def time_candidates(
+    bound: Bound, arguments: Arguments, target: Target, device: Device, candidates: Sequence[Candidate]
+) -> tuple[dict[int, float], dict[str, CkBuilderError]]:
+    """The microseconds of the candidates that give the right result, by index, and the others' errors, by name."""
+    arrays = _arrays(target)
     times: dict[int, float] = {}
     errors: dict[str, CkBuilderError] = {}
     with _timing_lock, _make_current(arrays, device):
@@ -162,6 +162,25 @@ def measure(
                 times[index] = trials.time(candidate)
             except CkBuilderError as error:
                 errors[candidate.name] = error
+    return times, errors
+
+
+def check_usable(target: Target, device: Device) -> None:
+    """Raises if a kernel's fault has left the GPU unable to run any other."""
+    arrays = _arrays(target)
+    try:
+        with _make_current(arrays, device):
+            arrays.zeros((1,)).tolist()
+    except RuntimeError as error:
+        raise DeviceError(f"the GPU is unusable: {error}") from None
+
+
+def measure(
+    bound: Bound, arguments: Arguments, target: Target, device: Device, listed: Sequence[Candidate] = ()
+) -> Winner:
+    candidates = leading(bound, target, listed)
+    compile_all(bound, target, candidates)
+    times, errors = time_candidates(bound, arguments, target, device, candidates)
     if not times:
         name, first = next(iter(errors.items()))
         raise type(first)(f"tuning found no candidate that works; {name}: {first}")

@@ -26,6 +26,7 @@ LAYERS = [
     "__init__",
     "torch",
     "bench",
+    "calibration",
     "cli",
     "__main__",
 ]
