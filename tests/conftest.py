@@ -1,6 +1,7 @@
 """Options and fixtures for the whole suite."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -62,6 +63,20 @@ def empty_cache(tmp_path, monkeypatch):
     """The folder of entries of a cache that this test has to itself."""
     monkeypatch.setenv("CKBUILDER_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache/kernels"
+
+
+@pytest.fixture
+def edit_header(monkeypatch, tmp_path):
+    """Has kernels built from a copy of the headers, in which one piece of text is replaced."""
+
+    def edit(name, pattern, new, occurrence=0):
+        shutil.copytree(folders.KERNEL_SOURCES, tmp_path / "headers")
+        path = tmp_path / "headers" / name
+        found = list(re.finditer(pattern, text := path.read_text()))[occurrence]
+        path.write_text(text[: found.start()] + new + text[found.end() :])
+        monkeypatch.setattr(folders, "KERNEL_SOURCES", path.parent)
+
+    return edit
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from ckbuilder.bounded import put_bounded
 from ckbuilder.kernel import Kernel
 
 
@@ -84,9 +85,7 @@ def recent_stamps(paths: tuple[str, ...]) -> tuple[Stamp, ...]:
     found = stamps(paths)
     with suppress(OSError):
         if found and max(os.stat(path).st_ctime for path, _, _ in found) < time.time() - _SETTLED_SECONDS:
-            if len(_recent) >= _MAX_RECENT:
-                _recent.clear()
-            _recent[paths] = time.monotonic() + _RECENT_SECONDS, found
+            put_bounded(_recent, paths, (time.monotonic() + _RECENT_SECONDS, found), _MAX_RECENT)
     return found
 
 

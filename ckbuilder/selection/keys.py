@@ -20,7 +20,7 @@ class Key:
     is_open: bool
 
     def distance(self, sizes: Sequence[int]) -> float:
-        """Infinite outside the size class. Open sizes are of one class if they round up to the same powers of two."""
+        """The distance is infinite outside the bucket: the open sizes that round up to the same powers of two."""
         if len(sizes) != len(self.sizes) or (tuple(sizes) != self.sizes and not self.is_open):
             return math.inf
         pairs = list(zip(sizes, self.sizes, strict=True))

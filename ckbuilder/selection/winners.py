@@ -96,7 +96,7 @@ def _pieces_with(text: bytes, data: bytes) -> Iterator[Piece]:
 
 
 def find(key: Key, target: Target, candidates: Sequence[Candidate]) -> Winner | None:
-    """Of the class's winners that are still among the candidates, the nearest in size, and then the latest."""
+    """Of the bucket's winners that are still among the candidates, the nearest in size, and then the latest."""
     lines = filter(None, map(_parse, _pieces_with(json.dumps(key.call).encode(), _contents())))
     own = [
         each

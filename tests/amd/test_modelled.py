@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from itertools import product
@@ -111,20 +110,6 @@ def test_the_tiles_of_real_layers(monkeypatch, arch, family, tile, pipeline):
     monkeypatch.setenv("CKBUILDER_HOST_ORDER", "shuffle")
     fields = implemented(FAMILIES[family], tile=tile, pipeline=pipeline) | {"dtype": "bf16"}
     passes(arch, fields if "sizes" in fields else fields | {"out_channels": 272})
-
-
-@pytest.fixture
-def edit_header(monkeypatch, tmp_path):
-    """Has kernels built from a copy of the headers, in which one piece of text is replaced."""
-
-    def edit(name, pattern, new, occurrence=0):
-        shutil.copytree(folders.KERNEL_SOURCES, tmp_path / "headers")
-        path = tmp_path / "headers" / name
-        found = list(re.finditer(pattern, text := path.read_text()))[occurrence]
-        path.write_text(text[: found.start()] + new + text[found.end() :])
-        monkeypatch.setattr(folders, "KERNEL_SOURCES", path.parent)
-
-    return edit
 
 
 BARRIER = r"\bbarrier\(\);"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ckbuilder import Direction, load_problems, parse_problem
 from ckbuilder.binding import bind
-from ckbuilder.families.common.cost import LAUNCH_CYCLES, GemmSizes
+from ckbuilder.families.common.cost import GemmSizes
 from ckbuilder.families.tiled.config import TiledConfig
 from ckbuilder.folders import PROBLEM_SPECS
 from ckbuilder.selection import select
@@ -14,6 +14,7 @@ from ckbuilder.tuning.declared import dense_arguments
 
 ARCHS = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 DL_ONLY = ("gfx906", "gfx1030")
+LAUNCH_CYCLES = 2500
 
 
 @cache

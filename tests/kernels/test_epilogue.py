@@ -20,6 +20,8 @@ KERNELS = {
     "tiled": ("host:gfx942", CONV, {"family": "GroupedConvFwdMultipleABD_Xdl_CShuffle", "split_k": 1}),
     "split-K reduction": ("host", CONV, {"family": "GroupedConvFwdMultipleABD_Xdl_CShuffle", "split_k": 3}),
     "tiled, grouped": ("host", GROUPS, {"family": "DeviceGroupedGemm_Dl"}),
+    "Hopper": ("host:sm_90", CONV, {"family": "GroupedConvFwd_Wgmma", "split_k": 1}),
+    "Hopper, grouped": ("host:sm_90", GROUPS, {"family": "DeviceGroupedGemm_Wgmma"}),
     "sliding window": ("host", DEPTHWISE, {"family": "DeviceDepthwiseConv_Direct"}),
     "sliding window, staged": ("host", SMALL_PLANES, {"family": "DeviceDepthwiseConv_Direct"}),
     "banded": ("host", DEPTHWISE | {"input_size": [35, 9]}, {"family": "DeviceDepthwiseConv_Banded"}),

@@ -11,7 +11,7 @@ from ckbuilder import ConvolutionBuilder, UnsupportedProblem, parse_problem
 from ckbuilder.backends import CPU, compile_kernel
 from ckbuilder.binding import Reader, bind
 from ckbuilder.elements import Element
-from ckbuilder.families import rank
+from ckbuilder.families import FAMILIES, rank
 from ckbuilder.families.sm90.convolution import pack_where_needed
 from ckbuilder.families.sm90.packing import PackingLaunch
 from ckbuilder.instance import Instance
@@ -111,13 +111,17 @@ MODEL_SIZES = {
 MODEL_SAMPLE = (
     "patches with resident filters",
     "patches backward",
+    "planes of padding left out",
     "im2col in a cluster",
+    "shared filters in a cluster",
     "split K",
     "ping-pong",
     "phases",
     "a residual",
     "two large arrays",
     "channels first in place",
+    "channels first by rows",
+    "weight gradient by patches",
     "strided stacks, the last one short",
     "a thinned result",
     "int8, requantised",
@@ -185,6 +189,16 @@ def verdicts_on(name, target, monkeypatch):
 def test_a_trait_matches_float64(monkeypatch, target, name):
     for verdict in verdicts_on(name, target, monkeypatch):
         assert verdict, verdict.complaint
+
+
+def test_the_sample_has_every_family_and_trait():
+    sample = [candidate_for(name, MODEL)[1] for name in MODEL_SAMPLE]
+    assert {each.family for each in sample} == {family.name for family in FAMILIES if family.name.endswith("Wgmma")}
+    reached = {item for each in sample for item in each.settings.items()}
+    flags = ("in_turn", "swapped", "resident", "shuffles", "two_stage")
+    wanted = {(flag, value) for flag in flags for value in (False, True)}
+    wanted |= {("halo", form) for form in (None, "line", "patch", "stack")}
+    assert wanted | {("multicast", "a"), ("multicast", "b"), ("phases", 4)} <= reached
 
 
 def drawn_trial(number, random):

@@ -7,9 +7,6 @@ from ckbuilder.index.products import Product
 from ckbuilder.index.values import Dynamic, ceil_div, upper_bound
 from ckbuilder.targets import HOST, Target
 
-CYCLES_PER_US = 1700
-LAUNCH_CYCLES = 2500
-
 SIMDS = 4
 """The SIMDs of a CU, or the warp schedulers of an SM."""
 _MAX_WAVES_PER_SIMD = 8
