@@ -70,11 +70,11 @@ def edit_header(monkeypatch, tmp_path):
     """Has kernels built from a copy of the headers, in which one piece of text is replaced."""
 
     def edit(name, pattern, new, occurrence=0):
-        shutil.copytree(folders.KERNEL_SOURCES, tmp_path / "headers")
-        path = tmp_path / "headers" / name
+        copy = shutil.copytree(folders.KERNEL_SOURCES, tmp_path / "headers")
+        path = copy / name
         found = list(re.finditer(pattern, text := path.read_text()))[occurrence]
         path.write_text(text[: found.start()] + new + text[found.end() :])
-        monkeypatch.setattr(folders, "KERNEL_SOURCES", path.parent)
+        monkeypatch.setattr(folders, "KERNEL_SOURCES", copy)
 
     return edit
 

@@ -17,6 +17,9 @@ MIN_DRIVER = (12, 0)
 MIN_NVRTC = (12, 4)
 """The first with `mma.sync` for fp8."""
 
+_ELF_ABI_VERSION, _ELF_VERSION = 8, 20
+"""The offsets of these fields in a cubin."""
+
 
 def dotted(version: Version) -> str:
     return f"{version[0]}.{version[1]}"
@@ -52,6 +55,9 @@ def require_driver() -> Version:
 
 def compiler_version(binary: bytes) -> Version | None:
     """The release of NVRTC that made this cubin or PTX."""
+    if binary.startswith(b"\x7fELF") and binary[_ELF_ABI_VERSION] == 7:
+        # This older format names no release in its notes, but has it in place of the ELF version: 129 is 12.9.
+        return divmod(binary[_ELF_VERSION], 10)
     found = re.search(rb"Cuda compilation tools, release (\d+)\.(\d+)", binary)
     return (int(found[1]), int(found[2])) if found else None
 

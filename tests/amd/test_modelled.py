@@ -192,6 +192,6 @@ def test_sanitizers_find_nothing_in_the_direct_families(sanitized, family, targe
 
 def test_sanitizers_see_a_read_past_an_array(sanitized, edit_header):
     # Rows past the end are never stored, so without their clamp the result would still be right.
-    edit_header("tiled/loader.hpp", r"smaller\(first_row \+ row_of\(i\), last_row\)", "first_row + row_of(i)")
+    edit_header("tiled/loader.hpp", r"math::min\(first_row \+ row_of\(i\), last_row\)", "first_row + row_of(i)")
     done = sanitized("host:gfx942", {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[17, 32, 64]]})
     assert "ERROR: AddressSanitizer: heap-" in done.stderr

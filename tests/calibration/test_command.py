@@ -61,7 +61,7 @@ def timings_file():
 
 
 def test_it_times_real_kernels_and_builds_use_the_result(calibrate, monkeypatch):
-    monkeypatch.setattr(trials, "MOST_TRIALS", 1)  # Each costs a compilation.
+    monkeypatch.setattr(trials, "MAX_TRIALS", 1)  # Each costs a compilation.
     monkeypatch.setattr(sampling, "_RANDOM_CANDIDATES", 1)
     problems = [*sized(8), UNFOLD | {"input_size": 8}]
     shipped = ConvolutionBuilder(problems[0], "host").candidates()[0]

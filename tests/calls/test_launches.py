@@ -18,10 +18,9 @@ def test_tensor_maps_are_encoded_once_and_follow_the_addresses():
     arguments, library, _ = Reader(problem).describe(operands, None, {})
     choice, encoded, submitted = choose(bind(problem, target.fp8, arguments), target), [], []
     descriptor = lambda each, address: struct.pack("<Qq112x", address, hash(each))  # noqa: E731
+    function = SimpleNamespace(bind=lambda blocks, parameters, stream: lambda: (blocks, parameters.raw, stream))
     device = SimpleNamespace(
-        load=lambda kernel, target: SimpleNamespace(
-            bind=lambda blocks, parameters, stream: lambda: (blocks, parameters.raw, stream)
-        ),
+        load_all=lambda kernels, target: dict.fromkeys(kernels, function),
         encode=lambda each, address: encoded.append(each) or descriptor(each, address),
         submit=lambda starts: submitted.extend(start() for start in starts),
     )

@@ -56,6 +56,7 @@ def tiny_training():
     return Workload(model, trainer(model, model, torch.randn(2, 4, 8)))
 
 
+@pytest.mark.full
 def test_a_stream(bench, monkeypatch):
     monkeypatch.setitem(STREAMS, "tiny", tiny_stream)
     row = json.loads(bench("--stream tiny --json").stdout)
@@ -64,6 +65,7 @@ def test_a_stream(bench, monkeypatch):
     assert all(3 * row[f"{who}_mean_ms"] > row[f"{who}_median_ms"] > 0 for who in ("stock", "ours"))
 
 
+@pytest.mark.full
 def test_a_cold_start(bench, monkeypatch):
     monkeypatch.setitem(COLD_STARTS, "tiny", tiny_training)
     line = bench("--cold tiny").stdout.splitlines()[1]

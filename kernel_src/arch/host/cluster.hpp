@@ -48,7 +48,6 @@ template <int count> DEVICE void warpgroup_reg_dealloc() { static_assert(count >
 template <int count> DEVICE void warpgroup_reg_alloc() { static_assert(count >= 24 && count <= 256 && count % 8 == 0); }
 
 DEVICE u32 cluster_rank() { return block_index() % CK_CLUSTER; }
-DEVICE void cluster_barrier() { meet(this_block->cluster->meeting, CK_CLUSTER * CK_THREADS, [] {}); }
 
 // A block of this cluster whose shared memory is about to be accessed.
 DEVICE Block& block_of_rank(u32 rank) {
@@ -136,6 +135,7 @@ struct AsyncState {
   } threads[CK_THREADS];
   TmaQueue loads, stores;
   WgmmaQueue wgmmas[Block::waves];
+  bool has_remote_arrival;  // another block has arrived at one of its mbarriers since the last cluster barrier
 };
 
 // A block's shared memory and registers go to the next block when it exits.
@@ -144,6 +144,7 @@ inline void require_nothing_in_flight() {
   require(state.loads.count == 0, "the block exits while a TMA load is in flight");
   require(state.stores.count == 0, "the block exits while a TMA store may still read its shared memory");
   for (const WgmmaQueue& queue : state.wgmmas) require(queue.completed == queue.issued, "the block exits while a wgmma is in flight");
+  require(!state.has_remote_arrival, "the block exits with no cluster barrier since another block arrived at its mbarrier");
 }
 
 MODEL AsyncState& async_state(Block& block = *this_block) {
@@ -152,6 +153,12 @@ MODEL AsyncState& async_state(Block& block = *this_block) {
   return *static_cast<AsyncState*>(block.model.state);
 }
 DEVICE AsyncState::Thread& thread_state() { return async_state().threads[thread_index()]; }
+
+MODEL void cluster_barrier() {
+  meet(this_block->cluster->meeting, CK_CLUSTER * CK_THREADS, [] {
+    for (u32 rank = 0; rank < CK_CLUSTER; ++rank) async_state(block_of_rank(rank)).has_remote_arrival = false;
+  });
+}
 
 MODEL void warpgroup_barrier(int number) {
   require(number >= 0 && number < 15, "a block has only 16 named barriers");

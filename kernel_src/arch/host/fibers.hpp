@@ -90,7 +90,7 @@ struct PendingCopy {
 struct Fiber {
   Context context;
   int index;
-  bool done, awaited_inputs;
+  bool done, has_waited_for_grid;
   SharedRange unfenced;    // spans what it has stored since its last proxy fence
   const Meeting* meeting;  // what it waits at, until that round is over
   u32 round;
@@ -207,7 +207,7 @@ inline void start_block(Block& block, u32 index) {
   for (int i = 0; i < CK_THREADS; ++i) {
     Fiber& fiber = block.fibers[i];
     fiber.index = i;
-    fiber.done = fiber.awaited_inputs = false;
+    fiber.done = fiber.has_waited_for_grid = false;
     fiber.meeting = nullptr;
     fiber.unfenced = {};
     fiber.copy_groups = fiber.copy_count = 0;

@@ -28,7 +28,7 @@
 DEVICE int thread_index() { return this_block->running->index; }
 DEVICE u32 block_index() { return this_block->index; }
 template <class T> DEVICE T wave_uniform(T value) { return value; }
-DEVICE void grid_dependency_wait_and_launch() { this_block->running->awaited_inputs = true; }
+DEVICE void grid_dependency_wait_and_launch() { this_block->running->has_waited_for_grid = true; }
 
 DEVICE Wave& this_wave() { return this_block->wave[thread_index() / CK_WAVE]; }
 DEVICE void barrier() { meet(this_block->meeting, CK_THREADS, [] {}); }
@@ -63,6 +63,7 @@ template <class T, bool under_2gb> struct GlobalReader {
   const T* data;
   explicit GlobalReader(const T* data) : data(data) {}
   template <int bytes> Words<bytes> load(offset_t offset, bool valid) const {
+    require(this_block->running->has_waited_for_grid, "an array is read before grid_dependency_wait_and_launch");
     if (!valid) return {};
     require(!under_2gb || u64(offset) * sizeof(T) + bytes < 1ull << 31, "a buffer load reaches past 2 GB");
     return load_global<bytes>(data + offset);

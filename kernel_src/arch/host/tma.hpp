@@ -166,7 +166,10 @@ struct Mbarrier {
     mbarrier_storage(*this_block, shared_offset(address)) = {short(arrivals), short(arrivals), 0, 0};
   }
   DEVICE void arrive() const { mbarrier_arrive(*this_block, shared_offset(address), 0); }
-  DEVICE void arrive_in_block(u32 rank) const { mbarrier_arrive(block_of_rank(rank), shared_offset(address), 0); }
+  DEVICE void arrive_in_block(u32 rank) const {
+    async_state(block_of_rank(rank)).has_remote_arrival |= rank != cluster_rank();
+    mbarrier_arrive(block_of_rank(rank), shared_offset(address), 0);
+  }
   DEVICE void arrive_and_expect_tx(int bytes) const { mbarrier_arrive(*this_block, shared_offset(address), bytes); }
   DEVICE void wait(u32 parity) const { mbarrier_wait(shared_offset(address), parity); }
 };
@@ -180,7 +183,7 @@ struct Im2colOffsets { u16 of_axis[3]; };
 MODEL TmaCopy describe_copy(const TensorMap& tensor_map, u32 address, const TmaCoordinates& start) {
   const TensorMapFields& map = fields_of(tensor_map);
   const int at = shared_offset(address), bytes = map.rows() * map.row_bytes();
-  require(this_block->running->awaited_inputs, "TMA touches global memory before griddepcontrol.wait");
+  require(this_block->running->has_waited_for_grid, "TMA touches global memory before griddepcontrol.wait");
   require(reinterpret_cast<u64>(map.address) % 16 == 0, "a tensor map's address is not a multiple of 16");
   require(i64(start.of_axis[0]) * map.element_bytes % 16 == 0, "a TMA box does not start at a multiple of 16 bytes");
   require(at % 128 == 0, "a TMA box in shared memory is not aligned to 128 bytes");
