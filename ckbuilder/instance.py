@@ -15,14 +15,16 @@ from ckbuilder.backends import (
     stream_handle,
 )
 from ckbuilder.binding import Arguments, Bound, Reader, bind
+from ckbuilder.binding.reader import split_signature
 from ckbuilder.bounded import put_bounded
 from ckbuilder.errors import ArgumentError
 from ckbuilder.families.base import Candidate
+from ckbuilder.index.trace import Replay
 from ckbuilder.problem import Problem
 from ckbuilder.runtime.call import Call
 from ckbuilder.selection import Choice, choose
-from ckbuilder.selection.plan_cache import cached_choice
-from ckbuilder.selection.winners import ranked
+from ckbuilder.selection.plan_cache import MAX_CLASSES, choose_for_class
+from ckbuilder.selection.winners import ranked, stored_count
 from ckbuilder.targets import Target
 from ckbuilder.tuning.bundle import Bundle
 from ckbuilder.tuning.declared import bind_expected, dense_arguments
@@ -31,6 +33,8 @@ from ckbuilder.tuning.trials import tune_call, tune_declared
 # An instance keeps this many prepared calls, with this many arrays in all. Their compiled kernels stay cached.
 MAX_CALLS = 1024
 MAX_ARRAYS = 2**15
+_MAX_KINDS = 64
+"""The signatures, apart from their sizes, for which an instance keeps classes."""
 
 
 class Instance:
@@ -48,6 +52,7 @@ class Instance:
         self._target, self._wanted, self._reader = target, wanted, Reader(problem)
         self._tune, self._bundle = tune, bundle
         self._calls: dict[Hashable, Call] = {}
+        self._classes: dict[Hashable, list[tuple[Replay, Call]]] = {}
         self._latest: Choice | None = None
 
     def run(self, /, *operands: Any, out: Any = None, stream: Any = None, workspace: Any = None, **named: Any) -> Any:
@@ -142,12 +147,14 @@ class Instance:
         bound = bind_expected(self.problem, target)
         if not bound.is_declared:
             return choose(bound, target, self._wanted, ranked)
-        return self._choose(bound, dense_arguments(self.problem, target, "list"), target, compiles=True)
+        return self._choose(bound, dense_arguments(self.problem, target, "list"), target, compiles=True)[0]
 
-    def _choose(self, bound: Bound, arguments: Arguments, target: Target, compiles: bool) -> Choice:
+    def _choose(
+        self, bound: Bound, arguments: Arguments, target: Target, compiles: bool
+    ) -> tuple[Choice, Replay | None]:
         if self._bundle:
-            return self._bundle.choose(bound, arguments, target, compiles)
-        return cached_choice(bound, arguments, target, self._wanted)
+            return self._bundle.choose(bound, arguments, target, compiles), None
+        return choose_for_class(bound, arguments, target, self._wanted)
 
     def _compile_ahead(self, wait: bool) -> None:
         if wait and self._tune and bind(self.problem, self._listed_for.fp8).is_declared:
@@ -156,23 +163,49 @@ class Instance:
             (compile_kernels if wait else start_kernels)(self._expected.kernels, self._expected.target)
 
     def _prepare(
-        self, operands: tuple[Any, ...], out: Any, named: dict[str, Any], runs: bool = False, stream: Any = None
+        self,
+        operands: tuple[Any, ...],
+        out: Any,
+        named: dict[str, Any],
+        runs: bool = False,
+        stream: Any = None,
+        is_new: bool = False,
     ) -> tuple[Call, list[int], list[float]]:
-        """The hot path. A call with a known signature only has its addresses checked for overlap."""
+        """The hot path. A call with a known signature only has its addresses checked for overlap.
+
+        That is skipped if the caller has just allocated `out`, so that it `is_new`. Such a caller keeps the call too.
+        """
         signature, addresses, numbers = self._reader.read(operands, out, named)
         call = self._calls.get(signature)
         if call is None:
-            call, is_cacheable = self._new_call(operands, out, named, runs, stream)
+            call, is_cacheable = self._resized_call(signature), not is_new
+            if call is None:
+                call, is_cacheable = self._new_call(signature, operands, out, named, runs, stream)
             if is_cacheable:
                 limit = max(min(MAX_CALLS, MAX_ARRAYS // len(addresses)), 1)
                 put_bounded(self._calls, signature, call, limit)
-        if out is not None:
-            call.overlaps.check(addresses)
+        if out is not None and not is_new:
+            call.check_out(addresses)
         self._latest = call.choice
         return call, addresses, numbers
 
+    def _resized_call(self, signature: tuple[Hashable, ...]) -> Call | None:
+        """The call for new sizes, if they are of a class that has been planned for."""
+        if split := split_signature(signature):
+            kind, sizes = split
+            for replay, call in self._classes.get((kind, stored_count()), ()):
+                if replayed := replay(*sizes):
+                    return call.resized(sizes, *replayed)
+        return None
+
     def _new_call(
-        self, operands: tuple[Any, ...], out: Any, named: dict[str, Any], runs: bool, stream: Any
+        self,
+        signature: tuple[Hashable, ...],
+        operands: tuple[Any, ...],
+        out: Any,
+        named: dict[str, Any],
+        runs: bool,
+        stream: Any,
     ) -> tuple[Call, bool]:
         """Prepares a call, and says whether to cache it.
 
@@ -188,7 +221,12 @@ class Instance:
                 is_cacheable = False
             else:
                 tune_call(bound, arguments, target, device)
-        return Call(self._choose(bound, arguments, target, compiles=runs), arguments, library, device), is_cacheable
+        choice, replay = self._choose(bound, arguments, target, compiles=runs)
+        call = Call(choice, arguments, library, device)
+        if replay and is_cacheable and (split := split_signature(signature)):
+            key = split[0], stored_count()
+            put_bounded(self._classes, key, [(replay, call), *self._classes.get(key, ())][:MAX_CLASSES], _MAX_KINDS)
+        return call, is_cacheable
 
     def _target_on(self, device: Device) -> Target:
         named, own = self._target, device.target

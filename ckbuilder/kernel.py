@@ -1,6 +1,7 @@
 """What families hand to back ends: a kernel's source and how to launch it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ckbuilder.elements import Element
 
@@ -40,3 +41,12 @@ class TensorMap:
     """0, 32, 64 or 128 bytes."""
     corners: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     """The lower and upper corners of im2col mode, in W, H, D order. None means tiled mode."""
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        """The fields that can change with a call's sizes."""
+        return self.extents, self.byte_strides, self.box, self.corners
+
+    def resized(self, sizes: tuple[Any, ...]) -> "TensorMap":
+        extents, byte_strides, box, corners = sizes
+        return TensorMap(self.element, extents, byte_strides, box, self.steps, self.swizzle, corners)

@@ -1,8 +1,11 @@
 """NVIDIA GPUs, through the driver. Constants and structs are those of `cuda.h`."""
 
 import ctypes
+import struct
+from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p, pointer
 from functools import cache, cached_property, partial
+from operator import mul
 from typing import Any
 
 from ckbuilder.backends import cuda_versions
@@ -38,8 +41,9 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
-def _array(kind: Any, values: Any) -> Any:
-    return (kind * len(values))(*values)
+def _array(code: str, values: Sequence[int]) -> bytes:
+    """A C array of the type that `struct` knows by this code. Bytes are quicker to make than a ctypes array."""
+    return struct.pack(f"{len(values)}{code}", *values)
 
 
 class _CudaFunction(Function):
@@ -49,16 +53,20 @@ class _CudaFunction(Function):
         super().__init__(kernel, code, device)
         self._handle = handle
         device.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
-        self._attributes = []
+        attributes = []
         if kernel.cluster > 1:
-            self._attributes.append(_LaunchAttribute(_CLUSTER_DIMENSION, 0, (kernel.cluster, 1, 1)))
+            attributes.append(_LaunchAttribute(_CLUSTER_DIMENSION, 0, (kernel.cluster, 1, 1)))
         if kernel.overlaps:
-            self._attributes.append(_LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+            attributes.append(_LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+        self._attributes = (_LaunchAttribute * len(attributes))(*attributes)
+        self._config = _LaunchConfig((1, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes, 0, self._attributes)
+        self._config.attribute_count = len(attributes)
 
     def bind(self, blocks: int, parameters: Parameters, stream: int) -> Start:
-        attributes = _array(_LaunchAttribute, self._attributes) if self._attributes else None
-        shape = (*grid(blocks), 1), (self.kernel.threads, 1, 1), self.kernel.shared_bytes
-        config = _LaunchConfig(*shape, stream, attributes, len(self._attributes))
+        # The copy points to `_attributes`, which live as long as the device, like every loaded function.
+        config = _LaunchConfig.from_buffer_copy(self._config)
+        config.grid[0], config.grid[1] = grid(blocks)
+        config.stream = stream
         return partial(self.device.launch, byref(config), self._handle, byref(pointer(parameters)), None)
 
 
@@ -115,20 +123,21 @@ class _CudaDevice(Gpu):
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         space = (c_uint64 * 24)()
         descriptor = (c_uint64 * 16).from_buffer(space, -ctypes.addressof(space) % 64)
+        box: list[Any]
         if tensor_map.corners is None:
-            name, box = "cuTensorMapEncodeTiled", [_array(c_uint, tensor_map.box)]
+            name, box = "cuTensorMapEncodeTiled", [_array("I", tensor_map.box)]
         else:
-            name, box = "cuTensorMapEncodeIm2col", [*(_array(c_int, c) for c in tensor_map.corners), *tensor_map.box]
+            name, box = "cuTensorMapEncodeIm2col", [*(_array("i", c) for c in tensor_map.corners), *tensor_map.box]
         self.call(
             name,
             descriptor,
             _MAP_TYPES.get(tensor_map.element, 0),
             len(tensor_map.extents),
             c_void_p(address),
-            _array(c_uint64, tensor_map.extents),
-            _array(c_uint64, tensor_map.byte_strides or (0,)),
+            _array("Q", tensor_map.extents),
+            _array("Q", tensor_map.byte_strides or (0,)),
             *box,
-            _array(c_uint, tensor_map.steps),
+            _array("I", tensor_map.steps),
             _NO_INTERLEAVE,
             _SWIZZLES[tensor_map.swizzle],
             _PROMOTE_128_BYTES,
@@ -136,7 +145,7 @@ class _CudaDevice(Gpu):
         )
         # Drivers up to 13.1 set a bit that is wrong for tensors under 128 KiB; CUTLASS clears it too.
         strides = (tensor_map.element.bytes, *tensor_map.byte_strides)
-        span = strides[0] + sum((n - 1) * stride for n, stride in zip(tensor_map.extents, strides, strict=True))
+        span = sum(map(mul, tensor_map.extents, strides)) - sum(tensor_map.byte_strides)
         if span < 128 * 1024 and cuda_versions.require_driver() <= (13, 1):
             descriptor[1] &= ~(1 << 21)
         if descriptor[0] != address:

@@ -48,7 +48,8 @@ class _Foreign(Library):
         return array.address
 
     def inspect(self, array: ForeignArray) -> tuple[int, Hashable]:
-        return array.address, (array.memory, array.address & 15)
+        shape, byte_strides, *description = memory = array.memory
+        return array.address, (shape, byte_strides, memory.item_bytes or 1, (*description, array.address & 15))
 
     def memory(self, array: ForeignArray, name: str) -> Memory:
         return array.memory

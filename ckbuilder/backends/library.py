@@ -48,7 +48,10 @@ class Library(ABC):
 
     @abstractmethod
     def inspect(self, array: Any) -> tuple[int, Hashable]:
-        """The address and a key. Arrays with equal keys have the same alignment and description. It never raises."""
+        """The address and a key. Arrays with equal keys have the same alignment and description. It never raises.
+
+        A key is None, or else the shape, the strides, the strides' units in an element, and a tuple of all the rest.
+        """
 
     @abstractmethod
     def memory(self, array: Any, name: str) -> Memory:

@@ -39,7 +39,8 @@ class NumPy(Library):
 
     def inspect(self, array: Any) -> tuple[int, Hashable]:
         address = array.ctypes.data
-        return address, (array.shape, array.strides, array.dtype, array.flags.writeable, address & 15, array.__class__)
+        description = array.dtype, array.flags.writeable, address & 15, array.__class__
+        return address, (array.shape, array.strides, array.itemsize or 1, description)
 
     def memory(self, array: Any, name: str) -> Memory:
         if hasattr(array, "mask"):
@@ -67,7 +68,7 @@ class CuPy(Library):
     def inspect(self, array: Any) -> tuple[int, Hashable]:
         data = array.data
         address = data.ptr
-        return address, (array.shape, array.strides, array.dtype, data.device_id, address & 15)
+        return address, (array.shape, array.strides, array.itemsize, (array.dtype, data.device_id, address & 15))
 
     def memory(self, array: Any, name: str) -> Memory:
         return _memory(array, name, self._device(array.data.device_id), True)

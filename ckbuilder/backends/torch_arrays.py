@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
@@ -25,6 +25,10 @@ class PyTorch(Library):
         self.backend = "hip" if self._torch.version.hip else "cuda"
         self._gpu = hip.device if self.backend == "hip" else cuda.device
 
+    @cached_property
+    def _has_one_gpu(self) -> bool:
+        return bool(self._torch.cuda.device_count() == 1)
+
     def address(self, array: Any) -> int:
         address: int = array.data_ptr()
         return address
@@ -34,7 +38,7 @@ class PyTorch(Library):
             address = array.data_ptr()
             # Fake tensors and wrapper subclasses have no storage, and give the address 0.
             alignment = address & 15 if address else None
-            return address, (array.shape, array.stride(), array.dtype, array.device, array.is_neg(), alignment)
+            return address, (array.shape, array.stride(), 1, (array.dtype, array.device, array.is_neg(), alignment))
         except RuntimeError:
             return 0, None  # `describe` will refuse the tensor, with the reason.
 
@@ -62,13 +66,14 @@ class PyTorch(Library):
 
     def allocator_like(self, array: Any) -> Callable[[], Any]:
         """A function that allocates tensors like this dense one. Out of memory, it raises PyTorch's own error."""
-        return self._strided(tuple(array.shape), array.stride(), array.dtype, self.memory(array, "").device)
+        device = self._gpu(array.get_device()) if array.is_cuda else CPU
+        return self._strided(tuple(array.shape), array.stride(), array.dtype, device)
 
     def _strided(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, device: Device
     ) -> Callable[[], Any]:
         torch = self._torch
-        if not device.is_host and torch.cuda.device_count() == 1:  # It allocates on the current device.
+        if not device.is_host and self._has_one_gpu:  # It allocates on the current device.
             return partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)
         where = torch.device("cpu") if device.is_host else torch.device("cuda", device.index)
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=where)

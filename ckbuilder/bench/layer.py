@@ -93,6 +93,11 @@ class Layer:
     def time(self, instance: Any) -> float:
         return time_run(self.case, instance, self._inputs)
 
+    def time_into_out(self, instance: Any) -> float:
+        """For an instance with open sizes, whose operands may not tell it the result's shape."""
+        out = self.case.blank()
+        return time_calls(self.arrays, lambda each: instance.run(*each[0], **each[1], out=out), self._inputs)
+
     def check(self, instance: Any) -> str:
         """What is wrong with an instance's result, or nothing. Unless it agrees with the peer's, float64 decides."""
         out = self.case.blank()

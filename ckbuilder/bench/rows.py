@@ -35,6 +35,9 @@ class Row:
     """What the result agreed with: `peer` or `float64`."""
     failure: str = ""
     note: str = ""
+    open_sizes: float | None = None
+    """Our time with the sizes left open."""
+    open_kernels: Sequence[str] = ()
 
     @staticmethod
     def of(entry: Entry, set_name: str = "") -> "Row":
@@ -78,6 +81,9 @@ class Summary:
     worst: str | None
     worst_speedup: float | None
     floor_share: float | None
+    open_speedup: float | None = None
+    open_worst_speedup: float | None = None
+    """These two are with the sizes left open."""
 
 
 def job_of(problem: Problem) -> str:
@@ -92,6 +98,7 @@ def summarise(rows: Sequence[Row]) -> list[Summary]:
         own = [row for row in rows if row.part == part]
         compared = [row for row in own if row.speedup]
         worst = min(compared, key=lambda row: row.speedup or 0.0, default=None)
+        open_speedups = [row.peer / row.open_sizes for row in own if row.peer and row.open_sizes]
         summaries.append(
             Summary(
                 *part,
@@ -104,6 +111,8 @@ def summarise(rows: Sequence[Row]) -> list[Summary]:
                 worst=worst.name if worst else None,
                 worst_speedup=worst.speedup if worst else None,
                 floor_share=_mean([row.floor_share for row in own]),
+                open_speedup=_mean(open_speedups),
+                open_worst_speedup=min(open_speedups, default=None),
             )
         )
     return summaries

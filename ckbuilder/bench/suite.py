@@ -9,20 +9,20 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ckbuilder.backends import compile_kernel
+from ckbuilder.backends import compile_kernels
 from ckbuilder.backends.code import cores
 from ckbuilder.backends.service import compile_pool
 from ckbuilder.bench.layer import Layer, peer_arrays, resolve
 from ckbuilder.bench.rows import Row
+from ckbuilder.binding import bind
 from ckbuilder.builder import ConvolutionBuilder
 from ckbuilder.errors import DeviceError
 from ckbuilder.instance import Instance
 from ckbuilder.problem import Entry, Problem
-from ckbuilder.selection import choose
-from ckbuilder.selection.winners import ranked
+from ckbuilder.selection.plan_cache import choose_for_class
 from ckbuilder.targets import Target
 from ckbuilder.tuning.batches import describe
-from ckbuilder.tuning.declared import bind_usual
+from ckbuilder.tuning.declared import dense_arguments, usual_form, with_open_sizes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -56,25 +56,34 @@ def processes() -> Iterator[Executor]:
         pool.shutdown(cancel_futures=True)
 
 
-def _fill_cache(problem: Problem, target: Target) -> None:
-    for kernel in choose(bind_usual(problem, target), target, ranking=ranked).kernels:
-        compile_kernel(kernel, target)
+def _fill_cache(problem: Problem, target: Target, open_sizes: bool) -> None:
+    """Plans and compiles the calls that `_measure` will make."""
+    arguments = dense_arguments(problem, target, usual_form(problem))
+    calls = [(problem, arguments), (problem, replace(arguments, out=None))]
+    calls += [(with_open_sizes(problem), arguments)] if open_sizes else []
+    for each, given in calls:
+        compile_kernels(choose_for_class(bind(each, target.fp8, given), given, target, None)[0].kernels, target)
 
 
-def benchmark(entries: Sequence[Entry], target: str | None = None, executor: Executor | None = None) -> Iterator[Row]:
+def benchmark(
+    entries: Sequence[Entry], target: str | None = None, executor: Executor | None = None, open_sizes: bool = False
+) -> Iterator[Row]:
     """Check and time each layer beside the peer. A failure ends only its own row, unless it takes the GPU with it.
 
     The executor starts at once to compile into the cache, ahead of the timing. Equal problems are measured once.
+    With `open_sizes` each is also checked and timed with its sizes left open.
     """
     resolved, pool = resolve(target), executor or ThreadPoolExecutor(cores())
     problems = dict.fromkeys(entry.problem for entry in entries)
-    compiled = {problem: pool.submit(_fill_cache, problem, resolved) for problem in problems}
+    compiled = {problem: pool.submit(_fill_cache, problem, resolved, open_sizes) for problem in problems}
     if executor is None:
         pool.shutdown(wait=False)
-    return _rows(entries, resolved, compiled)
+    return _rows(entries, resolved, compiled, open_sizes)
 
 
-def _rows(entries: Sequence[Entry], target: Target, compiled: dict[Problem, Future[None]]) -> Iterator[Row]:
+def _rows(
+    entries: Sequence[Entry], target: Target, compiled: dict[Problem, Future[None]], open_sizes: bool
+) -> Iterator[Row]:
     measured: dict[Problem, Row] = {}
     try:
         arrays = peer_arrays(target)
@@ -85,7 +94,7 @@ def _rows(entries: Sequence[Entry], target: Target, compiled: dict[Problem, Futu
             if row is None:
                 row = measured[entry.problem] = Row.of(entry)
                 try:
-                    _measure(row, Layer(entry.problem, target.name), compiled[entry.problem])
+                    _measure(row, Layer(entry.problem, target.name), compiled[entry.problem], open_sizes)
                 except Exception as error:
                     row.failure = describe(error)
             yield replace(row, name=entry.name, count=entry.count)
@@ -99,7 +108,7 @@ def _rows(entries: Sequence[Entry], target: Target, compiled: dict[Problem, Futu
             future.cancel()
 
 
-def _measure(row: Row, layer: Layer, compiled: Future[None]) -> None:
+def _measure(row: Row, layer: Layer, compiled: Future[None], open_sizes: bool) -> None:
     row.flop, row.bytes, row.floor, row.copy_rate = layer.flop, layer.bytes, layer.floor, layer.copy_rate
     row.matmul_rate = layer.matmul_rate if layer.flop else None
     try:
@@ -115,3 +124,8 @@ def _measure(row: Row, layer: Layer, compiled: Future[None]) -> None:
     row.kernels = list(instance.kernel_names())
     if not row.failure:
         row.check, row.ours = layer.judge, layer.time(instance)
+    if open_sizes and not row.failure:
+        instance = Instance(with_open_sizes(layer.problem), layer.target, None)
+        row.failure = layer.check(instance)
+        row.open_kernels = list(instance.kernel_names())
+        row.open_sizes = None if row.failure else layer.time_into_out(instance)

@@ -1,14 +1,17 @@
 """A call's arguments, as far as planning depends on them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from itertools import islice
+from typing import Any, TypeAlias
 
 from ckbuilder.elements import Element
+from ckbuilder.errors import ArgumentError
 from ckbuilder.index.tensors import Scalar, Signature
 from ckbuilder.index.work import Work
+from ckbuilder.limits import MAX_ELEMENTS
 from ckbuilder.problem import Direction, Problem
 from ckbuilder.problem.expression import Expression, parse_expression
 
@@ -32,6 +35,15 @@ class Given:
     @staticmethod
     def dense(name: str, shape: Shape, element: Element, slot: int) -> "Given":
         return Given(name, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), element, slot)
+
+    def check_limit(self) -> None:
+        if math.prod(extent or 1 for extent in self.shape) > MAX_ELEMENTS:
+            raise ArgumentError(f"{self.name}: expected at most 2**48 elements; got shape {self.shape}")
+
+    def with_sizes(self, sizes: Iterator[int]) -> "Given":
+        """The same array with the next of these numbers as its shape, and then as its strides."""
+        shape, strides = tuple(islice(sizes, len(self.shape))), tuple(islice(sizes, len(self.shape)))
+        return Given(self.name, shape, strides, self.element, self.slot, self.alignment)
 
 
 Argument: TypeAlias = Given | Scalar | list[Given]
@@ -57,6 +69,22 @@ class Arguments:
         """In the order of their slots."""
         arguments = (*self.operands, *self.named.values(), self.offsets, self.out)
         return [given for argument in arguments for given in arrays_in(argument)]
+
+    @property
+    def sizes(self) -> list[int]:
+        """Each array's shape and then its strides."""
+        return [size for given in self.arrays for size in (*given.shape, *given.strides)]
+
+    def with_sizes(self, sizes: Iterable[int]) -> "Arguments":
+        """The same arguments with other `sizes`. None of them may be a list."""
+        left = iter(sizes)
+
+        def resized(argument: Any) -> Any:
+            return argument.with_sizes(left) if isinstance(argument, Given) else argument
+
+        operands = tuple(map(resized, self.operands))
+        named = {name: resized(argument) for name, argument in self.named.items()}
+        return Arguments(operands, named, self.result_slot, resized(self.offsets), resized(self.out), self.accumulate)
 
     def residuals(self, problem: Problem) -> set[tuple[int, int]]:
         """The slots of each result and of each array that is read only at the result's element being written."""

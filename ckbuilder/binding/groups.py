@@ -56,7 +56,7 @@ def _bind_packed(problem: GroupedGemmDescriptor, elements: list[Element], argume
     arrays = [one_array(argument, name) for argument, name in zip(arguments.operands, "ab", strict=True)]
     ragged = "k" if len(arrays[1].shape) == 2 else "m"
     storages = _storages(problem, 2 if ragged == "k" else 1)
-    declared = {"g": ends.shape[0]}
+    declared = {"g": int(ends.shape[0])}
     for axis, values in zip("mnk", zip(*problem.sizes or (), strict=True), strict=False):
         if axis != ragged:
             if len(set(values)) > 1:

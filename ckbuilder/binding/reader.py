@@ -14,7 +14,7 @@ from ckbuilder.backends import LIBRARIES, Device, Library, library_of
 from ckbuilder.binding.arguments import Argument, Arguments, Given, keyword_names, operand_names
 from ckbuilder.errors import ArgumentError
 from ckbuilder.index.tensors import Scalar
-from ckbuilder.limits import MAX_ELEMENTS, MAX_GROUPS
+from ckbuilder.limits import MAX_GROUPS
 from ckbuilder.problem import DataType, Problem
 from ckbuilder.problem.spelling import quote, suggest
 
@@ -34,7 +34,7 @@ class Reader:
 
     def read(
         self, operands: tuple[Any, ...], out: Any, named: dict[str, Any]
-    ) -> tuple[Hashable, list[int], list[float]]:
+    ) -> tuple[tuple[Hashable, ...], list[int], list[float]]:
         """The call's signature, addresses and numbers. Equal signatures get the same answer from `describe`."""
         values = [*operands]
         signature: list[Hashable] = [len(values), out is None]
@@ -156,6 +156,28 @@ class Reader:
         return Arguments(described, keywords, result_slot, offsets, result, accumulate), *arrays.first[1:]
 
 
+def split_signature(signature: tuple[Any, ...]) -> tuple[Hashable, list[int]] | None:
+    """A signature without its sizes, and those as `Arguments.sizes` has them.
+
+    None if a stride is no whole number of elements, which only `describe` can judge.
+    """
+    kind: list[Hashable] = []
+    sizes: list[int] = []
+    for part in signature:
+        if type(part) is not tuple:
+            kind.append(part)
+            continue
+        shape, strides, stride_unit, description = part
+        if stride_unit != 1:
+            if math.gcd(*strides) % stride_unit:
+                return None
+            strides = [stride // stride_unit for stride in strides]
+        kind += len(shape), description
+        sizes += shape
+        sizes += strides
+    return tuple(kind), sizes
+
+
 class _Arrays:
     """Gives a call's arrays their slots, and checks that they are all on one device."""
 
@@ -183,11 +205,11 @@ class _Arrays:
             raise ArgumentError(f"{name}: expected an array on {device}, as {first_name} is; got one on {array.device}")
         if is_written and not array.writable:
             raise ArgumentError(f"{name}: expected a writable array; got a read-only one")
-        if math.prod(extent or 1 for extent in array.shape) > MAX_ELEMENTS:
-            raise ArgumentError(f"{name}: expected at most 2**48 elements; got shape {array.shape}")
         alignment = address & -address if all(array.shape) else 16
         self.count += 1
-        return Given(name, array.shape, array.strides, array.element, self.count - 1, alignment)
+        given = Given(name, array.shape, array.strides, array.element, self.count - 1, alignment)
+        given.check_limit()
+        return given
 
 
 def _is_number(value: Any) -> bool:

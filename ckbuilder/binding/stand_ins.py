@@ -31,7 +31,9 @@ def stand_ins(problem: Problem, roles: Mapping[str, Role], groups: Sequence[Mapp
     def made(name: str, subject: str, is_vector: bool = False) -> Argument:
         storage, element = roles[subject]
         shapes = [
-            (math.prod(int(each[axis]) for axis in storage.channels),) if is_vector else storage.shape(each)
+            (math.prod(int(each[axis]) for axis in storage.channels),)
+            if is_vector
+            else tuple(map(int, storage.shape(each)))
             for each in groups
         ]
         arrays = [Given.dense(name, shape, element, next(slots)) for shape in shapes]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ckbuilder.binding.arguments import Argument, Given, Shape, expression_in
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
+from ckbuilder.index.dynamic import open_size
 from ckbuilder.index.tensors import ElementwiseOp, Operand, Scalar, Tensor
 from ckbuilder.index.values import Dynamic, Value
 from ckbuilder.limits import MAX_ELEMENTS
@@ -38,7 +39,7 @@ class Storage:
     """The logical axes that a vector runs along."""
 
     def shape(self, extents: Mapping[str, int]) -> Shape:
-        return tuple(math.prod(int(extents[axis]) for axis in merged) for merged in self.axes)
+        return tuple(math.prod(extents[axis] for axis in merged) for merged in self.axes)
 
     def check_rank(self, given: Given) -> None:
         if len(given.shape) != len(self.axes):
@@ -50,7 +51,7 @@ class Storage:
             unknown = [axis for axis in merged if axis not in extents]
             if len(unknown) != 1 or unknown[0] not in wanted:
                 continue
-            (axis,), known = unknown, math.prod(int(extents[axis]) for axis in merged if axis in extents)
+            (axis,), known = unknown, math.prod(extents[axis] for axis in merged if axis in extents)
             if known and size % known:
                 whole = "the groups" if "g" in merged and len(merged) == 2 else "its other factors"
                 raise ArgumentError(
@@ -58,7 +59,7 @@ class Storage:
                     f"{whole} ({known}); got shape {given.shape}"
                 )
             if known:
-                extents[axis] = Dynamic(size // known, axis) if axis in dynamic else size // known
+                extents[axis] = open_size(size // known, axis) if axis in dynamic else int(size // known)
 
     def check(self, given: Given, extents: Mapping[str, int]) -> None:
         if given.shape != self.shape(extents):
@@ -89,7 +90,7 @@ class Storage:
                 strides[axis] = step
                 step = step * extents[axis]
         lead = sum((size - 1) * -step for size, step in zip(sizes, steps, strict=True) if step < 0 < size)
-        span = 1 + sum(max(int(size) - 1, 0) * abs(int(step)) for size, step in zip(sizes, steps, strict=True))
+        span = 1 + sum(max(size - 1, 0) * abs(step) for size, step in zip(sizes, steps, strict=True))
         return Tensor(given.element, strides, given.slot, span, given.alignment, -lead, lead)
 
     def broadcast(self, given: Given, extents: Mapping[str, int]) -> Tensor:
@@ -113,7 +114,7 @@ def _strides(given: Given, sizes: Sequence[int]) -> list[int]:
     for axis in reversed(range(len(sizes))):
         if sizes[axis] <= 1 or not all(given.shape):  # Such a stride means nothing, and libraries put anything there.
             actual[axis] = step
-        step = actual[axis] * max(int(sizes[axis]), 1)
+        step = actual[axis] * max(sizes[axis], 1)
     strides, step = [0] * len(sizes), 1
     for axis in sorted(range(len(sizes)), key=lambda axis: (abs(actual[axis]), sizes[axis] > 1, -axis)):
         if actual[axis]:

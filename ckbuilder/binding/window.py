@@ -9,8 +9,9 @@ from ckbuilder.binding.stand_ins import Role, stand_ins
 from ckbuilder.binding.storage import Storage, check_element, one_array, operand
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
+from ckbuilder.index.dynamic import maximum, open_size
 from ckbuilder.index.tensors import ElementwiseOp, Operand
-from ckbuilder.index.values import Dynamic, ceil_div, derived
+from ckbuilder.index.values import ceil_div, derived
 from ckbuilder.index.work import Axis, Convolution, Rearrangement, Window
 from ckbuilder.problem import ColumnToImageDescriptor, Direction, ImageToColumnDescriptor, ProblemDescriptor
 from ckbuilder.problem.expression import Call, Name
@@ -79,7 +80,7 @@ class _Geometry:
             span = (taps - 1) * dilation + 1
             if problem.padding == "same":
                 places = ceil_div(size, stride)
-                lacking = max((places - 1) * stride + span - size, 0)
+                lacking = maximum((places - 1) * stride + span - size, 0)
                 before = (span - 1 if stride == 1 else derived(lacking, f"pad_{names[0]}", size)) // 2
             else:
                 before, padded = problem.padding[i][0], size + sum(problem.padding[i])
@@ -100,7 +101,7 @@ def _measure(geometry: _Geometry, arrays: list[tuple[Storage, Given]]) -> tuple[
     problem, image, taps = geometry.problem, geometry.letters("dhw"), geometry.letters("zyx")
     stored_groups = (given.shape[storage.axes.index("g")] for storage, given in arrays if "g" in storage.axes)
     groups = problem.groups or next(stored_groups, 1)
-    if not groups:
+    if not (groups := int(groups)):
         raise ArgumentError(f"{arrays[0][1].name}: expected at least one group; got shape {arrays[0][1].shape}")
     extents = geometry.declared(groups)
     for storage, given in arrays:
@@ -125,7 +126,7 @@ def _stand_ins(geometry: _Geometry, element: Element, result: Element) -> tuple[
     problem = geometry.problem
     merged = getattr(getattr(problem, "implementation", None), "merged_groups", None)
     declared = geometry.declared(problem.groups or (merged if merged and problem.layout.has_groups else 1))
-    extents = {"n": Dynamic(32, "n"), "c": 64, "k": 64} | dict.fromkeys(geometry.letters("zyx"), 3) | declared
+    extents = {"n": open_size(32, "n"), "c": 64, "k": 64} | dict.fromkeys(geometry.letters("zyx"), 3) | declared
     for i, (image, tap) in enumerate(zip(geometry.letters("dhw"), geometry.letters("zyx"), strict=True)):
         if tap not in declared and image in declared:
             extents[tap] = 1 + 2 * (declared[image] > 2 * problem.dilation[i])

@@ -57,6 +57,9 @@ def bench(
         Path | None, typer.Option("--record", help="Add each row to this JSON-lines file, and skip those that it has.")
     ] = None,
     picture: options.Plot = None,
+    open_sizes: Annotated[
+        bool, typer.Option("--open-sizes", help="Also time each problem with its batch and image left open.")
+    ] = False,
 ) -> None:
     """Time each problem beside PyTorch and the hardware's floor."""
     changes = variation.changes | {"fused": fused}
@@ -73,7 +76,7 @@ def bench(
     # Earlier failures go last, in case they take the GPU with them again.
     left = [key for key in entries if key not in rows] + [key for key in entries if key in rows and rows[key].failure]
     with processes() as pool:
-        measured = benchmark([entries[key] for key in left], target, pool)
+        measured = benchmark([entries[key] for key in left], target, pool, open_sizes)
         machine = _machine(resolve(target))
         if record:
             record.start(machine)

@@ -8,6 +8,7 @@ import jinja2
 
 from ckbuilder.errors import UnsupportedProblem
 from ckbuilder.folders import KERNEL_SOURCES
+from ckbuilder.index.dynamic import Packed, maximum
 from ckbuilder.index.tensors import Signature
 from ckbuilder.index.values import Dynamic, Expr, Value, value_range
 from ckbuilder.kernel import Kernel
@@ -34,22 +35,24 @@ class Program:
         self.signature, self.target = signature, target
         self.structs: list[str] = []
         self.macros: dict[str, str] = {}
-        self._numbers: dict[tuple[str, int], str] = {}
-        self._divisors: dict[tuple[str, int], str] = {}
+        self._numbers: list[Dynamic] = []
+        self._divisors: list[Dynamic] = []
         self._derived: dict[str, str] = {}
-        self._largest_index = self._largest_offset = 0
+        self._wide_indices: list[int] = []
+        self._has_wide_offsets = False
 
     def need_index(self, *values: Value) -> None:
         """`index_t` has to hold these."""
-        self._largest_index = max(self._largest_index, *(abs(end) for value in values for end in value_range(value)))
+        ends = (end for value in values for end in value_range(value))
+        self._wide_indices += (abs(end) for end in ends if not -_NARROW_INDEX < end < _NARROW_INDEX)
 
     def need_offset(self, span: int) -> None:
-        self._largest_offset = max(self._largest_offset, span)
+        self._has_wide_offsets |= span > 2**32
 
     def number(self, value: Value) -> str:
         """C++ for a value, which may use the parameters `p` and the tile `t`."""
         if isinstance(value, Dynamic):
-            return "p." + self._numbers.setdefault((value.name, int(value)), f"n{len(self._numbers)}")
+            return f"p.n{_position(self._numbers, value)}"
         if not isinstance(value, Expr):
             return literal(value)
         if value.name in self._derived:
@@ -78,8 +81,7 @@ class Program:
         """A division that compiles to a multiplication."""
         self.need_index(divisor)
         if isinstance(divisor, Dynamic):
-            key = (divisor.name, max(int(divisor), 1))
-            return f"divide({dividend}, p.{self._divisors.setdefault(key, f'd{len(self._divisors)}')})"
+            return f"divide({dividend}, p.d{_position(self._divisors, divisor)})"
         if isinstance(divisor, Expr):
             *others, text = [self.quotient(dividend, choice) for choice in divisor.choices]
             for choice, other in zip(divisor.choices, others, strict=False):
@@ -116,26 +118,15 @@ class Program:
         min_occupancy: int = 1,
         maps: int = 0,
         **launch: Any,
-    ) -> tuple[Kernel, bytes]:
+    ) -> tuple[Kernel, Packed]:
         """The kernel that runs `body`, and the parameters that follow the signature's. Any tensor maps come last."""
-        if self._largest_index >= _WIDE_INDEX or blocks > _MAX_BLOCKS:
+        if any(index >= _WIDE_INDEX for index in self._wide_indices) or blocks > _MAX_BLOCKS:
             raise UnsupportedProblem(
-                f"a launch takes fewer than 2**31 tiles and coordinates below 2**62; this one needs {int(blocks)} "
-                f"tiles and reaches {self._largest_index}. Reduce the stride, dilation or padding"
+                f"a launch takes fewer than 2**31 tiles and coordinates below 2**62; this one needs {blocks} tiles and "
+                f"reaches {max(self._wide_indices, default='less than 2**31')}. Reduce the stride, dilation or padding"
             )
-        bits = 32 if self._largest_index < _NARROW_INDEX else 64
-        fields: list[tuple[str, str, str]] = []
-        data = b""
-        for (meaning, value), name in self._divisors.items():
-            shift = (value - 1).bit_length()
-            fields.append(("Divisor", name, meaning))
-            data += struct.pack("<2I" if bits == 32 else "<2Q", (((1 << shift) - value) << bits) // value + 1, shift)
-        # Those of 8 bytes go first, so that nothing needs padding.
-        for (meaning, value), name in sorted(self._numbers.items(), key=lambda item: abs(item[0][1]) < 2**31):
-            is_narrow = abs(value) < 2**31
-            fields.append(("int" if is_narrow else "i64", name, meaning))
-            data += (value % 2**64).to_bytes(8, "little")[: 4 if is_narrow else 8]
-        data += bytes(-(struct.calcsize(self.signature.format) + len(data)) % (64 if maps else 8))
+        bits = 64 if self._wide_indices else 32
+        fields, parameters = self._parameters(bits, alignment=64 if maps else 8)
         source = _TEMPLATE.render(
             entry=entry,
             body=body,
@@ -152,10 +143,42 @@ class Program:
                 **self.macros,
             },
             index_type="int" if bits == 32 else "long long",
-            offset_type="unsigned" if self._largest_offset <= 2**32 else "unsigned long long",
+            offset_type="unsigned long long" if self._has_wide_offsets else "unsigned",
             signature=self.signature,
             fields=fields,
             derived=self._derived,
             structs=self.structs,
         )
-        return Kernel(entry, source, overlaps=self.target.has_dependent_launch, **launch), data
+        return Kernel(entry, source, overlaps=self.target.has_dependent_launch, **launch), parameters
+
+    def _parameters(self, index_bits: int, alignment: int) -> tuple[list[tuple[str, str, str]], Packed]:
+        """The C++ type, name and meaning of each launch argument, and their values."""
+        fields, layout = [], "<"
+        numbers: list[int] = []
+        for i, divisor in enumerate(self._divisors):  # `Divisor` in kernel_src/core/view.hpp explains these.
+            value = maximum(divisor, 1)
+            shift = (value - 1).bit_length()
+            fields.append(("Divisor", f"d{i}", divisor.name))
+            layout += "2I" if index_bits == 32 else "2Q"
+            numbers += (((1 << shift) - value) << index_bits) // value + 1, shift
+        # Those of 8 bytes go first, so that nothing needs padding.
+        for i, number in sorted(enumerate(self._numbers), key=lambda item: _fits_int32(item[1])):
+            is_narrow = _fits_int32(number)
+            fields.append(("int" if is_narrow else "i64", f"n{i}", number.name))
+            layout += "i" if is_narrow else "Q"
+            numbers.append(number if is_narrow else number % 2**64)
+        padding = -(struct.calcsize(self.signature.format) + struct.calcsize(layout)) % alignment
+        return fields, Packed(f"{layout}{padding}x", tuple(numbers))
+
+
+def _position(arguments: list[Dynamic], argument: Dynamic) -> int:
+    """Its place in the list, to which it is added unless the same one is there."""
+    for position, known in enumerate(arguments):
+        if known.name == argument.name and known == argument:
+            return position
+    arguments.append(argument)
+    return len(arguments) - 1
+
+
+def _fits_int32(number: int) -> bool:
+    return -(2**31) < number < 2**31

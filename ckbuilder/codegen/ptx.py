@@ -23,9 +23,9 @@ def _cpp_list(kind: str, codes: Sequence[str]) -> str:
 
 
 def wgmma(target: Target, element: Element, n: int, a_is_k_major: bool, b_is_k_major: bool) -> str:
-    """The function `wgmma`, which multiplies 64 rows of A by `n` of B over 32 bytes of K, given their descriptors."""
+    """An overload of `wgmma`, which multiplies 64 rows of A by `n` of B over 32 bytes of K, given their descriptors."""
     count = n // 2
-    head = f"static DEVICE void wgmma(Accumulator (&acc)[{count}], u64 a, u64 b, bool accumulates)"
+    head = f"static DEVICE void wgmma(Constant<{n}>, Accumulator* acc, u64 a, u64 b, bool accumulates)"
     if target.on_host:
         shape = f"{element.cpp}, {n}, {int(a_is_k_major)}, {int(b_is_k_major)}"
         return f"{head} {{ wgmma_async<{shape}>(acc, a, b, accumulates); }}"

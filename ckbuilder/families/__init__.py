@@ -1,8 +1,9 @@
 """The table of kernel families, and the ranking of their configurations for a problem."""
 
 import math
+from collections.abc import Sequence
 
-from ckbuilder.families.base import CONVOLUTIONS, Candidate, Decline, Family, requests_of
+from ckbuilder.families.base import CONVOLUTIONS, Candidate, Decline, Family, Settings, requests_of
 from ckbuilder.families.calibrated import with_calibrated_costs
 from ckbuilder.families.depthwise.banded import BandedFamily
 from ckbuilder.families.depthwise.sliding_family import SlidingWindowFamily
@@ -60,3 +61,14 @@ def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]
         except Decline as reason:
             candidates.append(Candidate(family.name, family.name, str(reason)))
     return sorted(candidates, key=lambda each: math.inf if each.refusal or each.cost is None else each.cost)
+
+
+def stored_candidate(
+    work: Work, target: Target, ranked: Sequence[Candidate], family_name: str, settings: Settings
+) -> Candidate | None:
+    """The usable candidate that a tuning file or a pickle names. Today's cost models need not have it in `ranked`."""
+    usable = [each for each in ranked if each.family == family_name and each.refusal is None]
+    if not usable:
+        return None
+    listed = next((each for each in usable if each.has_settings(settings)), None)
+    return listed or next(each for each in FAMILIES if each.name == family_name).unlisted(work, target, settings)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckbuilder.families.common.coefficients import Coefficients
+from ckbuilder.index.dynamic import Packed
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.kernel import Kernel, TensorMap
 from ckbuilder.problem import Implementation
@@ -30,11 +31,21 @@ class Launch:
     """One kernel launch, less the addresses and scalars that each call brings."""
 
     kernel: Kernel
-    constants: bytes
+    constants: bytes | Packed
     """The parameters that follow the call's own addresses and scalars."""
     blocks: int
     maps: tuple[tuple[TensorMap, int, int], ...] = ()
     """The parameters end with these tensor maps. Each comes with the number of an address and a byte offset from it."""
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        return self.constants, self.blocks, tuple((tensor_map.sizes, offset) for tensor_map, _, offset in self.maps)
+
+    def resized(self, sizes: tuple[Any, ...]) -> "Launch":
+        constants, blocks, map_sizes = sizes
+        pairs = zip(self.maps, map_sizes, strict=True)
+        maps = tuple([(tensor_map.resized(own), slot, offset) for (tensor_map, slot, _), (own, offset) in pairs])
+        return Launch(self.kernel, constants, blocks, maps)
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,16 @@ class Plan:
     workspace_bytes: int = 0
     table: NDArray[np.int64] | None = field(default=None, repr=False)
     """The sizes of a list of groups. It is uploaded to the start of the workspace, with the call's addresses in it."""
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        """All its numbers that can change with a call's sizes while the kernels stay the same, as nested tuples."""
+        return tuple(launch.sizes for launch in self.launches), self.workspace_bytes
+
+    def resized(self, sizes: tuple[Any, ...]) -> "Plan":
+        """The same kernels with other `sizes`."""
+        launch_sizes, workspace_bytes = sizes
+        return Plan(tuple(map(Launch.resized, self.launches, launch_sizes)), workspace_bytes, self.table)
 
 
 @dataclass(frozen=True)
@@ -115,6 +136,10 @@ class Family(ABC):
     @abstractmethod
     def candidates(self, work: Work, target: Target) -> Iterable[Candidate]:
         """Its configurations, with their costs, for work that passed `check_requests`. Raises `Decline`."""
+
+    def unlisted(self, work: Work, target: Target, settings: Settings) -> Candidate | None:
+        """The candidate with these stored settings, if `candidates` leaves it out only because it is not cheap."""
+        return None
 
 
 def _describe_values(taken: Container[object]) -> str:

@@ -149,9 +149,12 @@ def convolve(work: Convolution, merged: int = 1) -> Product:
         rows, cols = swap(m, {"g": 1, "difference": 1}), swap(n, {"difference": -1})
         e_view = View(e, rows, cols, origin, {**e_bounds, "difference": 1})
     mean_k = upper_bound(gemm_k.extent) if phases == 1 else window.k * upper_bound(taps.extent) // int(phases)
-    return Product(
-        View(a, m, gemm_k, origin, a_bounds), View(b, n, gemm_k, origin, b_bounds), e_view, batches * phases, mean_k
-    )
+    # Each pixel lies in as many windows as there are taps, over the stride where the rows are output pixels.
+    strides = 1 if direction is Direction.BACKWARD_DATA else math.prod(axis.stride for axis in window.axes)
+    reuse = max(upper_bound(taps.extent) / strides, 1)
+    a_reuse, b_reuse = (1, reuse) if direction is Direction.BACKWARD_WEIGHT else (reuse, 1)
+    a_view, b_view = View(a, m, gemm_k, origin, a_bounds, a_reuse), View(b, n, gemm_k, origin, b_bounds, b_reuse)
+    return Product(a_view, b_view, e_view, batches * phases, mean_k)
 
 
 def unpatchify(work: Convolution) -> Product:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ckbuilder.index.products import Product, phase_count, phases_of
 from ckbuilder.index.tensors import Operand, Signature, Tensor
-from ckbuilder.index.values import Dynamic, Value, ceil_div, upper_bound, value_range, variable
+from ckbuilder.index.values import Dynamic, Value, ceil_div, is_constant, upper_bound, value_range, variable
 from ckbuilder.index.views import Dim, Side, View, along
 from ckbuilder.index.work import Rearrangement
 
@@ -85,11 +85,16 @@ def column_to_image(work: Rearrangement) -> GatherSum:
         dims.append(phase.pixels(axis))
         terms.append(phase.reaching(axis))
         origin |= phase.origin(axis)
+    image_bounds = {axis.image: axis.size for axis in window.axes}
+    # Patches that tile an axis exactly need no bounds there. An open size would keep them, and so lose its vectors.
+    for axis in window.axes:
+        is_patches = axis.taps == axis.stride and axis.dilation == 1 and is_constant(axis.before, 0)
+        if is_patches and axis.taps > 1 and axis.size == axis.output_size * axis.stride:
+            del bounds[axis.output], image_bounds[axis.image]
     source = View(work.columns, in_memory_order(dims, work.image.tensor), Side(tuple(terms)), origin, bounds)
     if source.vector(True) == 1 and upper_bound(source.cols.extent) >= 4:
         # Single elements cost by the lines of memory that a wave touches, and there are more loads than stores.
         source = replace(source, rows=in_memory_order(dims, work.columns.tensor))
-    image_bounds = {axis.image: axis.size for axis in window.axes}
     return GatherSum(source, View(work.image, source.rows, Side(), origin, image_bounds), batches)
 
 
@@ -114,9 +119,9 @@ class Columns:
     @property
     def chunk(self) -> int:
         view = self._sliding
-        pixel_bytes = int(upper_bound(view.cols.extent)) * int(self.product.batches) * view.tensor.element.bytes
+        pixel_bytes = upper_bound(view.cols.extent) * self.product.batches * view.tensor.element.bytes
         rounds = min(
-            self.LIMIT // max(pixel_bytes * self.ROUND, 1), ceil_div(int(upper_bound(view.rows.extent)), self.ROUND)
+            self.LIMIT // max(pixel_bytes * self.ROUND, 1), ceil_div(upper_bound(view.rows.extent), self.ROUND)
         )
         return Dynamic(max(rounds, 1) * self.ROUND, "chunk")
 
@@ -132,7 +137,8 @@ class Columns:
         """For each chunk, the copy to `start` bytes into the workspace and the product that reads it."""
         view, product, columns = self._sliding, self.product, Operand(self.tensor(start))
         origin, patch = {"batch": variable("t.batch", product.batches)}, view.cols.extent
-        for first in range(0, self.count * self.chunk, self.chunk):
+        for number in range(self.count):
+            first = number * self.chunk
             count = Dynamic(min(self.chunk, upper_bound(view.rows.extent) - first), "pixels")
             window = (Dynamic(first, "first_pixel"), count)
             source = replace(view, rows=replace(view.rows, window=window) + view.cols, cols=Side())

@@ -81,4 +81,4 @@ class Signature:
         for axis in reversed(list(extents)):
             strides[axis] = step
             step = step * extents[axis]
-        return Tensor(element, strides, self.workspace, int(step), shift=start // element.bytes)
+        return Tensor(element, strides, self.workspace, step, shift=start // element.bytes)

@@ -1,46 +1,20 @@
 """The three kinds of number in a kernel: constants, launch arguments and values that only the device knows.
 
-Planning code does plain arithmetic on all three. Whatever touches a `Dynamic` becomes a launch argument, so sizes that
-a problem leaves open never reach the source. Branching on one is safe: it only generates another kernel.
+Planning code does plain arithmetic on all three. Whatever touches a `Dynamic` (`dynamic.py`) becomes a launch argument,
+so sizes that a problem leaves open never reach the source.
 """
 
-import math
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-_OPERATORS: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.floordiv,
-    "%": operator.mod,
-}
+from ckbuilder.index.dynamic import Dynamic as Dynamic
+from ckbuilder.index.dynamic import gcd, identity, minimum
+from ckbuilder.index.dynamic import is_constant as is_constant
 
 
 def _operator(symbol: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
     return lambda self, other: _combine(symbol, other, self) if reflected else _combine(symbol, self, other)
-
-
-class Dynamic(int):
-    """A number that is known now but is passed at launch. `name` says how it came about."""
-
-    name: str
-
-    def __new__(cls, value: int, name: str) -> "Dynamic":
-        self = super().__new__(cls, value)
-        self.name = name
-        return self
-
-    __add__, __radd__ = _operator("+"), _operator("+", True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", True)
-    __floordiv__, __rfloordiv__ = _operator("/"), _operator("/", True)
-    __mod__, __rmod__ = _operator("%"), _operator("%", True)
-
-    def __neg__(self) -> int:
-        return Dynamic(-int(self), f"(0 - {self.name})")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,20 +35,16 @@ class Expr:
     __add__, __radd__ = _operator("+"), _operator("+", True)
     __sub__, __rsub__ = _operator("-"), _operator("-", True)
     __mul__, __rmul__ = _operator("*"), _operator("*", True)
-    __floordiv__, __mod__ = _operator("/"), _operator("%")
-    __rfloordiv__, __rmod__ = _operator("/", True), _operator("%", True)
+    __floordiv__, __mod__ = _operator("//"), _operator("%")
+    __rfloordiv__, __rmod__ = _operator("//", True), _operator("%", True)
 
 
 Value: TypeAlias = int | Expr
 
 
-def is_constant(value: Value, number: int) -> bool:
-    return type(value) is int and value == number
-
-
 def value_range(value: Value) -> tuple[int, int]:
     """Its lowest and its highest possible value."""
-    return (value.low, value.high) if isinstance(value, Expr) else (int(value), int(value))
+    return (value.low, value.high) if isinstance(value, Expr) else (value, value)
 
 
 def upper_bound(value: Value) -> int:
@@ -84,7 +54,7 @@ def upper_bound(value: Value) -> int:
 
 def multiple(value: Value) -> int:
     """A number that is known to divide it. Everything divides 0."""
-    return value.multiple if isinstance(value, Expr) else abs(int(value))
+    return value.multiple if isinstance(value, Expr) else abs(value)
 
 
 def product(values: Iterable[Value]) -> Value:
@@ -118,7 +88,7 @@ def derived(value: int, name: str, *inputs: Value) -> int:
 
 def variable(code: str, count: int) -> Value:
     """A field of the block's position, from 0 to count - 1."""
-    return 0 if is_constant(count, 1) else Expr(code, 0, max(int(count) - 1, 0))
+    return 0 if is_constant(count, 1) else Expr(code, 0, max(count - 1, 0))
 
 
 def named(value: Value, name: str, choices: Iterable[int] = ()) -> Value:
@@ -127,31 +97,25 @@ def named(value: Value, name: str, choices: Iterable[int] = ()) -> Value:
     return replace(value, name=name, choices=tuple(sorted(set(choices) - {0})))
 
 
-def _name(value: int) -> str:
-    return value.name if isinstance(value, Dynamic) else str(value)
-
-
 def _choices(value: Value) -> tuple[int, ...]:
     return value.choices if isinstance(value, Expr) else (value,) if type(value) is int else ()
 
 
 def _combine(symbol: str, a: Value, b: Value) -> Any:
-    if not isinstance(a, int | Expr) or not isinstance(b, int | Expr):
+    if not isinstance(a, int | Dynamic | Expr) or not isinstance(b, int | Dynamic | Expr):
         return NotImplemented
-    if is_constant(b, 0 if symbol in "+-" else 1):
-        return 0 if symbol == "%" else a
-    if (symbol == "+" and is_constant(a, 0)) or (symbol == "*" and is_constant(a, 1)):
-        return b
-    if symbol in "*/%" and (is_constant(a, 0) or is_constant(b, 0)):
-        return 0
-    if isinstance(a, int) and isinstance(b, int):
-        return Dynamic(_OPERATORS[symbol](int(a), int(b)), f"({_name(a)} {symbol} {_name(b)})")
+    if (result := identity(symbol, a, b)) is not None:
+        return result
     (a_low, a_high), (b_low, b_high) = value_range(a), value_range(b)
     if symbol == "%":
-        return Expr(symbol, 0, min(a_high, b_high - 1), math.gcd(multiple(a), multiple(b)), (a, b))
-    if symbol == "/":
-        return Expr(symbol, max(a_low, 0) // b_high, a_high // max(b_low, 1), 1, (a, b))
-    ends = [_OPERATORS[symbol](x, y) for x in (a_low, a_high) for y in (b_low, b_high)]
-    divisor = multiple(a) * multiple(b) if symbol == "*" else math.gcd(multiple(a), multiple(b))
+        return Expr(symbol, 0, minimum(a_high, b_high - 1), gcd(multiple(a), multiple(b)), (a, b))
+    if symbol == "//":
+        return Expr("/", max(a_low, 0) // b_high, a_high // max(b_low, 1), 1, (a, b))
+    if symbol == "*":
+        ends = [x * y for x in (a_low, a_high) for y in (b_low, b_high)]
+        low, high = min(ends), max(ends)
+    else:
+        low, high = (a_low + b_low, a_high + b_high) if symbol == "+" else (a_low - b_high, a_high - b_low)
+    divisor = multiple(a) * multiple(b) if symbol == "*" else gcd(multiple(a), multiple(b))
     choices = {x * y for x in _choices(a) for y in _choices(b)} if symbol == "*" else set()
-    return Expr(symbol, min(ends), max(ends), divisor, (a, b), choices=tuple(sorted(choices)))
+    return Expr(symbol, low, high, divisor, (a, b), choices=tuple(sorted(choices)))

@@ -5,11 +5,13 @@ is a dimension that steps along several axes, and `pad` is an origin outside an 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import eq, ge, lt
 from typing import NamedTuple
 
+from ckbuilder.index.dynamic import Dynamic, for_all_sizes, gcd
 from ckbuilder.index.tensors import Operand, Tensor
 from ckbuilder.index.values import Expr, Value, is_constant, multiple, product, value_range
 
@@ -48,6 +50,21 @@ class Side:
         return Side(self.dims + inner.dims, window)
 
 
+def _always_equal(a: Value, b: Value) -> bool:
+    return a is b if isinstance(a, Expr) or isinstance(b, Expr) else for_all_sizes(eq, a, b)
+
+
+def common_width(factors: Sequence[int], element_bytes: int) -> int:
+    """The widest vector whose count of elements divides all these numbers. One of them is a constant power of two.
+
+    Each width is another kernel, so an open size that allows less than 8 bytes gets single elements.
+    """
+    widest, common = gcd(*(each for each in factors if not isinstance(each, Dynamic))), gcd(*factors)
+    if common == widest:
+        return widest
+    return int(common) if common * element_bytes >= 8 else 1
+
+
 def along(axis: str, extent: Value) -> Side:
     return Side((Dim(extent, {axis: 1}),))
 
@@ -60,6 +77,8 @@ class View:
     origin: Mapping[str, Value] = field(default_factory=dict)
     bounds: Mapping[str, Value] = field(default_factory=dict)
     """The extents of the axes that a coordinate might leave. Outside them a load gives zero and a store is dropped."""
+    reuse: float = 1
+    """How often the matrix repeats each of the tensor's elements in a large image, because windows overlap."""
 
     @property
     def tensor(self) -> Tensor:
@@ -78,11 +97,13 @@ class View:
 
     @cached_property
     def guards(self) -> tuple[str, ...]:
-        """The bounded axes that coordinates do leave."""
-        reaches = {axis: self.reach(axis) for axis in self.bounds}
-        return tuple(
-            axis for axis, (low, high) in reaches.items() if low < 0 or high >= value_range(self.bounds[axis])[0]
-        )
+        """The bounded axes that coordinates can leave."""
+
+        def stays_inside(axis: str) -> bool:
+            (low, high), (bound, _) = self.reach(axis), value_range(self.bounds[axis])
+            return for_all_sizes(ge, low, 0) and for_all_sizes(lt, high, bound)
+
+        return tuple(axis for axis in self.bounds if not stays_inside(axis))
 
     def _modes(self, side: Side) -> tuple[Mode, ...]:
         """Dimensions that continue one another everywhere become one, which saves the device a division."""
@@ -95,7 +116,9 @@ class View:
                 for tensor in self.operand.tensors
             ]
             steps = (*offsets, *(moves.get(axis, 0) for axis in self.guards))
-            if modes and all(outer == step * extent for outer, step in zip(modes[-1].steps, steps, strict=True)):
+            if modes and all(
+                _always_equal(outer, step * extent) for outer, step in zip(modes[-1].steps, steps, strict=True)
+            ):
                 extent = modes.pop().extent * extent
             modes.append(Mode(extent, steps))
         return tuple(modes) or (Mode(1, (0,) * (len(self.operand.tensors) + len(self.guards))),)
@@ -124,7 +147,7 @@ class View:
                 factors += map(multiple, edges)
             elif inner.steps[guard] != 0:
                 return 1
-        return math.gcd(*factors)
+        return common_width(factors, tensor.element.bytes)
 
     @cached_property
     def along_rows(self) -> bool:
@@ -132,7 +155,7 @@ class View:
 
         def merit(along_rows: bool) -> tuple[int, float]:
             step = (self.row_modes if along_rows else self.col_modes)[-1].steps[0]
-            distance = max(map(abs, value_range(step))) if isinstance(step, Expr) else abs(int(step))
+            distance = max(map(abs, value_range(step))) if isinstance(step, Expr) else abs(step)
             return self.vector(along_rows), -(distance or math.inf)
 
         return merit(True) > merit(False)

@@ -112,7 +112,7 @@ class Table:
         )
 
     def _numbers(self, values: Sequence[Value]) -> Value:
-        return self.column([value for value in values if isinstance(value, int)])
+        return self.column([value for value in values if not isinstance(value, Expr)])
 
 
 @dataclass(frozen=True)

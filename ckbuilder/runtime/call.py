@@ -2,17 +2,18 @@
 
 import ctypes
 import struct
-from collections.abc import Hashable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ckbuilder.backends import LIBRARIES, MAX_STREAMS, Device, Function, Library, Start, keep_for_graph, library_of
 from ckbuilder.binding import Arguments, Given
+from ckbuilder.binding.arguments import Shape
 from ckbuilder.bounded import put_bounded
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
+from ckbuilder.index.dynamic import concrete
 from ckbuilder.index.work import Groups
 from ckbuilder.runtime.overlap import Overlaps, check_distinct_elements
 from ckbuilder.selection import Choice
@@ -26,27 +27,49 @@ BoundLaunches: TypeAlias = tuple[list[Start], list[tuple[memoryview, list[tuple[
 class Call:
     def __init__(self, choice: Choice, arguments: Arguments, library: Library, device: Device) -> None:
         self.choice, self.library, self.device = choice, library, device
+        """A `resized` call keeps the choice, whose kernels are its own but whose sizes are not."""
         self.current_stream = library.current_stream(device)
-        self.workspace_bytes = int(choice.plan.workspace_bytes)
-        self._arrays, results = arguments.arrays, arguments.arrays[arguments.result_slot :]
-        for result in results:
-            check_distinct_elements(result)
-        self.overlaps = Overlaps(self._arrays, results, arguments.residuals(choice.bound.work.problem))
-
         bound = choice.bound
-        self._is_list = bound.is_list
-        self._allocators = [] if results else [library.allocator(each, bound.element, device) for each in bound.shapes]
-        self._allocate_workspace = library.allocator((self.workspace_bytes,), Element.INT8, device)
-        self._head = struct.Struct(bound.work.signature.format)
+        self._is_list, self._head = bound.is_list, struct.Struct(bound.work.signature.format)
+        self._first_arrays, self._result_slot = arguments.arrays, arguments.result_slot
+        self._residuals = arguments.residuals(bound.work.problem)
+        self._functions: list[Function] = []
+        self._latest_maps: dict[tuple[int, int], tuple[Any, bytes]] = {}
+        self._is_empty = bound.is_empty
+        self._set_sizes(arguments.sizes, *concrete((bound.shapes, choice.plan.sizes)))
+
+    def resized(self, sizes: list[int], shapes: Sequence[Shape], plan_sizes: tuple[Any, ...]) -> "Call":
+        """The call for other `Arguments.sizes` of the same class. It shares the loaded kernels."""
+        call = object.__new__(Call)
+        call.__dict__ = self.__dict__.copy()
+        call._set_sizes(sizes, shapes, plan_sizes)
+        return call
+
+    def _set_sizes(self, sizes: list[int], shapes: Sequence[Shape], plan_sizes: tuple[Any, ...]) -> None:
+        self._sizes, self._shapes = sizes, shapes
+        self.workspace_bytes: int
+        self._launch_sizes, self.workspace_bytes = plan_sizes
+        # The rest is made on first use: a size that comes only once should pay for no more than it needs.
+        self._allocators: list[Callable[[], Any]] = []
+        self._allocate_workspace: Callable[[], Any] | None = None
         self._loaded: list[LoadedLaunch] = []
         self._bound: dict[int, BoundLaunches] = {}
-        self._is_empty = not any(launch.blocks for launch in choice.plan.launches)
+        self._overlaps: Overlaps | None = None
+        self._workspace_overlaps: Overlaps | None = None
         self._passed_workspace: Hashable = None
 
-    @cached_property
-    def _workspace_overlaps(self) -> Overlaps:
-        workspace = Given("workspace", (self.workspace_bytes,), (1,), Element.INT8, len(self._arrays))
-        return Overlaps([*self._arrays, workspace], [workspace], set())
+    def _arrays(self) -> list[Given]:
+        sizes = iter(self._sizes)
+        return [given.with_sizes(sizes) for given in self._first_arrays]
+
+    def check_out(self, addresses: list[int]) -> None:
+        """Checks that the results which the caller passed overlap neither themselves nor anything else."""
+        if self._overlaps is None:
+            arrays = self._arrays()
+            for result in arrays[self._result_slot :]:
+                check_distinct_elements(result)
+            self._overlaps = Overlaps(arrays, arrays[self._result_slot :], self._residuals)
+        self._overlaps.check(addresses)
 
     def check_workspace(self, workspace: Any, addresses: list[int]) -> int:
         """Checks the workspace that the caller passed, and returns its address."""
@@ -62,6 +85,9 @@ class Call:
                     f"got {size} at {address:#x}"
                 )
             self._passed_workspace = key
+        if self._workspace_overlaps is None:
+            given = Given("workspace", (self.workspace_bytes,), (1,), Element.INT8, len(self._first_arrays))
+            self._workspace_overlaps = Overlaps([*self._arrays(), given], [given], set())
         self._workspace_overlaps.check([*addresses, address])
         return address
 
@@ -73,6 +99,9 @@ class Call:
                 if library := LIBRARIES.get(type(array)):
                     library.mark_written(array)
             return out
+        if not self._allocators:
+            element = self.choice.bound.element
+            self._allocators = [self.library.allocator(shape, element, self.device) for shape in self._shapes]
         if self._is_list:
             out = [allocate() for allocate in self._allocators]
             addresses += map(self.library.address, out)
@@ -114,26 +143,37 @@ class Call:
     def _bind(self, addresses: list[int], stream: int) -> BoundLaunches:
         starts, parameters = [], []
         for function, blocks, blank, maps in self._loaded or self._load(addresses):
-            buffer = ctypes.create_string_buffer(blank, len(blank))
+            buffer = (ctypes.c_char * len(blank)).from_buffer_copy(blank)
             starts.append(function.bind(blocks, buffer, stream))
             parameters.append((memoryview(buffer).cast("B").cast("Q"), maps))
         return starts, parameters
 
     def _load(self, addresses: list[int]) -> list[LoadedLaunch]:
-        """Compiles the kernels if need be. The driver is slow to encode a tensor map, so it does that only once."""
-        device, loaded = self.device, []
-        functions = device.load_all(self.choice.kernels, self.choice.target)
-        for launch in self.choice.plan.launches:
-            if launch.blocks:
-                blank, maps = bytes(self._head.size) + launch.constants, []
-                for tensor_map, slot, offset in launch.maps:
-                    maps.append((len(blank) // 8, slot, offset))
-                    blank += device.encode(tensor_map, addresses[slot] + offset)
-                loaded.append((functions[launch.kernel], launch.blocks, blank, maps))
+        """Compiles the kernels if need be, and lays out each launch's parameters."""
+        launches, loaded = self.choice.plan.launches, []
+        if not self._functions:
+            functions = self.device.load_all(self.choice.kernels, self.choice.target)
+            self._functions[:] = [functions[launch.kernel] for launch in launches]
+        for i, (constants, blocks, map_sizes) in enumerate(self._launch_sizes):
+            if not blocks:
+                continue
+            blank, maps = bytes(self._head.size) + constants, []
+            for j, (sizes, offset) in enumerate(map_sizes):
+                tensor_map, slot, _ = launches[i].maps[j]
+                maps.append((len(blank) // 8, slot, offset))
+                # The driver is slow to encode a tensor map, and the weight's stays the same for all sizes.
+                latest = self._latest_maps.get((i, j))
+                if latest is None or latest[0] != sizes:
+                    descriptor = self.device.encode(tensor_map.resized(sizes), addresses[slot] + offset)
+                    latest = self._latest_maps[i, j] = sizes, descriptor
+                blank += latest[1]
+            loaded.append((self._functions[i], blocks, blank, maps))
         self._loaded = loaded
         return loaded
 
     def _new_workspace(self, stream: int) -> Any:
+        if self._allocate_workspace is None:
+            self._allocate_workspace = self.library.allocator((self.workspace_bytes,), Element.INT8, self.device)
         buffer = self._allocate_workspace()
         # PyTorch keeps a graph's allocations in a private pool. CuPy would reuse this buffer while the graph lives.
         if self.library.name == "CuPy" and self.device.is_capturing(stream):

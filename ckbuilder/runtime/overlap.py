@@ -29,8 +29,14 @@ def _steps(given: Given) -> list[tuple[int, int]]:
 
 def _span(given: Given) -> _Span:
     """Counted from the array's address."""
-    ends = [(extent - 1) * step for step, extent in _steps(given)]
-    return _Span(sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + given.element.bytes, given.slot)
+    start, end = 0, 1
+    for extent, stride in zip(given.shape, given.strides, strict=True):
+        if stride < 0:
+            start += (extent - 1) * stride
+        else:
+            end += (extent - 1) * stride
+    size = given.element.bytes
+    return _Span(start * size, end * size, given.slot)
 
 
 def _ghost(given: Given, address: int) -> np.ndarray:
@@ -50,6 +56,13 @@ def _shares(a: Given, b: Given, distance: int) -> bool:
 
 def check_distinct_elements(given: Given) -> None:
     """Two elements of a result must not lie at one address."""
+    reach = 1  # Usually each stride steps over all that the smaller ones span, which settles it.
+    for stride, extent in sorted(zip(map(abs, given.strides), given.shape, strict=True)):
+        if extent > 1 and stride < reach:
+            break
+        reach += stride * (extent - 1)
+    else:
+        return
     for axis, (extent, stride) in enumerate(zip(given.shape, given.strides, strict=True)):
         # If two coincide, so do two whose first difference is on this axis, one of them at 0 there.
         rest = replace(given, shape=given.shape[axis + 1 :], strides=given.strides[axis + 1 :])

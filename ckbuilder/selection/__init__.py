@@ -4,7 +4,7 @@
 | --- | --- |
 | `choice` | takes the first usable candidate of a ranking, or explains why there is none |
 | `winners`, `keys` | the tuning file, whose winners go before the cost models' ranking |
-| `plan_cache` | keeps plans on disk, so that a call is selected for only once |
+| `plan_cache` | plans once for a class of sizes, and keeps that plan on disk |
 | `stored` | the form in which that cache and bundles store a plan |
 """
 

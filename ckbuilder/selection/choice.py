@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from ckbuilder.binding import Bound
 from ckbuilder.errors import UnsupportedProblem
-from ckbuilder.families import rank
+from ckbuilder.families import rank, stored_candidate
 from ckbuilder.families.base import Candidate, Plan
 from ckbuilder.index.work import Work
 from ckbuilder.kernel import Kernel
@@ -54,9 +54,12 @@ def choose(bound: Bound, target: Target, wanted: Candidate | None = None, rankin
 def select(work: Work, target: Target, wanted: Candidate | None = None, ranking: Ranking = rank) -> Candidate:
     """The first usable candidate, or the one that has the settings of `wanted`."""
     candidates = rank(work, target, wanted.family) if wanted else ranking(work, target)
-    for candidate in candidates:
-        if candidate.refusal is None and (wanted is None or candidate.has_settings(wanted.settings)):
-            return candidate
+    if wanted:
+        found = stored_candidate(work, target, candidates, wanted.family, wanted.settings)
+    else:
+        found = next((each for each in candidates if each.refusal is None), None)
+    if found:
+        return found
     what, listed = (f"{wanted.name} does not fit", rank(work, target)) if wanted else ("no kernel fits", candidates)
     raise UnsupportedProblem(f"{what} this {work.problem.op} problem on {target.name}:{_reasons(listed)}")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ckbuilder.index.tensors import Operand
-from ckbuilder.index.values import Dynamic, Value
+from ckbuilder.index.values import Dynamic, Expr, Value
 from ckbuilder.index.work import Convolution, Groups, Work
 
 
@@ -19,14 +19,20 @@ class Key:
     """Those that may change from call to call."""
     is_open: bool
 
-    def distance(self, sizes: Sequence[int]) -> float:
-        """The distance is infinite outside the bucket: the open sizes that round up to the same powers of two."""
-        if len(sizes) != len(self.sizes) or (tuple(sizes) != self.sizes and not self.is_open):
-            return math.inf
-        pairs = list(zip(sizes, self.sizes, strict=True))
-        if any((theirs - 1).bit_length() != (ours - 1).bit_length() for theirs, ours in pairs):
-            return math.inf
-        return sum(abs(theirs - ours) / max(ours, 1) for theirs, ours in pairs)
+    def covers(self, sizes: Sequence[int]) -> bool:
+        """Whether a winner for these sizes applies. Open ones need only round up to the same powers of two."""
+        if len(sizes) != len(self.sizes):
+            return False
+        if not self.is_open:
+            return tuple(sizes) == self.sizes
+        pairs = zip(sizes, self.sizes, strict=True)
+        return all((theirs - 1).bit_length() == (ours - 1).bit_length() for theirs, ours in pairs)
+
+    def distance(self, sizes: Sequence[int]) -> int:
+        """The sum of the relative differences, times a common denominator that keeps it an integer."""
+        own = [max(size, 1) for size in self.sizes]
+        others = (math.prod(own[:axis] + own[axis + 1 :]) for axis in range(len(own)))
+        return sum(abs(theirs - ours) * rest for theirs, ours, rest in zip(sizes, self.sizes, others, strict=True))
 
 
 def _innermost(operands: Sequence[Operand], extents: Mapping[str, Value]) -> str:
@@ -34,7 +40,7 @@ def _innermost(operands: Sequence[Operand], extents: Mapping[str, Value]) -> str
     letters = []
     for operand in operands:
         steps = ((axis, step) for axis, step in operand.tensor.strides.items() if extents.get(axis) != 1)
-        letters.append(min(((abs(x), axis) for axis, x in steps if isinstance(x, int) and x), default=(0, "-"))[1])
+        letters.append(min(((abs(x), axis) for axis, x in steps if not isinstance(x, Expr) and x), default=(0, "-"))[1])
     return "".join(letters)
 
 
@@ -68,4 +74,4 @@ def key_of(work: Work) -> Key:
     wishes = problem.model_dump(include={"gemm", "epilogue", "a_op", "b_op", "implementation"}, exclude_defaults=True)
     wishes |= wishes.pop("implementation", {})
     words += [f"{field}={value}" for field, value in sorted(wishes.items())]
-    return Key(" ".join(words), tuple(int(size) for size in sizes if isinstance(size, int)), is_open)
+    return Key(" ".join(words), tuple(size for size in sizes if not isinstance(size, Expr)), is_open)

@@ -1,46 +1,93 @@
-"""Keeps the plan for a declared problem in the disk cache: selecting takes far longer than reading a kernel back."""
+"""Plans once for a class of sizes, and keeps that plan in the disk cache.
 
+A class is all the sizes for which binding, selection and planning take the same branches. Its plan is made on symbolic
+sizes (`index/trace.py`), so it comes with a function that gives the launches' numbers for any sizes in the class, and
+None for all others. That is exactly what planning afresh would give, so no result depends on which size came first.
+"""
+
+from dataclasses import replace
 from hashlib import sha256
+from itertools import count
 
 from ckbuilder import folders
 from ckbuilder.backends import cache as disk
 from ckbuilder.backends.code import stamps
-from ckbuilder.binding import Arguments, Bound
+from ckbuilder.binding import Arguments, Bound, bind
 from ckbuilder.families.base import Candidate
+from ckbuilder.families.common.coefficients import coefficients_digest
+from ckbuilder.index.dynamic import Dynamic, traced
+from ckbuilder.index.trace import Replay, Trace, load_replay
 from ckbuilder.kernel import Kernel
 from ckbuilder.problem import GroupedGemmDescriptor, Problem
 from ckbuilder.selection.choice import Choice, choose
+from ckbuilder.selection.keys import key_of
 from ckbuilder.selection.stored import StoredPlan
-from ckbuilder.selection.winners import may_have_winner, ranked
+from ckbuilder.selection.winners import lines_for, ranked
 from ckbuilder.targets import Target
 
-_FILES = [*folders.PACKAGE.glob("**/*.py"), *folders.COEFFICIENTS.iterdir(), *folders.KERNEL_SOURCES.glob("*.jinja")]
+MAX_CLASSES = 64
+"""The classes that are kept for one problem and one kind of arguments, on disk and by an instance."""
+
+_FILES = [*folders.PACKAGE.glob("**/*.py"), *folders.KERNEL_SOURCES.glob("*.jinja")]
 _RELEASE = sha256(repr(stamps(sorted(map(str, _FILES)))).encode()).digest()
 """A hash of all that a plan could depend on. It is taken on import, since an upgrade may come at any time."""
 
 
-class _Entry(StoredPlan):
+class _ClassPlan(StoredPlan):
+    """The plan for the sizes that were traced."""
+
     kernels: dict[str, Kernel]
 
 
-def cached_choice(bound: Bound, arguments: Arguments, target: Target, wanted: Candidate | None) -> Choice:
-    """The `wanted` candidate if there is one, else a tuned winner, else the cost models' choice."""
+def choose_for_class(
+    bound: Bound, arguments: Arguments, target: Target, wanted: Candidate | None
+) -> tuple[Choice, Replay | None]:
+    """The `wanted` candidate if there is one, else a tuned winner, else the cost models' choice.
+
+    With it comes the function from `Arguments.sizes` to the results' shapes and `Plan.sizes`. Lists of groups have
+    none, since their plan holds a table of all their sizes.
+    """
     problem = bound.work.problem
-    if _has_open_sizes(problem) or wanted or may_have_winner(bound.work):
-        return choose(bound, target, wanted, ranked)
-    key = sha256(_RELEASE + repr((problem.model_dump_json(), arguments, target)).encode()).hexdigest()
+    if isinstance(problem, GroupedGemmDescriptor) and bound.is_list and (bound.is_empty or not problem.sizes):
+        return choose(bound, target, wanted, ranked), None
+    sizes = [] if bound.is_list else arguments.sizes
+    kind = arguments if bound.is_list else arguments.with_sizes([0] * len(sizes))
+    requested = (wanted.family, sorted(wanted.settings.items())) if wanted else lines_for(key_of(bound.work))
+    inputs = problem.model_dump_json(), kind, target, coefficients_digest(target), requested
+    key = sha256(_RELEASE + repr(inputs).encode()).hexdigest()
+
+    # An entry has a record for each class, the latest first: the function's source, and the plan as JSON.
     path = disk.entry_path(key, disk.CHOICE)
-    if body := disk.read_body(path):
-        entry = _Entry.model_validate_json(body)
-        return Choice(bound, target, entry.candidate(entry.kernels))
-    choice = choose(bound, target)
-    keys = {kernel: str(number) for number, kernel in enumerate(choice.kernels)}
-    entry = _Entry.of(choice, keys.__getitem__, kernels={key: kernel for kernel, key in keys.items()})
-    disk.write_body(path, entry.model_dump_json().encode())
-    return choice
+    records = body.split(b"\0\0") if (body := disk.read_body(path)) else []
+    record = next((each for each in records if _replay_of(each)(*sizes)), None)
+    if record is None:
+        record = _plan_class(problem, arguments, sizes, target, wanted)
+        disk.write_body(path, b"\0\0".join([record, *records][:MAX_CLASSES]))
+
+    replay, stored = _replay_of(record), _ClassPlan.model_validate_json(record.partition(b"\0")[2])
+    _, plan_sizes = replay(*sizes)
+    candidate = stored.candidate(stored.kernels)
+    plan = Choice(bound, target, candidate).plan.resized(plan_sizes)
+    return Choice(bound, target, replace(candidate, _plan=lambda: plan)), None if bound.is_list else replay
 
 
-def _has_open_sizes(problem: Problem) -> bool:
-    if isinstance(problem, GroupedGemmDescriptor):
-        return problem.sizes is None
-    return problem.batch is None or problem.input_size is None
+def _replay_of(record: bytes) -> Replay:
+    """The source is as trusted as the executable code that lies beside it in the cache."""
+    return load_replay(record.partition(b"\0")[0].decode())
+
+
+def _plan_class(
+    problem: Problem, arguments: Arguments, sizes: list[int], target: Target, wanted: Candidate | None
+) -> bytes:
+    trace = Trace()
+    if sizes:
+        arguments = arguments.with_sizes([Dynamic(size, "size", trace.size()) for size in sizes])
+    bound = bind(problem, target.fp8, arguments)
+    for given in arguments.arrays:  # Later calls skip the reader's checks, so this one has to become a guard.
+        given.check_limit()
+    choice = choose(bound, target, wanted, ranked)
+    source = trace.source(traced((bound.shapes, choice.plan.sizes)))
+
+    keys = dict(zip(choice.kernels, map(str, count()), strict=False))
+    stored = _ClassPlan.of(choice, keys.__getitem__, kernels={key: kernel for kernel, key in keys.items()})
+    return f"{source}\0{stored.model_dump_json()}".encode()

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from ckbuilder.families.base import Candidate, Launch, Plan, Settings
+from ckbuilder.index.dynamic import concrete
 from ckbuilder.kernel import Kernel, TensorMap
 from ckbuilder.selection.choice import Choice
 
@@ -32,9 +33,11 @@ class StoredPlan(BaseModel, defer_build=True):
     @classmethod
     def of(cls, choice: Choice, key_of: Callable[[Kernel], str], **more: Any) -> Self:
         """`more` has the fields that a subclass adds."""
-        candidate, plan = choice.candidate, choice.plan
+        candidate, plan = choice.candidate, choice.plan.resized(concrete(choice.plan.sizes))
         launches = [
-            StoredLaunch(kernel=key_of(each.kernel), constants=each.constants.hex(), blocks=each.blocks, maps=each.maps)
+            StoredLaunch(
+                kernel=key_of(each.kernel), constants=bytes(each.constants).hex(), blocks=each.blocks, maps=each.maps
+            )
             for each in plan.launches
         ]
         return cls(

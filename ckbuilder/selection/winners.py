@@ -6,7 +6,6 @@ can lose another's result, files merge by concatenation, and a line that a crash
 
 import fcntl
 import json
-import math
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,15 +19,16 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from ckbuilder.backends import cache_folder
 from ckbuilder.backends.code import Stamp, stamps
+from ckbuilder.families import rank, stored_candidate
 from ckbuilder.families.base import Candidate, Settings
 from ckbuilder.index.work import Work
 from ckbuilder.json_lines import Piece, append_lines, pieces
 from ckbuilder.selection.keys import Key, key_of
-from ckbuilder.selection.token_classes import rank_once
 from ckbuilder.targets import Target
 
 _UNSAVED: dict[Path, bytes] = {}
 """Lines that the disk refused. They serve until the process ends, and go along with the next write."""
+_stored_count = 0
 
 
 class Winner(BaseModel, frozen=True, defer_build=True, allow_inf_nan=False):
@@ -48,9 +48,8 @@ class Winner(BaseModel, frozen=True, defer_build=True, allow_inf_nan=False):
     rejected: tuple[str, ...] = ()
     """Candidates that failed to compile or gave a wrong result."""
 
-    def among(self, candidates: Sequence[Candidate]) -> Candidate | None:
-        usable = (each for each in candidates if each.refusal is None and each.family == self.family)
-        return next((each for each in usable if each.has_settings(self.settings)), None)
+    def candidate(self, work: Work, target: Target, ranked: Sequence[Candidate]) -> Candidate | None:
+        return stored_candidate(work, target, ranked, self.family, self.settings)
 
 
 def bare_name(target: Target) -> str:
@@ -95,29 +94,36 @@ def _pieces_with(text: bytes, data: bytes) -> Iterator[Piece]:
             yield from (piece for piece in reversed(pieces(line)) if text in piece.data)
 
 
-def find(key: Key, target: Target, candidates: Sequence[Candidate]) -> Winner | None:
-    """Of the bucket's winners that are still among the candidates, the nearest in size, and then the latest."""
+def find(key: Key, work: Work, target: Target, candidates: Sequence[Candidate]) -> Winner | None:
+    """Of the bucket's winners that can run the work, the nearest in size, and then the latest."""
     lines = filter(None, map(_parse, _pieces_with(json.dumps(key.call).encode(), _contents())))
     own = [
         each
         for each in lines
         if (each.target, each.units, each.call) == (bare_name(target), target.multiprocessors, key.call)
     ]
-    own.sort(key=lambda each: key.distance(each.sizes))
-    return next((each for each in own if key.distance(each.sizes) < math.inf and each.among(candidates)), None)
+    usable = [each for each in own if key.covers(each.sizes) and each.candidate(work, target, candidates)]
+    if len(usable) > 1:
+        return min(usable, key=lambda each: key.distance(each.sizes))
+    return usable[0] if usable else None
 
 
-def may_have_winner(work: Work) -> bool:
-    contents = _contents()
-    return bool(contents) and json.dumps(key_of(work).call).encode() in contents
+def lines_for(key: Key) -> list[bytes]:
+    """All of the file that can bear on a call."""
+    return [piece.data for piece in _pieces_with(json.dumps(key.call).encode(), _contents())]
+
+
+def stored_count() -> int:
+    """How many winners this process has stored. Each may outdate a plan that an instance holds."""
+    return _stored_count
 
 
 def ranked(work: Work, target: Target) -> list[Candidate]:
     """The cost model's ranking, but with any stored winner first."""
-    candidates = rank_once(work, target)
-    winner = find(key_of(work), target, candidates) if _contents() else None
-    first = winner and winner.among(candidates)
-    return sorted(candidates, key=lambda each: each is not first)
+    candidates = rank(work, target)
+    winner = find(key_of(work), work, target, candidates)
+    first = winner and winner.candidate(work, target, candidates)
+    return [first, *(each for each in candidates if each is not first)] if first else candidates
 
 
 def append(lines: bytes) -> None:
@@ -131,6 +137,8 @@ def append(lines: bytes) -> None:
 
 
 def store(winner: Winner) -> None:
+    global _stored_count
+    _stored_count += 1
     path, line = tuning_file(), winner.model_dump(exclude_defaults=True)
     text = json.dumps(line | {"settings": dict(winner.settings)})
     lines = _UNSAVED.pop(path, b"") + text.encode() + b"\n"

@@ -9,7 +9,9 @@ from torch import Tensor
 from ckbuilder.errors import ArgumentError
 from ckbuilder.torch import geometry
 from ckbuilder.torch.arguments import PerAxis, both_ends, check_axes, check_dtype, per_axis, places, product_dtype
+from ckbuilder.torch.calls import Tensors
 from ckbuilder.torch.convolution import convolution
+from ckbuilder.torch.kinds import Kinds, Run
 from ckbuilder.torch.operators import multiply_groups, rearrange
 
 
@@ -107,6 +109,40 @@ def fold(
     return rearrange(input, "column_to_image", (input.shape[0], input.shape[1] // taps, *image), *window)
 
 
+def _check_grouped(a: Tensor, b: Tensor, offs: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
+    """Returns the type in which the operands are multiplied."""
+    check_axes(a, "mat_a", (2, 3))
+    check_axes(b, "mat_b", (2, 3))
+    dtype = product_dtype(a, b, "mat_a", "mat_b")
+    check_dtype(out_dtype or dtype, "out_dtype")
+    if a.shape[-1] != b.shape[-2]:
+        raise ArgumentError(f"mat_b: expected {a.shape[-1]} rows, the columns of mat_a; got shape {tuple(b.shape)}")
+    is_batched = a.dim() == b.dim() == 3
+    if is_batched != (offs is None):
+        raise ArgumentError(
+            f"offs: expected {'None, as both operands are' if is_batched else 'ends, as one is not'} 3-D"
+        )
+    if offs is not None:
+        check_axes(offs, "offs", (1,))
+        if offs.dtype != torch.int32:
+            raise ArgumentError(f"offs: expected torch.int32; got {offs.dtype}")
+    groups = a.shape[0] if offs is None else offs.shape[0]
+    for name, operand in (("mat_a", a), ("mat_b", b)):
+        if operand.dim() == 3 and operand.shape[0] != groups:
+            raise ArgumentError(f"{name}: expected {groups} groups; got shape {tuple(operand.shape)}")
+    return dtype
+
+
+def _grouped_launcher(tensors: Tensors, out_dtype: torch.dtype | None) -> Run | None:
+    """The launch for a kind of call whose tensors need no cast and no other shape, as in an expert model's decoding."""
+    a, b, _, offs = tensors
+    dtype = _check_grouped(a, b, offs, out_dtype)
+    return multiply_groups.launcher(out_dtype or dtype) if a.dim() == 2 and a.dtype == b.dtype == dtype else None
+
+
+_GROUPED_LAUNCHERS = Kinds(_grouped_launcher, casts=True)
+
+
 def grouped_mm(
     mat_a: Tensor,
     mat_b: Tensor,
@@ -116,27 +152,18 @@ def grouped_mm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.grouped_mm`, with any sizes and strides. `bias` is (N,), (G, N) or (G, 1, N)."""
-    check_axes(mat_a, "mat_a", (2, 3))
-    check_axes(mat_b, "mat_b", (2, 3))
-    dtype = product_dtype(mat_a, mat_b, "mat_a", "mat_b")
+    if bias is None and not torch.compiler.is_compiling():
+        tensors = mat_a, mat_b, None, offs
+        launch = _GROUPED_LAUNCHERS.find(tensors, (out_dtype,), mat_b)
+        if launch and not (torch.is_grad_enabled() and (mat_a.requires_grad or mat_b.requires_grad)):
+            return launch(tensors)
+
+    dtype = _check_grouped(mat_a, mat_b, offs, out_dtype)
     a, b, out_dtype = mat_a.to(dtype), mat_b.to(dtype), out_dtype or dtype
-    check_dtype(out_dtype, "out_dtype")
-    if a.shape[-1] != b.shape[-2]:
-        raise ArgumentError(f"mat_b: expected {a.shape[-1]} rows, the columns of mat_a; got shape {tuple(b.shape)}")
-    is_batched = a.dim() == b.dim() == 3
-    if is_batched != (offs is None):
-        raise ArgumentError(
-            f"offs: expected {'None, as both operands are' if is_batched else 'ends, as one is not'} 3-D"
-        )
+    is_batched = offs is None
     if offs is None:
         offs = torch.arange(1, a.shape[0] + 1, dtype=torch.int32, device=a.device) * a.shape[1]
-    check_axes(offs, "offs", (1,))
-    if offs.dtype != torch.int32:
-        raise ArgumentError(f"offs: expected torch.int32; got {offs.dtype}")
     groups, columns = offs.shape[0], b.shape[-1]
-    for name, operand in (("mat_a", a), ("mat_b", b)):
-        if operand.dim() == 3 and operand.shape[0] != groups:
-            raise ArgumentError(f"{name}: expected {groups} groups; got shape {tuple(operand.shape)}")
     if a.dim() == 3 and b.dim() == 2:
         if bias is not None:
             raise ArgumentError("bias: expected None, as the columns of mat_b are ragged; got a tensor")

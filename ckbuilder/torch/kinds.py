@@ -3,6 +3,7 @@
 Between PyTorch's own calls this code finds the processor's caches cold, so each function costs a microsecond.
 """
 
+from collections import deque
 from collections.abc import Callable
 from functools import reduce
 from operator import or_
@@ -32,6 +33,7 @@ Entry: TypeAlias = tuple[tuple[Any, ...], Callable[..., bool], T]
 
 MAX_KINDS = 4096
 _MAX_KINDS_OF_ONE_SIZE = 64
+_MAX_RECENT_SIZES = 128
 _PLAIN = (Tensor, torch.nn.Parameter)
 _ABSENT = torch.empty(0, device="meta")
 _numel = Tensor.numel
@@ -69,8 +71,12 @@ def _guard(tensors: Tensors, casts: bool) -> Callable[..., bool]:
 
 
 def _copied(value: Any) -> Any:
-    """The caller may change its lists later."""
-    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
+    """The caller may change its lists later. What can be hashed holds none."""
+    try:
+        hash(value)
+    except TypeError:
+        return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
+    return value
 
 
 class Kinds(Generic[T]):
@@ -84,6 +90,8 @@ class Kinds(Generic[T]):
         self._prepare, self._casts = prepare, casts
         self._by_size: dict[tuple[int, ...], list[Entry[T]]] = {}
         self._by_site: dict[int, Entry[T]] = {}
+        self._recent: deque[tuple[int, ...]] = deque()
+        self._expired: dict[int, None] = {}
 
     def find(self, tensors: Tensors, constants: tuple[Any, ...], site: object = None) -> T | None:
         """None if the call has to go through PyTorch's dispatcher: something is watching, or a tensor is unusual.
@@ -110,10 +118,26 @@ class Kinds(Generic[T]):
             constants = _copied(constants)
             entry = constants, _guard(given, self._casts), self._prepare(tensors, *constants)
             entries = [entry, *self._by_size.get(sizes, ())][:_MAX_KINDS_OF_ONE_SIZE]
+            if len(entries) == 1:
+                self._expire_unless_repeated(sizes)
             put_bounded(self._by_size, sizes, entries, MAX_KINDS)
         if site is not None:
             put_bounded(self._by_site, id(site), entry, MAX_KINDS)
         return entry[2]
+
+    def _expire_unless_repeated(self, sizes: tuple[int, ...]) -> None:
+        """Sizes that are met for the first time are kept only briefly. If they come back later, they stay.
+
+        A stream of new sizes would otherwise pile up objects until Python starts a full garbage collection, which
+        takes a third of a second once PyTorch is imported.
+        """
+        if hash(sizes) in self._expired:
+            return
+        self._recent.append(sizes)
+        if len(self._recent) > _MAX_RECENT_SIZES:
+            oldest = self._recent.popleft()
+            self._by_size.pop(oldest, None)
+            put_bounded(self._expired, hash(oldest), None, MAX_KINDS)
 
 
 class Launcher:
@@ -143,4 +167,4 @@ class Launcher:
         """A new result overlaps nothing, so no check is left that depends on addresses."""
         out = self._empty(tensors, *self._constants)
         instance, operands, named = self._request(tensors, *self._constants)
-        return instance._prepare(operands, out, named)[0], out
+        return instance._prepare(operands, out, named, is_new=True)[0], out

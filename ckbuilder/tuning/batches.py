@@ -23,7 +23,7 @@ from ckbuilder.selection.winners import Winner
 from ckbuilder.targets import Target, parse_target
 from ckbuilder.tuning import trials
 from ckbuilder.tuning.bundle import Bundle
-from ckbuilder.tuning.declared import dense_arguments, usual_form
+from ckbuilder.tuning.declared import dense_arguments, usual_form, with_open_sizes
 
 Problems: TypeAlias = Iterable[Problem | Entry | Mapping[str, Any]]
 _MAX_UNITS = 4096
@@ -77,10 +77,7 @@ def _worker_target(named: Target | None) -> Target:
 
 def _tuned_call(problem: Problem, target: Target, open_sizes: bool) -> tuple[Bound, Arguments]:
     arguments = dense_arguments(problem, target, usual_form(problem))
-    if open_sizes:
-        fields = ("sizes",) if problem.op == "grouped_gemm" else ("batch", "input_size")
-        problem = problem.model_copy(update=dict.fromkeys(fields))
-    return bind(problem, target.fp8, arguments), arguments
+    return bind(with_open_sizes(problem) if open_sizes else problem, target.fp8, arguments), arguments
 
 
 def _prepare(problem: Problem, target: Target, open_sizes: bool) -> None:
@@ -122,7 +119,7 @@ def tune_each(
             try:
                 bound, _ = _tuned_call(problem, resolved, open_sizes)
                 key = replace(key_of(bound.work), is_open=False)
-                stored = winners.find(key, resolved, rank(bound.work, resolved))
+                stored = winners.find(key, bound.work, resolved, rank(bound.work, resolved))
             except CkBuilderError as error:
                 yield Outcome(problem, failure=str(error))
                 continue

@@ -12,6 +12,7 @@ from ckbuilder.binding.storage import Storage
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 from ckbuilder.families import rank
+from ckbuilder.index.values import Expr
 from ckbuilder.index.work import Groups
 from ckbuilder.problem import GroupedGemmDescriptor, Problem
 from ckbuilder.reference.shapes import Form, Window, matrices
@@ -44,6 +45,12 @@ def dense_arguments(problem: Problem, target: Target, form: Form) -> Arguments:
     named = {name: only(argument) for name, argument in arguments.named.items()}
     offsets = Given.dense("offsets", (groups[0][0].sizes["G"],), Element.INT32, arguments.result_slot)
     return Arguments(tuple(map(only, arguments.operands)), named, arguments.result_slot + 1, offsets)
+
+
+def with_open_sizes(problem: Problem) -> Problem:
+    """As a converted model has it: the batch and the image, or the groups' sizes, are left to the arrays."""
+    fields = ("sizes",) if problem.op == "grouped_gemm" else ("batch", "input_size")
+    return problem.model_copy(update=dict.fromkeys(fields))
 
 
 def bind_usual(problem: Problem, target: Target) -> Bound:
@@ -82,7 +89,7 @@ def declare(bound: Bound, arguments: Arguments) -> tuple[Problem, Form]:
             m, k = a.shape if problem.layout[0] == "R" else a.shape[::-1]
             sizes.append((m, shape[problem.layout[2] == "R"], k))
         return problem.model_copy(update={"sizes": sizes}), "list"
-    extents = {axis: extent for axis, extent in work.extents.items() if isinstance(extent, int)}
+    extents = {axis: extent for axis, extent in work.extents.items() if not isinstance(extent, Expr)}
     ragged, count = work.form[-1], int(extents["g"])
     total = int(extents[ragged])
     if not work.problem.sizes or sum(size["mnk".index(ragged)] for size in work.problem.sizes) != total:

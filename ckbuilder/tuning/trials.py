@@ -191,7 +191,7 @@ def measure(
         target=bare_name(target),
         units=target.multiprocessors,
         call=key.call,
-        sizes=key.sizes,
+        sizes=tuple(map(int, key.sizes)),
         family=winner.family,
         settings=winner.settings,
         kernel=winner.name,
@@ -208,7 +208,7 @@ def measure(
 def _tune(bound: Bound, arguments: Arguments, target: Target, device: Device) -> None:
     listed = rank(bound.work, target)
     with _timing_lock:  # Another thread may store this very winner meanwhile.
-        if not bound.is_empty and find(key_of(bound.work), target, listed) is None:
+        if not bound.is_empty and find(key_of(bound.work), bound.work, target, listed) is None:
             winner = measure(bound, arguments, target, device, listed)
             store(winner)
             for reason in winner.rejected:

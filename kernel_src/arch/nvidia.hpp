@@ -46,6 +46,19 @@ template <int bytes> DEVICE void store_words(void* to, const Words<bytes>& v) {
 
 template <int bytes> DEVICE Words<bytes> load_global(const void* from) { return load_words<bytes>(from); }
 template <int bytes> DEVICE void store_global(void* to, const Words<bytes>& v) { store_words<bytes>(to, v); }
+
+// A predicated store. Given a branch, the compiler would sink into it all that leads to the value, where it could no
+// longer interleave with other work.
+template <int bytes> DEVICE void store_global_if(bool valid, void* to, const Words<bytes>& v) {
+#define CK_STORE_IF(instruction, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p " instruction "; }" ::"r"(u32(valid)), "l"(to), __VA_ARGS__)
+  if constexpr (bytes == 16) CK_STORE_IF("st.global.v4.b32 [%1], {%2, %3, %4, %5}", "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]));
+  else if constexpr (bytes == 8) CK_STORE_IF("st.global.v2.b32 [%1], {%2, %3}", "r"(v.word[0]), "r"(v.word[1]));
+  else if constexpr (bytes == 4) CK_STORE_IF("st.global.b32 [%1], %2", "r"(v.word[0]));
+  else if constexpr (bytes == 2) CK_STORE_IF("st.global.b16 [%1], %2", "h"(u16(v.word[0])));
+  else if (valid) store_global<bytes>(to, v);
+}
+
 template <int bytes> DEVICE Words<bytes> load_shared(int at) { return load_words<bytes>(shared_memory + at); }
 template <int bytes> DEVICE void store_shared(int at, const Words<bytes>& v) { store_words<bytes>(shared_memory + at, v); }
 DEVICE u32 shared_address(int at) { return u32(__cvta_generic_to_shared(shared_memory)) + at; }

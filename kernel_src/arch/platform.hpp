@@ -19,6 +19,12 @@
 #include "arch/host/host.hpp"
 #endif
 
+#if !defined(__CUDACC_RTC__)
+template <int bytes> DEVICE void store_global_if(bool valid, void* to, const Words<bytes>& v) {
+  if (valid) store_global<bytes>(to, v);
+}
+#endif
+
 #if defined(__HIP__)
 #define CK_INLINE __attribute__((always_inline))
 #else

@@ -55,4 +55,13 @@ template <class Visitor = NoVisitor> struct Epilogue {
         t.zero_fill ? Result{} : Result::of([&](int e) { return visit<View>(p, t, coord, true, inputs, e, accumulators[e]); });
     store_global<Result::bytes>(View::data(p, t) + coord.offset[0], result);
   }
+
+  // The same without a branch, for a vector that may lie outside the result.
+  template <class View, class Parameters, class Tile, class Accumulators>
+  DEVICE void store_if(bool valid, const Parameters& p, const Tile& t, const typename View::Coord& coord,
+                       const typename View::Inputs& inputs, const Accumulators& accumulators) {
+    using Result = Pack<typename View::Element, View::vector>;
+    const Result result = Result::of([&](int e) { return visit<View>(p, t, coord, valid, inputs, e, accumulators[e]); });
+    store_global_if<Result::bytes>(valid, View::data(p, t) + coord.offset[0], result);
+  }
 };

@@ -14,6 +14,8 @@ template <bool condition, class Yes, class No> using conditional_t = typename co
 template <class T, class U> constexpr bool is_same_v = false;
 template <class T> constexpr bool is_same_v<T, T> = true;
 
+template <int i> struct Constant { static constexpr int value = i; };
+
 namespace math {
 template <class T> constexpr T min(T a, T b) { return b < a ? b : a; }
 template <class T> constexpr T max(T a, T b) { return a < b ? b : a; }

@@ -79,10 +79,14 @@ template <class Config, class Layout> struct Activation {
   template <class Accumulator>
   DEVICE void store(Epilogue<typename Config::Visitor>& epilogue, const Coord& coord, const typename View::Inputs& inputs,
                     const Accumulator* acc) const {
+    const bool valid = View::inside(p, t, coord);
     if constexpr (Config::is_staged) {
       const auto result = [&](int e) { return epilogue.template visit<View>(p, t, coord, true, inputs, e, acc[e]); };
-      store_shared<Vector::bytes>(shared_offset(coord.offset[0]), Vector::of(result));
-    } else {
+      if (valid) store_shared<Vector::bytes>(shared_offset(coord.offset[0]), Vector::of(result));
+    } else if constexpr (column_guard >= 0) {
+      // With a branch for each column, its FMAs would run one after another instead of beside those of the others.
+      epilogue.template store_if<View>(valid, p, t, coord, inputs, acc);
+    } else if (valid) {
       epilogue.template store<View>(p, t, coord, inputs, acc);
     }
   }
@@ -271,14 +275,14 @@ template <class Config> struct SlidingWindow {
   static DEVICE void store_outputs(const Output& output, ThreadEpilogue& epilogue, const typename Output::Coord& corner,
                                    const Outputs& outputs) {
     UNROLL for (int r = 0; r < Rows::outputs; ++r) {
-      typename OutputView::Inputs inputs[output_vectors];
+      typename OutputView::Inputs inputs[output_vectors] = {};
       UNROLL for (int i = 0; i < output_vectors; ++i) {
         const auto coord = output_coord(output, corner, r, i);
         if (OutputView::inside(output.p, output.t, coord)) inputs[i] = epilogue.template load<OutputView>(output.p, output.t, coord);
       }
       UNROLL for (int i = 0; i < output_vectors; ++i) {
         const auto coord = output_coord(output, corner, r, i);
-        if (OutputView::inside(output.p, output.t, coord)) output.store(epilogue, coord, inputs[i], outputs[r] + i * OutputView::vector);
+        output.store(epilogue, coord, inputs[i], outputs[r] + i * OutputView::vector);
       }
     }
   }

@@ -41,6 +41,12 @@ template <class Config> struct Sm90Epilogue {
 
   static DEVICE Mbarrier residual_barrier(int consumer) { return {shared_address(Config::residual_barrier_offset + 8 * consumer)}; }
 
+  // Whether a box lies within the tile, which the launch may have narrowed.
+  static DEVICE bool has_box(const Parameters& p, int box) {
+    const int first_col = box % boxes_n * box_n;
+    return first_col < Config::min_wgmma_n || first_col < Config::launch_tile_n(p);
+  }
+
   static DEVICE u32 thread_in_warpgroup() { return u32(thread_index()) % warpgroup_threads; }
 
   // wgmma's layout of accumulators. Warp w has rows 16w to 16w + 15. Of each 8 columns, lane 4r + c has columns 2c and
@@ -99,9 +105,11 @@ template <class Config> struct Sm90Epilogue {
     // The previous tile's results must have left the buffers.
     tma_store_wait<0>();
     const Mbarrier loaded = residual_barrier(consumer);
-    loaded.arrive_and_expect_tx(boxes * 64 * box_n * element_bytes);
-    NO_UNROLL for (int box = 0; box < boxes; ++box)
+    loaded.arrive_and_expect_tx(Config::m_atoms * 64 * Config::launch_tile_n(p) / Config::consumers_n * element_bytes);
+    NO_UNROLL for (int box = 0; box < boxes; ++box) {
+      if (Config::min_wgmma_n < Config::wgmma_n && !has_box(p, box)) continue;
       Config::load_residual_box(p, t, row + box / boxes_n * 64, col + box % boxes_n * box_n, shared_address(buffer_offset(box)), loaded.address);
+    }
   }
 
   // Copies a staged box to global memory where TMA cannot: for the last rows of a group, the phases of a stride, and
@@ -200,14 +208,14 @@ template <class Config> struct Sm90Epilogue {
     typename Lines::Inputs early_inputs[boxes][vectors_per_thread] = {};
     const u32 thread = opaque(thread_in_warpgroup());
     UNROLL for (int box = -prefetch; box < boxes; ++box) {
-      if (const int next = box + prefetch; next < boxes) {
+      if (const int next = box + prefetch; next < boxes && has_box(p, next)) {
         UNROLL for (int i = 0; i < vectors_per_thread; ++i) {
           const index_t top = row + next / boxes_n * 64, left = col + next % boxes_n * box_n;
           positions[next][i] = line_position(p, t, top, left, vector_line(thread, i), vector_element(thread));
           if (positions[next][i].valid && !t.zero_fill) early_inputs[next][i] = callbacks.template load<Lines>(p, t, positions[next][i].coord);
         }
       }
-      if (box < 0) continue;
+      if (box < 0 || !has_box(p, box)) continue;
 
       // A thread's accumulators come in pairs along N, which are adjacent in a line unless lines run along M.
       constexpr int run = along_m ? 1 : 2;
@@ -248,6 +256,11 @@ template <class Config> struct Sm90Epilogue {
       }
       UNROLL for (int box = 0; box < boxes; ++box) {
         const int m = box / boxes_n, first_col = box % boxes_n * box_n;
+        // Each box's residual lies in the buffer of its own number, so a box that is left out still takes its turn.
+        if (!has_box(p, box)) {
+          if constexpr (Config::stages_residual) next_buffer();
+          continue;
+        }
         store_from_registers(p, t, row + 64 * m, col + first_col, acc[m] + first_col / 2, callbacks);
       }
     }

@@ -12,6 +12,9 @@
 //             a tap only moves the start address in the wgmma descriptor.
 //   resident  The stages hold all k-tiles of the weights. They are loaded once, and serve every tile of the block.
 //
+// With open sizes a launch may narrow its tiles along N, so that they fill its last wave. The main loop then exists once
+// for each width from `wgmma_n` down to `min_wgmma_n`, and the epilogue leaves out the boxes past the width.
+//
 // ckbuilder/families/sm90/plan.py generates `Config` and explains its members. M and N are wgmma's throughout: under
 // `swap_ab` they are the problem's N and M.
 #pragma once
@@ -93,6 +96,7 @@ template <class Config> struct Sm90Gemm {
   using B = typename Config::B;
 
   static constexpr int consumers_per_tile = Config::consumers_m * Config::consumers_n;
+  static constexpr bool narrows = Config::min_wgmma_n < Config::wgmma_n;
   static constexpr int k_steps = Config::tile_k_bytes / 32;
   static constexpr int halo_taps = math::max(A::k_tiles_per_stage, B::k_tiles_per_stage);
 
@@ -121,6 +125,8 @@ template <class Config> struct Sm90Gemm {
       // A cluster gets two adjacent tiles, which have the multicast operand in common.
       if constexpr (B::multicast_blocks > 1) t.row += cluster_rank() * Config::tile_m;
       if constexpr (A::multicast_blocks > 1) t.col += cluster_rank() * Config::tile_n;
+
+      if constexpr (narrows) t.col = t.col / Config::tile_n * Config::launch_tile_n(p);
 
       // Strided backward data is a GEMM for each phase of the stride. Their K differ, so a block may take them all.
       t.batch *= Config::stride_phases;
@@ -152,7 +158,7 @@ template <class Config> struct Sm90Gemm {
         // This waits for the release of the previous pass, and so returns at once in the first.
         pipeline.empty(pipeline.stage).wait(pipeline.parity ^ 1);
         if (elect_one()) {
-          pipeline.full(pipeline.stage).arrive_and_expect_tx(Operand::transaction_bytes);
+          pipeline.full(pipeline.stage).arrive_and_expect_tx(Operand::transaction_bytes(p));
           Operand::load(p, t, k_tile, pipeline.address(), pipeline.full(pipeline.stage).address);
         }
         pipeline.advance();
@@ -160,9 +166,9 @@ template <class Config> struct Sm90Gemm {
     });
   }
 
-  // Issues the wgmma of atom m for k-step k. Unless it `accumulates`, it overwrites the atom.
-  static DEVICE void mma(Atom& atom, u64 descriptor_a, u64 descriptor_b, int m, int k, bool accumulates) {
-    Config::wgmma(atom, advance_descriptor(descriptor_a, Pipeline<A>::k_step_offset(k) + m * A::m_atom_bytes),
+  // Issues the wgmma of atom m for k-step k, on the atom's first n columns. Unless it `accumulates`, it overwrites them.
+  template <int n> static DEVICE void mma(Atom& atom, u64 descriptor_a, u64 descriptor_b, int m, int k, bool accumulates) {
+    Config::wgmma(Constant<n>{}, atom, advance_descriptor(descriptor_a, Pipeline<A>::k_step_offset(k) + m * A::m_atom_bytes),
                   advance_descriptor(descriptor_b, Pipeline<B>::k_step_offset(k)), accumulates);
   }
 
@@ -172,7 +178,7 @@ template <class Config> struct Sm90Gemm {
     UNROLL for (int m = 0; m < Config::m_atoms; ++m) {
       Atom partial;
       warpgroup_arrive();
-      UNROLL for (int k = 0; k < k_steps; ++k) mma(partial, descriptor_a, descriptor_b, m, k, k > 0);
+      UNROLL for (int k = 0; k < k_steps; ++k) mma<Config::wgmma_n>(partial, descriptor_a, descriptor_b, m, k, k > 0);
       warpgroup_commit_batch();
       warpgroup_wait<0>();
       UNROLL for (int i = 0; i < Config::wgmma_n / 2; ++i) {
@@ -183,7 +189,7 @@ template <class Config> struct Sm90Gemm {
   }
 
   // Multiplies one tile. It calls `after_last_issue` while the last MMAs are still running.
-  template <class Callback>
+  template <int n, class Callback>
   static DEVICE void main_loop(index_t k_tiles, int part_m, int part_n, Pipeline<A>& a, Pipeline<B>& b, Accumulators& acc,
                                Callback after_last_issue) {
     int finished_a = a.no_stage, finished_b = b.no_stage, tap = 0;
@@ -199,7 +205,7 @@ template <class Config> struct Sm90Gemm {
       } else {
         warpgroup_arrive();
         UNROLL for (int k = 0; k < k_steps; ++k)
-          UNROLL for (int m = 0; m < Config::m_atoms; ++m) mma(acc[m], descriptor_a, descriptor_b, m, k, k > 0 || k_tile > 0);
+          UNROLL for (int m = 0; m < Config::m_atoms; ++m) mma<n>(acc[m], descriptor_a, descriptor_b, m, k, k > 0 || k_tile > 0);
         warpgroup_commit_batch();
 
         // This k-tile's MMAs stay in flight, so the stages to release are those of the k-tile before.
@@ -215,6 +221,14 @@ template <class Config> struct Sm90Gemm {
     warpgroup_wait<0>();
     a.release(finished_a);
     b.release(finished_b);
+  }
+
+  // Calls work(Constant<n>) with the launch's N.
+  template <int n = Config::wgmma_n, class Work> static DEVICE void with_launch_n(const Parameters& p, Work work) {
+    if constexpr (n > Config::min_wgmma_n) {
+      if (Config::launch_tile_n(p) < n) return with_launch_n<n - Config::box_n>(p, work);
+    }
+    work(Constant<n>{});
   }
 
   static DEVICE void consumer(const Parameters& p, int index) {
@@ -245,7 +259,7 @@ template <class Config> struct Sm90Gemm {
         UNROLL for (Atom& atom : acc)
           UNROLL for (Accumulator& value : atom) value = 0;
       }
-      main_loop(t.k_tiles, part_m, part_n, a, b, acc, start_other_consumer);
+      with_launch_n(p, [&](auto n) { main_loop<decltype(n)::value>(t.k_tiles, part_m, part_n, a, b, acc, start_other_consumer); });
       UNROLL for (Atom& atom : acc)
         UNROLL for (Accumulator& value : atom) warpgroup_fence_operand(value);
       epilogue.store_tile(p, t, row, col, acc);

@@ -11,7 +11,6 @@
 #include "tiled/loader.hpp"
 
 // A loop whose index is a constant from the start. Arrays in a loop that the compiler unrolls late may stay in memory.
-template <int i> struct Constant { static constexpr int value = i; };
 template <int count, class Body> DEVICE void static_for(Body body) {
   if constexpr (count > 0) {
     static_for<count - 1>(body);

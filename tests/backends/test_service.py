@@ -199,7 +199,7 @@ def test_exit_during_a_compilation(script):
     assert script("start_kernels([kernel], target); freeze()") == []
 
 
-@pytest.mark.parametrize("where", ["call", "pool"])
+@pytest.mark.parametrize("where", ["call", pytest.param("pool", marks=pytest.mark.full)])
 def test_ctrl_c_during_a_compilation(script, where):
     code = f"""
         threading.Thread(target=interrupt).start()

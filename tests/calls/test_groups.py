@@ -9,10 +9,6 @@ from kernels.guarded import Guarded
 from calls.small import GROUPS, build, ends, whole
 from ckbuilder import ConvolutionBuilder, GroupedGemmDescriptor
 from ckbuilder.backends import current_device
-from ckbuilder.binding import Reader, bind
-from ckbuilder.families import rank
-from ckbuilder.selection import token_classes
-from ckbuilder.targets import parse_target
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 
@@ -77,25 +73,6 @@ def test_thousands_of_packed_groups():
     counts = np.random.default_rng(0).integers(0, 3, 5000)
     a, b, offsets = whole(int(counts.sum()), 8), whole(5000, 4, 8), counts.cumsum().astype(np.int32)
     assert np.array_equal(build(GROUPS).run(a, b, offsets=offsets), packed_product(a, b, offsets))
-
-
-@pytest.mark.parametrize(("target", "layout"), [("sm_90", "RCR"), ("sm_90", "CRC"), ("gfx942", "RRR")])
-def test_token_counts_that_are_ranked_once_get_what_their_own_ranking_gives(target, layout, monkeypatch):
-    problem = GroupedGemmDescriptor(layout=layout, dtype="fp16", epilogue="acc * rows")
-    target, reader, reused = parse_target(target), Reader(problem), 0
-    monkeypatch.setattr(token_classes, "_RANKED", {})
-    for tokens in (1, 2, 3, 70, 72, 88, 127, 128, 250, 255, 257, 264, 280, 511, 1100, 1110, 1112, 1128):
-        a, rows = np.empty((tokens, 256), np.float16), np.empty((tokens, 1), np.float16)
-        b = np.empty((8, 512, 256) if layout[1] == "C" else (8, 256, 512), np.float16)
-        if layout[0] == "C":
-            a, rows = np.empty((256, tokens), np.float16), rows.T
-        arguments = reader.describe((a, b), None, {"offsets": np.empty(8, np.int32), "rows": rows})[0]
-        work, classes = bind(problem, target.fp8, arguments).work, len(token_classes._RANKED)
-        got, expected = token_classes.rank_once(work, target), rank(work, target)
-        reused += len(token_classes._RANKED) == classes
-        assert got == expected
-        assert [each._plan() for each in got[:2]] == [each._plan() for each in expected[:2]]
-    assert reused or layout[0] == "C"
 
 
 @pytest.mark.parametrize("sizes", [None, [[70, 128, 64], [150, 128, 64]]])

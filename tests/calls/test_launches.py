@@ -29,5 +29,6 @@ def test_tensor_maps_are_encoded_once_and_follow_the_addresses():
         addresses = [step << 40, step << 41, step << 42]
         call.launch(addresses, [], None, stream)
         maps = b"".join(descriptor(each, addresses[slot] + offset) for each, slot, offset in launch.maps)
-        assert submitted.pop() == (launch.blocks, struct.pack("<4Q", *addresses, 0) + launch.constants + maps, stream)
+        parameters = struct.pack("<4Q", *addresses, 0) + bytes(launch.constants) + maps
+        assert submitted.pop() == (launch.blocks, parameters, stream)
     assert len(encoded) == len(launch.maps) > 1

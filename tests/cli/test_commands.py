@@ -90,12 +90,13 @@ def test_verbose_list_shows_the_choice_without_its_compiler(command, monkeypatch
 
 
 def test_bench(command):
-    status, out, _ = command("bench", "--json", problems=[IMPOSSIBLE, SMALL])
+    status, out, _ = command("bench", "--json", "--open-sizes", problems=[IMPOSSIBLE, SMALL])
     report = json.loads(out)
     row = report["problems"][1]
     assert status == 1
     assert 0 < row["floor"] < row["ours"]
     assert report["summaries"][0]["speedup"] == pytest.approx(row["peer"] / row["ours"])
+    assert report["summaries"][0]["open_speedup"] == pytest.approx(row["peer"] / row["open_sizes"])
 
 
 def test_bench_plots(command, tmp_path, needs):

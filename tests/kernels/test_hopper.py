@@ -317,7 +317,7 @@ def copies_on_host(fields, element):
         *PackingLaunch.group([each for each in packings if each.is_result]),
     ]:
         launch = copies.launch(HOST)
-        CPU.load(launch.kernel, HOST).launch(launch.blocks, addresses + launch.constants, 0)
+        CPU.load(launch.kernel, HOST).launch(launch.blocks, addresses + bytes(launch.constants), 0)
     for packing in packings:
         array, copy = arrays[packing.array.tensor.address], workspace[packing.start : packing.end]
         array = np.moveaxis(array, 1, -1) if problem.layout.value.startswith("NC") else array

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from ckbuilder import DeviceError, folders
+from ckbuilder.backends import clear_cache
 from kernels.test_hopper import MODEL, every_configuration, verdicts_on  # noqa: F401 (the fixture applies here too)
 from kernels.trial import Trial, check
 
@@ -84,11 +85,12 @@ def test_a_missing_wait_or_release_fails(monkeypatch, edit_header, header, name)
     assert not passes
 
 
-def test_a_tma_store_writes_past_a_row_that_ends_inside_16_bytes(monkeypatch):
+def test_a_tma_store_writes_past_a_row_that_ends_inside_16_bytes(monkeypatch, empty_cache):
     problem = {"layout": "NHWC", "dtype": "bf16", "batch": 1, "input_size": 1, "filter_size": 1}
     problem |= {"in_channels": 64, "out_channels": 76, "implementation": {"family": "GroupedConvFwd_Wgmma"}}
     trial = Trial(problem, MODEL.name, views={"out": "padded"})
     assert check(trial)
+    clear_cache()  # It has the mended plan.
     monkeypatch.setattr("ckbuilder.families.common.tma.has_whole_chunks", lambda _: True)
     with pytest.raises(AssertionError, match="4 elements outside out were written, from offset 76"):
         check(trial)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import ckbuilder.torch as ck
 from ckbuilder import ArgumentError
 from ckbuilder.backends import cache_info
+from ckbuilder.torch import calls
 
 from .nets import DEVICES, assert_close, assert_same_function, conv_arguments, image
 
@@ -72,6 +73,7 @@ def test_autocast_and_channels_last(device):
 
 
 def test_new_sizes_compile_nothing(empty_cache):
+    calls._build.cache_clear()  # An earlier test's instance would have its kernels in memory.
     assert_same_function(ours, theirs, image(5, (7, 11)), *conv_arguments()[1:])
     before = cache_info()
     assert before.entries

@@ -106,6 +106,16 @@ def test_under_autocast_a_weights_gradient_is_never_rounded_to_16_bits(device):
     assert_same_function(torch.autocast(device, torch.bfloat16)(ours), theirs, x, weight, bias, order=2)
 
 
+def test_only_sizes_that_come_back_are_kept(monkeypatch):
+    monkeypatch.setattr(kinds, "_MAX_RECENT_SIZES", 4)
+    prepared = []
+    known = kinds.Kinds(lambda tensors: prepared.append(len(tensors[0])))
+    for length in [*range(1, 21), 3, *range(21, 41), 3]:
+        known.find((torch.ones(length),), ())
+    assert prepared.count(3) == 2
+    assert len(known._by_size) == 5
+
+
 def test_kinds_are_forgotten(monkeypatch):
     monkeypatch.setattr(kinds, "MAX_KINDS", 3)
     sizes = kinds.Kinds(lambda tensors: len(tensors[0]))

@@ -23,7 +23,7 @@ class Net(nn.Module):
 def formats(watch):
     """For each call, whether its arrays are all channels-last."""
     with torch._inductor.config.patch(fx_graph_cache=False, layout_optimization=True):
-        yield watch(lambda call: all(each.strides[1] == 1 for each in call._arrays if len(each.shape) == 4))
+        yield watch(lambda call: all(each.strides[1] == 1 for each in call._arrays() if len(each.shape) == 4))
 
 
 @pytest.mark.parametrize("device", DEVICES)

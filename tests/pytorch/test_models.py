@@ -139,6 +139,7 @@ def test_problems_of_experts_share_the_rows_evenly():
     assert (problem.layout, problem.sizes) == ("RCR", ((3, 5, 6), (3, 5, 6), (2, 5, 6)))
 
 
+@pytest.mark.full
 def test_two_processes_stay_in_step(tmp_path):
     model, batches = small_net(), torch.randn(3, 2, 2, 4, 7, 5)  # Steps, processes, then an image.
     exact = in_float64(model)

@@ -126,7 +126,7 @@ def test_a_real_device_gets_the_pinned_plan(name, device, compiler, tmp_path, mo
     got = Bundle(tmp_path).choose(bound, arguments, real, compiles=True)
     assert compilation.compile_kernels(got.kernels, real) == codes
     for ours, theirs in zip(got.plan.launches, expected.plan.launches, strict=True):
-        assert replace(ours, kernel=None) == replace(theirs, kernel=None)
+        assert replace(ours, kernel=None) == replace(theirs, kernel=None, constants=bytes(theirs.constants))
         assert vars(theirs.kernel).items() - vars(ours.kernel).items() == {("source", theirs.kernel.source)}
 
 

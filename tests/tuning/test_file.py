@@ -40,7 +40,8 @@ def test_version_1_is_found_for_ever(tuning_file):
     for problem, text in zip((CONV, EXPERTS, UNFOLD), VERSION_1.read_text().splitlines(), strict=True):
         line = json.loads(text)
         offered = [Candidate(line["family"], "", settings=line["settings"])]
-        assert find(key_of(bind_usual(problem, HOST).work), HOST, offered).kernel == line["kernel"]
+        work = bind_usual(problem, HOST).work
+        assert find(key_of(work), work, HOST, offered).kernel == line["kernel"]
 
 
 @pytest.mark.filterwarnings("error")
@@ -77,7 +78,7 @@ def test_a_file_appended_to_a_torn_line_is_used(tuning_file):
     line, candidates = winner(2).model_dump_json().encode(), rank(WORK, HOST)
     for length in range(1, len(line)):
         tuning_file.write_bytes(line[:length] + line)
-        assert (find(key_of(WORK), HOST, candidates), unreadable_lines()) == (winner(2), [1])
+        assert (find(key_of(WORK), WORK, HOST, candidates), unreadable_lines()) == (winner(2), [1])
 
 
 def test_a_line_that_is_commented_out_is_not_used(tuning_file):
@@ -127,5 +128,5 @@ def test_looking_up_is_quick(tuning_file):
     store(winner())
     line, candidates = tuning_file.read_text(), rank(WORK, HOST)
     tuning_file.write_text(line + "".join(line.replace("c16", f"c{17 + index}") for index in range(1000)))
-    assert find(key_of(WORK), HOST, candidates)
-    assert min(timeit.repeat(lambda: find(key_of(WORK), HOST, candidates), number=1, repeat=50)) < 1e-3
+    assert find(key_of(WORK), WORK, HOST, candidates)
+    assert min(timeit.repeat(lambda: find(key_of(WORK), WORK, HOST, candidates), number=1, repeat=50)) < 1e-3

@@ -1,6 +1,5 @@
 """What all cost models share: overlap, occupancy, and the sizes that selection goes by."""
 
-import math
 from dataclasses import dataclass
 
 from ckbuilder.index.products import Product
@@ -10,7 +9,7 @@ from ckbuilder.targets import HOST, Target
 SIMDS = 4
 """The SIMDs of a CU, or the warp schedulers of an SM."""
 _MAX_WAVES_PER_SIMD = 8
-_MAX_TYPICAL_SIZE = 4**10
+_MAX_CLASS_EXPONENT = 10
 
 
 def overlapped(norm: float, *cycles: float) -> float:
@@ -31,8 +30,12 @@ def size_class(size: int, target: Target, smallest: int = 64) -> int:
         return size
     if target is HOST:  # On a CPU a new kernel costs more than a better tile saves.
         return smallest * smallest
-    nearest_power = int(4 ** round(math.log(max(int(size), 1), 4)))
-    return min(max(nearest_power, smallest), _MAX_TYPICAL_SIZE)
+    # A size that lies halfway between two powers, such as 128 or 512, goes to the one that is a power of 16.
+    for power in (4**exponent for exponent in range(_MAX_CLASS_EXPONENT)):
+        is_power_of_16 = power.bit_length() % 4 == 1
+        if power >= smallest // 2 and size < 2 * power + is_power_of_16:
+            return max(power, smallest)
+    return int(4**_MAX_CLASS_EXPONENT)
 
 
 @dataclass(frozen=True)
@@ -55,17 +58,13 @@ class GemmSizes:
         groups, (true_m, true_n, true_k) = product.groups, _mean_extents(product)
         m = size_class(true_m, target, 16 if groups else 64)
         n, k, batches = size_class(true_n, target), size_class(true_k, target), size_class(product.batches, target, 1)
-        # An array moves no more elements than its matrix has, and a convolution's no more than it spans. Spans are
-        # scaled as the sizes were, so that all sizes of a class get the same estimate.
-        m_scale, n_scale, k_scale = m / max(int(true_m), 1), n / max(int(true_n), 1), k / max(int(true_k), 1)
+        is_declared = groups is None and not any(isinstance(size, Dynamic) for size in (true_m, true_n, true_k))
         least_bytes = 0.0
-        for view, elements, scale in (
-            (product.a, m * k, m_scale * k_scale),
-            (product.b, n * k, n_scale * k_scale),
-            (product.e, m * n, m_scale * n_scale),
-        ):
-            span = view.tensor.span * scale if groups is None else math.inf
-            least_bytes += min(elements * batches, span) * view.tensor.element.bytes
+        for view, elements in ((product.a, m * k), (product.b, n * k), (product.e, m * n)):
+            # An array moves no more elements than it spans. The span of an open size would differ within its class.
+            is_span_known = is_declared and not isinstance(view.tensor.span, Dynamic)
+            moved = min(elements * batches, view.tensor.span) if is_span_known else elements * batches / view.reuse
+            least_bytes += moved * view.tensor.element.bytes
         is_ragged = groups is not None and groups.form != "ragged_k"
         return GemmSizes(max(m, 1), max(n, 1), k, max(batches, 1), least_bytes, is_ragged, isinstance(true_m, Dynamic))
 

@@ -70,7 +70,7 @@ class SplitK:
 
     def plan(self, first: Launch, target: Target) -> Plan:
         """The kernel that stores the partials, and then their reduction."""
-        return Plan((first, self.reduction(target)), int(self.start) + self.workspace_bytes)
+        return Plan((first, self.reduction(target)), self.start + self.workspace_bytes)
 
     def _sum(self) -> GatherSum:
         result, partials = self.product.e, self.partials(0)

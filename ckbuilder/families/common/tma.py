@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from ckbuilder.families.base import Decline
 from ckbuilder.index.tensors import Tensor
-from ckbuilder.index.values import Value, digits, is_constant
+from ckbuilder.index.values import Expr, Value, digits, is_constant
 from ckbuilder.index.views import Side
 from ckbuilder.kernel import TensorMap
 
@@ -62,7 +62,7 @@ class TmaTensor:
             )
         strides, sizes = mapped.byte_strides, mapped.sizes
         if tensor.alignment < 16 or any(stride % 16 or not 0 < stride < 2**40 for stride in strides):
-            raise Decline(f"TMA needs the address and strides of {name} positive multiples of 16 bytes; got {strides}")
+            raise Decline(f"TMA needs the address and the strides of {name} to be positive multiples of 16 bytes")
         if len(sizes) > _MAX_RANK or not all(0 < size < _MAX_EXTENT for size in sizes):
             raise Decline(f"TMA needs at most {_MAX_RANK} axes of {name}, of 1 to 2**31 elements each; got {sizes}")
         if mapped.corners:
@@ -78,7 +78,7 @@ class TmaTensor:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return tuple(math.prod(int(self.extents[axis]) for axis in dim) for dim in self.dims)
+        return tuple(math.prod(self.extents[axis] for axis in dim) for dim in self.dims)
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
@@ -86,8 +86,8 @@ class TmaTensor:
         byte_strides = []
         for dim, size in zip(self.dims[1:], self.sizes[1:], strict=True):
             stride = self.tensor.strides[dim[-1]]
-            assert isinstance(stride, int), "only the groups of a list have strides that differ between blocks"
-            byte_strides.append(int(stride) * self.tensor.element.bytes if size > 1 else 16)
+            assert not isinstance(stride, Expr), "only the groups of a list have strides that differ between blocks"
+            byte_strides.append(stride * self.tensor.element.bytes if size > 1 else 16)
         return tuple(byte_strides)
 
     @property
@@ -97,7 +97,7 @@ class TmaTensor:
             return None
         lower = (each.first for each in self.im2col)
         upper = (each.first + (each.windows - 1) * each.stride - (self.extents[each.axis] - 1) for each in self.im2col)
-        return tuple(map(int, lower)), tuple(map(int, upper))
+        return tuple(lower), tuple(upper)
 
     def coordinates(self, logical: Mapping[str, Value]) -> list[Value]:
         """The map's coordinates for these logical ones."""

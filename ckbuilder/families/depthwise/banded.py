@@ -15,6 +15,7 @@ from ckbuilder.families.common.cost import overlapped
 from ckbuilder.families.common.mma import matrix_instructions, write_matrix_op
 from ckbuilder.families.depthwise.base import DepthwiseCoefficients, DepthwiseFamily, StripGrid
 from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeometry, StripAxis, Strips, StripSizes
+from ckbuilder.index.dynamic import maximum
 from ckbuilder.index.values import ceil_div, round_up
 from ckbuilder.index.views import View
 from ckbuilder.index.work import Convolution, Work
@@ -166,7 +167,7 @@ class BandedConfig:
         """Four waves of blocks balance the SMs or CUs. Wgrad has one, since each block adds a partial result."""
         waves = 1 if self.geometry.is_wgrad else 4
         splits = max(waves * self.occupancy * self.target.multiprocessors // self.channel_tiles, 1)
-        return max(ceil_div(tasks, splits), 1)
+        return maximum(ceil_div(tasks, splits), 1)
 
 
 @dataclass(frozen=True)
@@ -242,7 +243,7 @@ def _microseconds(config: BandedConfig, sizes: StripSizes, model: BandedCoeffici
 
 def _plan(entry: str, config: BandedConfig) -> Plan:
     geometry, strips = config.geometry, config.strips
-    grid = StripGrid(strips, config.tile_channels, 1, config.block_iterations(int(strips.task_count)))
+    grid = StripGrid(strips, config.tile_channels, 1, config.block_iterations(strips.task_count))
     program = Program(geometry.signature, config.target)
     types = {
         "Input": grid.write_view(program, "Input", *config.input),

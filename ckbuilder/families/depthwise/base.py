@@ -10,6 +10,7 @@ from ckbuilder.families.base import Candidate, Decline, Family, Launch, Plan, Se
 from ckbuilder.families.common.coefficients import Coefficients
 from ckbuilder.families.common.split_k import REDUCTION_KERNEL, SplitK, reduction_cycles
 from ckbuilder.families.depthwise.geometry import DepthwiseGeometry, Strips
+from ckbuilder.index.dynamic import maximum
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import Dynamic, ceil_div
 from ckbuilder.index.views import View
@@ -102,7 +103,7 @@ class StripGrid:
         """Completes the kernel's `Config` with the grid and the filter, and gives the launches."""
         strips, geometry, target = self.strips, self.strips.geometry, program.target
         iterations = ceil_div(strips.task_count, self.tasks_per_iteration)
-        splits = Dynamic(max(ceil_div(iterations, self.block_iterations), 1), "splits")
+        splits = Dynamic(maximum(ceil_div(iterations, self.block_iterations), 1), "splits")
         blocks = splits * geometry.batches * ceil_div(geometry.channel_count, self.tile_channels)
 
         split_k = None
@@ -141,5 +142,5 @@ class StripGrid:
             threads=threads,
             shared_bytes=shared_bytes,
         )
-        launch = Launch(kernel, parameters, int(blocks))
+        launch = Launch(kernel, parameters, blocks)
         return split_k.plan(launch, target) if split_k else Plan((launch,))

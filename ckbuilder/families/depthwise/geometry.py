@@ -17,8 +17,8 @@ from typing import NamedTuple
 from ckbuilder.families.common.cost import size_class
 from ckbuilder.index.products import phase_count, phases_of
 from ckbuilder.index.tensors import Operand
-from ckbuilder.index.values import Value, ceil_div, is_constant, named, round_up, upper_bound, variable
-from ckbuilder.index.views import VECTOR_BYTES, Dim, Side, View, along
+from ckbuilder.index.values import Dynamic, Value, ceil_div, is_constant, named, round_up, upper_bound, variable
+from ckbuilder.index.views import VECTOR_BYTES, Dim, Side, View, along, common_width
 from ckbuilder.index.work import Axis, Convolution, Window
 from ckbuilder.problem import Direction
 from ckbuilder.targets import Target
@@ -102,7 +102,7 @@ class StripAxis:
 
 @dataclass(frozen=True)
 class StripSizes:
-    """What the cost models need of the sizes that a problem may leave open, as plain numbers."""
+    """What the cost models need of the sizes that a problem may leave open."""
 
     batch: int
     strip_steps: int
@@ -112,6 +112,10 @@ class StripSizes:
     output_width: int
     plane_pixels: tuple[int, int]
     """The pixels in one channel of one image, of the input and of the output."""
+
+    @property
+    def is_open(self) -> bool:
+        return any(isinstance(size, Dynamic) for size in (self.batch, *self.plane_pixels))
 
     def strips(self, cols: StripAxis) -> int:
         """The strips of one channel, over the whole batch."""
@@ -235,7 +239,7 @@ class DepthwiseGeometry:
         return math.gcd(self._vector(INPUT, "g"), self._vector(OUTPUT, "g"))
 
     def call_sizes(self) -> StripSizes:
-        """The sizes of the call at hand, which set the launch arguments."""
+        """The sizes of the call at hand, which set the launch arguments. Open ones stay `Dynamic`."""
         return self._sizes(self.window)
 
     def selection_sizes(self, target: Target) -> StripSizes:
@@ -249,16 +253,16 @@ class DepthwiseGeometry:
 
     def _sizes(self, window: Window) -> StripSizes:
         axes, rows = [StripAxis(axis, self.is_backward_data) for axis in window.axes], self._rows(window)
-        batch = int(window.batch)
+        batch = window.batch
         images = 1 if self.rows_are_batch else batch
         outer_axes = axes[: len(self.outer_axes)]
-        outer_pixels = math.prod(ceil_div(int(axis.sizes[OUTPUT]), axis.upsampling) for axis in outer_axes)
-        input_pixels, output_pixels = (math.prod(int(axis.sizes[side]) for axis in axes) for side in (INPUT, OUTPUT))
+        outer_pixels = math.prod(ceil_div(axis.sizes[OUTPUT], axis.upsampling) for axis in outer_axes)
+        input_pixels, output_pixels = (math.prod(axis.sizes[side] for axis in axes) for side in (INPUT, OUTPUT))
         return StripSizes(
             batch=batch,
-            strip_steps=max(int(rows.steps), 1),
+            strip_steps=max(rows.steps, 1),
             full_width_strips=images * outer_pixels * rows.phases if rows.steps else 0,
-            output_width=int(axes[-1].sizes[OUTPUT]),
+            output_width=axes[-1].sizes[OUTPUT],
             plane_pixels=(input_pixels, output_pixels),
         )
 
@@ -276,7 +280,8 @@ class Strips:
         alignment = 1
         if is_constant(strides[last.names[INPUT]], 1) and last.dilation == 1:
             # A row's pixels are adjacent in memory, so the window is widened to whole vectors.
-            alignment = math.gcd(VECTOR_BYTES // geometry.element.bytes, width * last.stride, last.sizes[INPUT])
+            factors = VECTOR_BYTES // geometry.element.bytes, width * last.stride, last.sizes[INPUT]
+            alignment = common_width(factors, geometry.element.bytes)
         self.rows = geometry.rows
         self.cols = StripAxis(last.axis, geometry.is_backward_data, width, alignment)
 

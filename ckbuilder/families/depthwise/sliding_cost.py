@@ -8,9 +8,12 @@ from ckbuilder.families.common.cost import overlapped
 from ckbuilder.families.depthwise.base import DepthwiseCoefficients
 from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, StripSizes
 from ckbuilder.families.depthwise.sliding_config import THREADS, SlidingWindowConfig
+from ckbuilder.index.dynamic import maximum
 from ckbuilder.index.values import ceil_div
 
 _CACHE_LINE_BYTES = 128
+_WAVES = (1, 2, 4)
+"""The counts of waves of blocks that a schedule may fill the chip with."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ class SlidingWindowCost:
         config, geometry, target, model = self.config, self.geometry, self.target, self.model
         steps = geometry.outer_taps if geometry.loops_over_outer_taps else schedule.task_steps
         iterations = schedule.block_iterations
-        splits = ceil_div(self._iterations(schedule.task_steps), iterations)
+        splits = ceil_div(self._iterations(schedule.task_steps, self.sizes), iterations)
         blocks = ceil_div(splits * self.blocks_per_split, target.multiprocessors)  # On the busiest SM or CU.
 
         instructions = iterations * (steps * self.step_instructions + self.task_instructions) + self.block_instructions
@@ -132,35 +135,50 @@ class SlidingWindowCost:
     def likely_schedule(self) -> StripSchedule:
         """A guess without a search, whose tasks are just short enough to fill the chip. It serves for a shortlist."""
         filling_tasks = self._filling_splits(waves=1) * self.config.task_threads
-        tasks_per_strip = self._fixed_tasks_per_strip() or max(filling_tasks // max(self.strips, 1), 1)
+        tasks_per_strip = self._fixed_tasks_per_strip(self.sizes) or max(filling_tasks // max(self.strips, 1), 1)
         task_steps = ceil_div(self.sizes.strip_steps, tasks_per_strip)
         splits = self._filling_splits(waves=1 if self.geometry.is_wgrad else 4)
-        return StripSchedule(task_steps, ceil_div(self._iterations(task_steps), splits))
+        return StripSchedule(task_steps, ceil_div(self._iterations(task_steps, self.sizes), splits))
 
     def best_schedule(self) -> StripSchedule:
         """The fastest of several task lengths, with one iteration a block or with 1, 2 or 4 waves of blocks."""
-        strip_steps, fixed = self.sizes.strip_steps, self._fixed_tasks_per_strip()
+        strip_steps, fixed = self.sizes.strip_steps, self._fixed_tasks_per_strip(self.sizes)
         task_counts = (fixed,) if fixed else (1, 2, 3, 4, 8, 16, 128, strip_steps)
-        split_counts = [self._filling_splits(waves) for waves in (1, 2, 4)]
+        split_counts = [self._filling_splits(waves) for waves in _WAVES]
         schedules = set()
         for task_steps in {ceil_div(strip_steps, tasks) for tasks in task_counts}:
-            iterations = self._iterations(task_steps)
+            iterations = self._iterations(task_steps, self.sizes)
             schedules.add(StripSchedule(task_steps, 1))
             schedules.update(StripSchedule(task_steps, ceil_div(iterations, splits)) for splits in split_counts)
         return min(sorted(schedules), key=self.microseconds)
 
-    def _fixed_tasks_per_strip(self) -> int | None:
+    def scaled(self, schedule: StripSchedule, sizes: StripSizes) -> StripSchedule:
+        """The schedule for other sizes of the class: its tasks are about as long, and it has as many splits.
+
+        This is integer arithmetic, which a trace can repeat for each call. A search would be too slow for that.
+        """
+        if not sizes.is_open:
+            return schedule
+        tasks_per_strip = self._fixed_tasks_per_strip(sizes) or ceil_div(sizes.strip_steps, schedule.task_steps)
+        task_steps = ceil_div(sizes.strip_steps, tasks_per_strip)
+        if schedule.block_iterations == 1 and not self.geometry.is_wgrad:
+            return StripSchedule(task_steps, 1)
+        splits = ceil_div(self._iterations(schedule.task_steps, self.sizes), schedule.block_iterations)
+        filling = next((count for count in map(self._filling_splits, _WAVES) if count >= splits), splits)
+        return StripSchedule(task_steps, maximum(ceil_div(self._iterations(task_steps, sizes), filling), 1))
+
+    def _fixed_tasks_per_strip(self, sizes: StripSizes) -> int | None:
         """Into how many tasks each strip is cut, unless the schedule is free to choose."""
         if self.config.is_staged:
-            return max(self.config.task_threads * self.sizes.batch // self.strips, 1)
-        return self.sizes.strip_steps if self.geometry.loops_over_outer_taps else None
+            return maximum(self.config.task_threads * sizes.batch // sizes.strips(self.config.cols), 1)
+        return sizes.strip_steps if self.geometry.loops_over_outer_taps else None
 
-    def _iterations(self, task_steps: int) -> int:
+    def _iterations(self, task_steps: int, sizes: StripSizes) -> int:
         """The iterations of one channel tile, over all its splits."""
         if self.config.is_staged:
-            return self.sizes.batch
-        tasks = self.strips * ceil_div(self.sizes.strip_steps, task_steps)
-        return max(ceil_div(tasks, self.config.task_threads), 1)
+            return sizes.batch
+        tasks = sizes.strips(self.config.cols) * ceil_div(sizes.strip_steps, task_steps)
+        return maximum(ceil_div(tasks, self.config.task_threads), 1)
 
     def _filling_splits(self, waves: int) -> int:
         """The splits whose blocks fill the chip `waves` times."""

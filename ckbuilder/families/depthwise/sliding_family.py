@@ -1,6 +1,5 @@
 """The sliding-window family: it ranks the configurations, and generates `kernel_src/depthwise/sliding.hpp` for one."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeomet
 from ckbuilder.families.depthwise.sliding_config import THREADS, SlidingWindowConfig, fitting_configs
 from ckbuilder.families.depthwise.sliding_cost import SlidingWindowCoefficients, SlidingWindowCost, StripSchedule
 from ckbuilder.index.values import Dynamic
+from ckbuilder.index.views import common_width
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.targets import Target
 
@@ -93,9 +93,10 @@ def _schedule(
 
 
 def _plan(entry: str, config: SlidingWindowConfig) -> Plan:
-    """The kernel, with the best schedule for the call's own sizes."""
+    """The kernel, with the best schedule for the size class, scaled to the call's own sizes."""
     geometry, target = config.geometry, config.target
-    schedule = SlidingWindowCost(config, geometry.call_sizes(), SlidingWindowCoefficients.of(target)).best_schedule()
+    cost = SlidingWindowCost(config, geometry.selection_sizes(target), SlidingWindowCoefficients.of(target))
+    schedule = cost.scaled(cost.best_schedule(), geometry.call_sizes())
     task_steps = 1 if geometry.loops_over_outer_taps else Dynamic(schedule.task_steps, "task_steps")
     strips = Strips(geometry, config.width, task_steps)
     tasks_per_iteration = strips.task_count // geometry.batch if config.is_staged else config.task_threads
@@ -162,7 +163,8 @@ def _write_activation(program: Program, name: str, side: int, config: SlidingWin
     view_type = planes_type = grid.write_view(program, name, view, config.thread_channels > 1, config.vectors[side])
     if config.is_staged:
         planes = geometry.planes(side)
-        vector = math.gcd(planes.vector(False), config.channel_vectors * geometry.plane_pixels(side))
+        factors = planes.vector(False), config.channel_vectors * geometry.plane_pixels(side)
+        vector = common_width(factors, view.tensor.element.bytes)
         planes_type = grid.write_view(program, f"{name}Planes", planes, False, vector)
     column_axis = config.cols.names[side]
     constants = {

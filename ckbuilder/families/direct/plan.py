@@ -12,8 +12,9 @@ from ckbuilder.families.common.split_k import SplitK
 from ckbuilder.families.direct.config import DirectConfig, TileTransfer
 from ckbuilder.families.direct.geometry import ELEMENT_BYTES
 from ckbuilder.families.direct.views import PatchViews, shared_offset
+from ckbuilder.index.dynamic import minimum
 from ckbuilder.index.products import Product
-from ckbuilder.index.values import Expr, Value, derived, upper_bound
+from ckbuilder.index.values import Expr, Value, upper_bound
 from ckbuilder.index.views import Dim, Side, View, along
 
 
@@ -60,8 +61,7 @@ class _ConfigWriter:
         stencil, layout, tiling, schedule = config.stencil, config.layout, config.tiling, config.schedule
         self._config, self._program = config, Program(stencil.signature, config.target)
         self.views = views = PatchViews(layout)
-        blocks = min(config.max_blocks_per_channel_tile, views.pixel_tiles)
-        self.blocks_per_channel_tile = derived(blocks, "blocks_per_channel_tile", views.pixel_tiles)
+        self.blocks_per_channel_tile = minimum(config.max_blocks_per_channel_tile, views.pixel_tiles)
 
         op = write_matrix_op(self._program, tiling.instruction)
         self.types = {"Parameters": "::Parameters", "Tile": "::Tile", "Op": op}
@@ -125,7 +125,7 @@ class _ConfigWriter:
 
     def launch(self, entry: str, kernel_struct: str, header: str) -> Launch:
         config = self._config
-        blocks = int(self.blocks_per_channel_tile * config.layout.channel_tiles)
+        blocks = self.blocks_per_channel_tile * config.layout.channel_tiles
         sizes = {"pixel_tiles": self.views.pixel_tiles, "blocks_per_channel_tile": self.blocks_per_channel_tile}
         members = "\n".join(self._functions)
         self._program.struct("Config", types=self.types, constants=self.constants, sizes=sizes, members=members)

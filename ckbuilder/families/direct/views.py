@@ -72,7 +72,7 @@ class PatchViews:
         for i, index in enumerate(digits(tile_counts, variable("t.row", self.pixel_tiles))):
             if isinstance(index, Expr):
                 # An open size is assumed to have a tile past its end, so that all sizes get the same bounds checks.
-                last_index = int(tile_counts[i]) - (0 if isinstance(tile_counts[i], Dynamic) else 1)
+                last_index = tile_counts[i] - (0 if isinstance(tile_counts[i], Dynamic) else 1)
                 index = named(replace(index, high=last_index), f"tile{i}")
             origin.append(index * layout.tile[i])
         self._first_image, *self._first_windows = origin
@@ -111,9 +111,14 @@ class PatchViews:
         layout, stencil, channel_axis = self.layout, self.stencil, self.stencil.result_channel_axis
         origin = {"n": self._first_image, channel_axis: self._channel_tile * layout.tile_channels}
         bounds = {"n": stencil.batch, channel_axis: stencil.groups * stencil.result_channels}
+        # Open sizes count as whole windows either all or none, which makes two kernels and not one for each mix.
+        open_axes = [axis for axis in stencil.axes if isinstance(axis.result_size, Dynamic)]
+        are_open_axes_whole = all(axis.result_size % axis.phases == 0 for axis in open_axes)
         for axis, first_window in zip(stencil.axes, self._first_windows, strict=True):
             origin |= {axis.result: first_window * axis.phases, _window_axis(axis): first_window}
-            if axis.result_size % axis.phases == 0:  # A bound on whole windows lets a vector cross their phases.
+            is_open = isinstance(axis.result_size, Dynamic) and axis.phases > 1
+            is_whole = are_open_axes_whole if is_open else axis.result_size % axis.phases == 0
+            if is_whole:  # A bound on whole windows lets a vector cross their phases.
                 bounds[_window_axis(axis)] = axis.windows
             else:
                 bounds[axis.result] = axis.result_size
@@ -185,10 +190,10 @@ class ChunkAccess(NamedTuple):
 
     @staticmethod
     def of(view: View) -> "ChunkAccess":
-        vector, row_step = view.vector(False), abs(int(upper_bound(view.row_modes[-1].steps[0])))
-        cache_lines = 32 * max(row_step, vector) * ELEMENT_BYTES / 128
+        vector, row_step = view.vector(False), abs(upper_bound(view.row_modes[-1].steps[0]))
+        cache_lines = 32 * int(min(max(row_step, vector) * ELEMENT_BYTES, 128)) / 128
         has_op = view.operand.op is not None
-        return ChunkAccess(upper_bound(view.cols.extent), vector, min(max(cache_lines, 1), 32), has_op)
+        return ChunkAccess(upper_bound(view.cols.extent), vector, max(cache_lines, 1), has_op)
 
     @property
     def vectors(self) -> int:
@@ -200,7 +205,9 @@ class NarrowestAccesses:
 
     def __init__(self, stencil: Stencil) -> None:
         # The worst case is a tile that overhangs on every axis, and so has to check every bound.
-        tile = tuple(int(extent) + 1 for extent in (stencil.batch, *(axis.windows for axis in stencil.axes)))
+        # For an open size, any tile does.
+        extents = stencil.batch, *(axis.windows for axis in stencil.axes)
+        tile = tuple(3 if isinstance(extent, Dynamic) else extent + 1 for extent in extents)
         gemms = stencil.groups + 1 if stencil.groups > 1 else 1
         gemm_channels = stencil.merged_groups * stencil.result_channels
         views = PatchViews(PatchLayout(stencil, tile, gemms, gemm_channels, step_chunks=2))

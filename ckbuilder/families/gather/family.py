@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ckbuilder.families.base import Candidate, Family, Plan
 from ckbuilder.families.common.coefficients import Coefficients
+from ckbuilder.families.common.cost import size_class
 from ckbuilder.families.gather.plan import GatherConfig
 from ckbuilder.index.sums import column_to_image, image_to_column
 from ckbuilder.index.work import Rearrangement, Work
@@ -27,7 +28,8 @@ class Rearrange(Family):
         assert isinstance(work, Rearrangement)
         job = column_to_image(work) if work.problem.op == "column_to_image" else image_to_column(work)
         config = GatherConfig.choose(job, target)
-        traffic = sum(view.tensor.span * view.tensor.element.bytes for view in (job.source, job.result))
+        tensors = job.source.tensor, job.result.tensor
+        traffic = sum(size_class(tensor.span, target) * tensor.element.bytes for tensor in tensors)
 
         def estimate(model: GatherCoefficients) -> float:
             dram_cycles = model.dram_passes * traffic / target.dram_bytes_per_cycle / target.multiprocessors

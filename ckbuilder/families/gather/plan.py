@@ -111,7 +111,7 @@ class GatherConfig:
         kernel, parameters = program.finish(
             entry, "Gather<Config>", ["gather/gather.hpp"], blocks, threads=THREADS, shared_bytes=shared_bytes
         )
-        return Launch(kernel, parameters, int(blocks))
+        return Launch(kernel, parameters, blocks)
 
 
 def gather_launch(entry: str, job: GatherSum, signature: Signature, target: Target) -> Launch:

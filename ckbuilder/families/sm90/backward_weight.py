@@ -38,7 +38,8 @@ _PATCH_HEIGHTS = (8, 16, 12, 10, 14, 6, 4)
 _STACK_WIDTHS = {8: (8, 14, 12, 10, 6), 16: (7, 5, 4, 3)}
 """The widths for each count of images."""
 _OPEN_STACK_WIDTHS = {8: (14,), 16: (7,)}
-"""Every width is another kernel, and open sizes are to share a few."""
+_LISTED_OPEN_HALOS = {("line", 128), ("patch", 64), ("stack", 112)}
+"""Each form with its `tile_k` is another kernel, and open sizes are to share a few."""
 
 _HALO_CONSUMER_GRIDS = ((1, 3), (1, 2), (2, 1), (3, 1), (1, 1))
 _CHUNK_OVERHEAD_CHANNELS = 8
@@ -60,7 +61,7 @@ class BackwardWeightSearch(Sm90Search):
         self._is_gradient_channels_first = tensors.is_channels_first(tensors.fixed)
         self._is_image_channels_first = tensors.is_channels_first(tensors.sliding)
 
-    def options(self, sizes: GemmSizes) -> Iterator[Option]:
+    def options(self, sizes: GemmSizes, with_unlisted: bool) -> Iterator[Option]:
         tensors, whole = self.tensors, self.tensors.halo
         chunks, taps = ceil_div(self.channels, self.chunk), sizes.n // self.channels
         k_tiles = ceil_div(sizes.k, WGRAD_TILE_K)
@@ -81,7 +82,10 @@ class BackwardWeightSearch(Sm90Search):
 
         if whole is None or self._is_gradient_channels_first or self._is_image_channels_first:
             return
+        is_open = isinstance(tensors.axes[-1].size, Dynamic)
         for halo, tile_k in self._halo_forms(whole):
+            if is_open and not with_unlisted and (halo.form, tile_k) not in _LISTED_OPEN_HALOS:
+                continue
             for config, part in self._halo_configs(halo, tile_k):
                 parts = ceil_div(whole.taps_x, part.taps_x) * ceil_div(whole.taps_y, part.taps_y)
                 tiles = ceil_div(sizes.m, config.tile[0]) * chunks * taps // whole.taps * parts

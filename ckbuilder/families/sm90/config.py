@@ -21,6 +21,8 @@ MBARRIER_BYTES = 1024
 _MAX_STAGES = 12
 _MAX_STAGES_BESIDE_RESIDENT = 8
 _MAX_RESIDENT_STAGES = 48
+_MAX_LAUNCH_WIDTHS = 5
+"""Each width has its own copy of the main loop, which has to be compiled."""
 
 
 class Schedule(NamedTuple):
@@ -153,6 +155,9 @@ class Sm90Config(NamedTuple):
     stride_phases: int = 1
     """In backward data, the phases of the stride that a block takes one after another."""
 
+    narrows: bool = False
+    """Whether a launch may narrow its tiles along wgmma's N, which then counts pixels, so as to fill its last wave."""
+
     splits: int = 1
     stores_partials: bool = False
     """Whether accumulators go to the workspace, for split-K's reduction to add and store."""
@@ -211,6 +216,11 @@ class Sm90Config(NamedTuple):
     def epilogue_boxes(self) -> int:
         """The boxes in a consumer's part of a tile."""
         return self.m_atoms * self.wgmma_n // self.box_n
+
+    @property
+    def launch_widths(self) -> range:
+        """The values of wgmma's N that a launch can choose from, the widest first. They are whole epilogue boxes."""
+        return range(self.wgmma_n, 0, -self.box_n)[: _MAX_LAUNCH_WIDTHS if self.narrows else 1]
 
     def stage_bytes(self) -> tuple[int, int]:
         m, n = self.tile

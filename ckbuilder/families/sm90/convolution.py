@@ -71,15 +71,15 @@ class ConvTensors:
     def is_wgrad(self) -> bool:
         return self.work.problem.direction is Direction.BACKWARD_WEIGHT
 
-    @property
+    @cached_property
     def has_unit_stride(self) -> bool:
         return all(axis.stride == 1 for axis in self.axes)
 
-    @property
+    @cached_property
     def is_pointwise(self) -> bool:
         return self.work.window.is_pointwise
 
-    @property
+    @cached_property
     def is_gemm(self) -> bool:
         """Whether the convolution is a plain GEMM, which needs no im2col."""
         return self.is_pointwise and self.has_unit_stride
@@ -89,7 +89,7 @@ class ConvTensors:
         """Whether it is a plain GEMM for each image, which reads channels-first inputs where they are."""
         return self.is_gemm and any(map(self.is_channels_first, self.inputs))
 
-    @property
+    @cached_property
     def transposes_weight(self) -> bool:
         """Whether backward data needs a weight whose filters are adjacent. Only 16-bit operands may be MN-major."""
         return self.is_backward_data and self.work.output.tensor.element.bytes != 2
@@ -112,7 +112,7 @@ class ConvTensors:
     def inputs(self) -> tuple[Activation, ...]:
         return (self.sliding, self.fixed) if self.is_wgrad else (self.sliding,)
 
-    @property
+    @cached_property
     def plane_pixels(self) -> int:
         """The pixels in one image of the fixed activation."""
         return upper_bound(product(self.extents[axis] for axis in self.fixed.spatial))

@@ -1,6 +1,9 @@
 """The cost model of Hopper's kernel: the cycles of one k-tile and of one epilogue, and from those a call's time."""
 
+import math
 from dataclasses import dataclass
+from functools import lru_cache
+from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
 from ckbuilder.families.common.coefficients import Coefficients
@@ -79,6 +82,41 @@ class TileCounts(NamedTuple):
     k_tiles_per_tile: int
     useful_share: float
     """The share of the k-tiles that are not skipped as padding."""
+
+
+_ROUGH_OVERLAP_NORM = 3
+_CLASS_SAMPLES = tuple(2 ** ((i + 0.5) / 6 - 1) for i in range(12))
+"""Sizes that are spread evenly over a size class, as multiples of the class's own."""
+
+
+def width_times(config: Sm90Config, model: Sm90Coefficients) -> tuple[tuple[int, int], ...]:
+    """Each of `launch_widths`, with a rough time for its tile in percent of the widest's."""
+    if not config.narrows:
+        return ((config.wgmma_n, 100),)
+
+    def k_tile_cycles(width: int) -> float:
+        filters = config.tile[1]
+        loaded_rows = width / config.k_tiles_per_stage + (0 if config.resident_b else filters)
+        mma = width * filters * config.tile_k_bytes / model.wgmma_flops_per_cycle
+        loads = loaded_rows * config.tile_k_bytes / model.l2_bytes_per_cycle
+        return overlapped(_ROUGH_OVERLAP_NORM, mma, loads, model.min_k_tile_cycles)
+
+    widest = k_tile_cycles(config.wgmma_n)
+    return tuple((width, round(100 * k_tile_cycles(width) / widest)) for width in config.launch_widths)
+
+
+@lru_cache(maxsize=4096)
+def expected_waves(waves: float, times: tuple[tuple[int, int], ...]) -> float:
+    """For open sizes, the time of a launch in full tiles. The class's own size has `waves` of those for each block.
+
+    A launch takes whole waves, at the best of `width_times`. This is the mean over the class, scaled to its size.
+    """
+    full_width = times[0][0]
+
+    def best(scaled: float) -> float:
+        return min([math.ceil(scaled * full_width / width) * percent for width, percent in times]) / 100
+
+    return geometric_mean([best(waves * scale) / scale for scale in _CLASS_SAMPLES])
 
 
 class TmaTraffic(NamedTuple):
@@ -202,12 +240,13 @@ class Sm90Cost(NamedTuple):
         main_loop = counts.k_tiles_per_tile * counts.useful_share * self.k_tile_cycles(model)
         epilogue = self.epilogue_cycles(model)
         tile = main_loop + epilogue * config.stride_phases
+        last_epilogue = epilogue * min(counts.tiles_per_block, 1)  # A narrowed tile counts as less than one.
 
         # Nothing hides the last epilogue, so it is counted apart. In ping-pong two tiles are under way at a time.
         if config.pingpong:
             block = counts.tiles_per_block * max(main_loop, tile / 2)
         else:
-            block = counts.tiles_per_block * tile - epilogue
+            block = counts.tiles_per_block * tile - last_epilogue
         if config.resident_b:
             block += counts.k_tiles_per_tile * self.memory.stage_bytes[1] / model.resident_bytes_per_cycle
 
@@ -226,7 +265,7 @@ class Sm90Cost(NamedTuple):
         if traffic.lockstep:
             is_pointwise = traffic.lockstep == "pointwise"
             busy *= model.lockstep_slowdown_pointwise if is_pointwise else model.lockstep_slowdown_spatial
-        return _launch_cycles(config, model) + busy + epilogue + reduction
+        return _launch_cycles(config, model) + busy + last_epilogue + reduction
 
     def microseconds(self, model: Sm90Coefficients) -> float:
         """The whole call, with the copies before and after the GEMM."""

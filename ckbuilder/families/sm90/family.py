@@ -22,8 +22,16 @@ from ckbuilder.families.base import (
 from ckbuilder.families.common.cost import GemmSizes
 from ckbuilder.families.common.mma import matrix_instructions
 from ckbuilder.families.common.split_k import REDUCTION_KERNEL
-from ckbuilder.families.sm90.config import STAGED_ELEMENT_BYTES, Halo, SharedMemory, Sm90Config
-from ckbuilder.families.sm90.cost import Sm90Coefficients, Sm90Cost, TileCounts, TmaTraffic, min_cycles
+from ckbuilder.families.sm90.config import STAGED_ELEMENT_BYTES, Halo, Sm90Config
+from ckbuilder.families.sm90.cost import (
+    Sm90Coefficients,
+    Sm90Cost,
+    TileCounts,
+    TmaTraffic,
+    expected_waves,
+    min_cycles,
+    width_times,
+)
 from ckbuilder.families.sm90.packing import Packing, PackingLaunch
 from ckbuilder.families.sm90.plan import TmaGemm, large_inputs, plan_gemm
 from ckbuilder.index.products import Product
@@ -59,7 +67,7 @@ class Sm90Search(ABC):
     is_wgrad = False
 
     def __init__(self, product: Product, packings: tuple[Packing, ...], target: Target) -> None:
-        self.product, self.target = product, target
+        self.product, self.target, self.model = product, target, Sm90Coefficients.of(target)
         self.packs = PackingLaunch.group([each for each in packings if not each.is_result])
         self.unpacks = PackingLaunch.group([each for each in packings if each.is_result])
         self._packed_bytes = packings[-1].end if packings else 0
@@ -80,8 +88,11 @@ class Sm90Search(ABC):
         self._vector_paths: dict[Halo | None, tuple[bool, bool]] = {}
 
     @abstractmethod
-    def options(self, sizes: GemmSizes) -> Iterator[Option]:
-        """The tiles, schedules and ways of loading that are worth estimating."""
+    def options(self, sizes: GemmSizes, with_unlisted: bool) -> Iterator[Option]:
+        """The tiles, schedules and ways of loading that are worth estimating.
+
+        Open sizes are kept to fewer of them. `with_unlisted` adds the rest, which a stored choice may name.
+        """
 
     @abstractmethod
     def traffic(self, config: Sm90Config) -> TmaTraffic:
@@ -91,19 +102,30 @@ class Sm90Search(ABC):
     def gemm(self, config: Sm90Config) -> TmaGemm:
         """The problem as a GEMM whose tiles are TMA boxes."""
 
+    def launched(self, cost: Sm90Cost, adapts_splits: bool) -> TmaGemm:
+        """The GEMM as this very call launches it. A subclass may fit that to open sizes without another kernel."""
+        return self.gemm(cost.config)
+
     def base_config(self, tile_k: int) -> Sm90Config:
         return Sm90Config(self.element_bytes, tile_k, self._promotes)
 
-    def cheapest(self, how: Implementation) -> list[Sm90Cost]:
-        """Branch and bound: configurations are estimated in the order of a lower bound, until it rules out the rest."""
-        target, model = self.target, Sm90Coefficients.of(self.target)
+    def cheapest(self, how: Implementation, stored: Settings | None = None) -> list[Sm90Cost]:
+        """The cheapest configurations, or only the one that has the `stored` settings.
+
+        This is branch and bound: they are estimated in the order of a lower bound, until it rules out the rest.
+        """
+        split_k = how.split_k
+        if stored and split_k is None and isinstance(count := stored.get("split_k"), int) and 0 < count <= _MAX_SPLITS:
+            split_k = count if self.product.groups is None else None
+        target, model = self.target, self.model
         sizes, launches = GemmSizes.of(self.product, target), self.packs + self.unpacks
         packing_bytes = sum(each.dram_bytes(target) for each in launches)
         bounded = [
             (min_cycles(config, counts, model), config, counts)
-            for option in self.options(sizes)
+            for option in self.options(sizes, with_unlisted=stored is not None)
             if how.tile in (None, (*option.config.tile, option.config.tile_k))
-            for config, counts in self._with_splits(option, sizes, how.split_k)
+            for config, counts in self._with_splits(option, sizes, split_k)
+            if stored is None or _settings(config) == stored
         ]
         best: list[tuple[float, Sm90Cost]] = []
         for bound, config, counts in sorted(bounded, key=lambda each: each[0]):
@@ -140,16 +162,24 @@ class Sm90Search(ABC):
             needs_several_tiles = config.pingpong or config.resident_b
             if blocks == 0 or (needs_several_tiles and tiles * config.stride_phases <= blocks):
                 continue
-            # An open size is only a class, so its last wave of tiles is half full on average.
-            tiles_per_block = tiles / blocks + 0.5 if sizes.is_open and tiles > blocks else math.ceil(tiles / blocks)
             k_tiles = ceil_div(option.k_tiles // config.k_tiles_per_stage, splits) * config.k_tiles_per_stage
-            if complete := self._with_epilogue(config, splits):
-                yield complete, TileCounts(tiles, blocks, tiles_per_block, k_tiles, option.useful_share)
+            complete = self._with_epilogue(config, splits)
+            if complete is None:
+                continue
+            tiles_per_block: float = math.ceil(tiles / blocks)
+            if sizes.is_open and splits == 1 and self.product.groups is None:
+                times = width_times(complete, self.model)
+                tiles_per_block = expected_waves(round(tiles / multiprocessors, 2) or 0.01, times)
+            elif sizes.is_open and splits > 1:  # A launch rounds its splits down, by half a split on average.
+                tiles_per_block *= splits / (splits - 0.5)
+            elif sizes.is_open and tiles > blocks:  # The last wave is half full on average.
+                tiles_per_block = tiles / blocks + 0.5
+            yield complete, TileCounts(tiles, blocks, tiles_per_block, k_tiles, option.useful_share)
 
     def _with_epilogue(self, config: Sm90Config, splits: int) -> Sm90Config | None:
         """The configuration with its path through the epilogue, or None if that would spill registers."""
         if splits > 1 or self._always_stores_partials:
-            return config._replace(splits=splits, stores_partials=True)
+            return config._replace(splits=splits, stores_partials=True, narrows=False)
         if self._has_heavy_epilogue and (config.consumers == 3 or config.m_atoms * config.wgmma_n > 256):
             return None
         if not self._needs_vectors:
@@ -161,8 +191,9 @@ class Sm90Search(ABC):
         stages_residual, shuffles = self._vector_paths[config.halo]
         return config._replace(stages_residual=stages_residual, shuffle_epilogue=shuffles)
 
-    def plan(self, entry: str, config: Sm90Config, memory: SharedMemory, signature: Signature) -> Plan:
-        plan = plan_gemm(entry, self.gemm(config), config, memory, signature, self._packed_bytes, self.target)
+    def plan(self, entry: str, cost: Sm90Cost, how: Implementation, signature: Signature) -> Plan:
+        gemm = self.launched(cost, adapts_splits=how.split_k is None)
+        plan = plan_gemm(entry, gemm, cost.config, cost.memory, signature, self._packed_bytes, self.target)
         packs = [each.launch(self.target) for each in self.packs]
         unpacks = [each.launch(self.target) for each in self.unpacks]
         return Plan((*packs, *plan.launches, *unpacks), plan.workspace_bytes)
@@ -190,7 +221,16 @@ class Wgmma(Family):
             "algorithm": ("implicit",),
         }
 
-    def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
+    def candidates(self, work: Work, target: Target) -> list[Candidate]:
+        if found := list(self._candidates(work, target)):
+            return found
+        tile = requests_of(work).tile
+        raise Decline(f"none of its tiles is {tile}" if tile else "the problem is too small for its tiles")
+
+    def unlisted(self, work: Work, target: Target, settings: Settings) -> Candidate | None:
+        return next(self._candidates(work, target, settings), None)
+
+    def _candidates(self, work: Work, target: Target, stored: Settings | None = None) -> Iterator[Candidate]:
         assert isinstance(work, Convolution | Groups)
         if not target.has_wgmma:
             raise Decline(f"wgmma and TMA need sm_90, and the target is {target.name}")
@@ -200,10 +240,7 @@ class Wgmma(Family):
             element = Element.FP16  # It holds every fp8 value, and its wgmma accumulates in full fp32.
 
         search = self._search(work, element, target)
-        cheapest, model = search.cheapest(how), Sm90Coefficients.of(target)
-        if not cheapest:
-            raise Decline(f"none of its tiles is {how.tile}" if how.tile else "the problem is too small for its tiles")
-        for cost in cheapest:
+        for cost in search.cheapest(how, stored):
             config, memory = cost.config, cost.memory
             figures = (config.threads, *config.tile, config.tile_k, *memory.stages, config.splits)
             name = printed(self.name, *figures, *_printed_traits(config))
@@ -214,9 +251,9 @@ class Wgmma(Family):
                 *reductions,
                 *(each.name for each in search.unpacks),
             )
-            plan = partial(search.plan, self.name, config, memory, work.signature)
+            plan = partial(search.plan, self.name, cost, how, work.signature)
             estimate = cost.microseconds
-            yield Candidate(self.name, name, None, estimate(model), _settings(config), kernels, plan, estimate)
+            yield Candidate(self.name, name, None, estimate(search.model), _settings(config), kernels, plan, estimate)
 
 
 def _printed_traits(config: Sm90Config) -> list[str]:

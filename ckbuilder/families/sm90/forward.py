@@ -11,17 +11,18 @@ The activation, which is A, is loaded in one of three ways:
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, reduce
 
 from ckbuilder.elements import Element
 from ckbuilder.families.base import Decline
 from ckbuilder.families.common.cost import GemmSizes, size_class
 from ckbuilder.families.common.tma import MAX_BOX_EXTENT, if_storable, logical_coordinates
-from ckbuilder.families.sm90.config import PATCH_WIDTH, WGMMA_M, Halo, Sm90Config, with_each_tile
+from ckbuilder.families.sm90.config import MAX_WGMMA_N, PATCH_WIDTH, WGMMA_M, Halo, Sm90Config, with_each_tile
 from ckbuilder.families.sm90.convolution import in_chunks, pack_where_needed
-from ckbuilder.families.sm90.cost import TmaTraffic
+from ckbuilder.families.sm90.cost import Sm90Cost, TmaTraffic, width_times
 from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
 from ckbuilder.families.sm90.plan import SECTOR_ELEMENTS, TmaGemm
+from ckbuilder.index.dynamic import maximum, minimum
 from ckbuilder.index.values import Dynamic, Value, ceil_div, multiple, upper_bound
 from ckbuilder.index.views import Dim, Side, View
 from ckbuilder.index.work import Convolution
@@ -29,6 +30,9 @@ from ckbuilder.targets import Target
 
 _MAX_RESIDENT_BYTES = 160_000
 _MIN_MULTICAST_TILES = 64
+_MAX_OPEN_BOXES = 7
+_MAX_SPLIT_GROWTH = 2
+"""A size class reaches down to half its own size, where twice the splits fill the same SMs."""
 _K_TILE_OVERHEAD_BYTES = 48
 """In choosing `tile_k`, each k-tile counts as this much longer, so that fewer and longer ones win."""
 
@@ -39,6 +43,7 @@ class ForwardSearch(Sm90Search):
         super().__init__(tensors.product, tensors.packings, target)
         self.groups, self.channels = work.window.groups, tensors.extents[tensors.sliding.channel]
         self.tile_k = self._choose_tile_k()
+        self._result_runs = cache(self._find_result_runs)
 
     def _choose_tile_k(self) -> int:
         """A k-tile is a chunk of one tap's channels. This picks the size that wastes least on the last chunk."""
@@ -52,13 +57,21 @@ class ForwardSearch(Sm90Search):
         best = min(allowed, key=lambda size: ceil_div(channel_bytes, size) * (size + _K_TILE_OVERHEAD_BYTES))
         return best // self.element_bytes
 
-    def options(self, sizes: GemmSizes) -> Iterator[Option]:
+    def options(self, sizes: GemmSizes, with_unlisted: bool) -> Iterator[Option]:
         axes, phases = self.tensors.axes, sizes.batches // self.groups
         chunks = ceil_div(self.channels, self.tile_k)
         k_tiles = math.prod(axis.taps for axis in axes) * chunks
         longest_phase = math.prod(ceil_div(axis.taps, axis.stride) for axis in axes) * chunks
 
         for tiled in with_each_tile(self.base_config(self.tile_k), sizes.m, sizes.n):
+            # A tile that can narrow needs no odd widths, whose many small boxes are slow to compile.
+            if (
+                sizes.is_open
+                and tiled.swap_ab
+                and tiled.epilogue_boxes > _MAX_OPEN_BOXES * tiled.m_atoms
+                and not with_unlisted
+            ):
+                continue
             tile_m, tile_n = tiled.tile
             col_tiles = ceil_div(sizes.n, tile_n) * self.groups
             for config, row_tiles in self._with_each_load(tiled, sizes):
@@ -79,22 +92,37 @@ class ForwardSearch(Sm90Search):
     def _with_each_load(self, config: Sm90Config, sizes: GemmSizes) -> Iterator[tuple[Sm90Config, int]]:
         """The configuration with each way to load its pixels, and the count of tiles along M that this makes."""
         tensors, pixels, halo = self.tensors, config.tile[0], self.tensors.halo
-        *_, height, width = 1, *(size_class(tensors.extents[axis], self.target, 4) for axis in tensors.fixed.spatial)
-        planes = math.ceil(sizes.m / height / width)
+        height, width, planes = self._typical_image(sizes.m)
         if tensors.is_gemm_per_image:
             if pixels % 64 == 0:  # The pixels are then whole lines of 128 bytes.
                 yield config, ceil_div(height * width, pixels) * planes
             return
+        config = config._replace(narrows=sizes.is_open and config.swap_ab and not config.promotes)
         yield config, ceil_div(sizes.m, pixels)
         if halo is None or not tensors.has_unit_stride:
             return
         # A channels-first result is stored far faster in long runs than in a patch's rows of 8 pixels.
         if halo.form == "line" or (self._is_result_channels_first and halo.taps_x > 1):
             line = halo._replace(form="line", taps_y=1)
-            yield config._replace(halo=line), ceil_div(width, pixels) * height * planes
+            narrows = config.narrows and line.boxes(pixels)[0] == 1
+            yield config._replace(halo=line, narrows=narrows), ceil_div(width, pixels) * height * planes
         patch_height = pixels // PATCH_WIDTH
         if halo.form == "patch" and max(halo.box_extents(pixels)) <= MAX_BOX_EXTENT and patch_height < 2 * height:
-            yield config._replace(halo=halo), ceil_div(height, patch_height) * ceil_div(width, PATCH_WIDTH) * planes
+            patches: float = ceil_div(height, patch_height) * ceil_div(width, PATCH_WIDTH)
+            if isinstance(tensors.axes[-1].size, Dynamic):
+                # An open side ends within a patch, of which a third is wasted on average: many images are multiples.
+                last_patch_rows = config.box_n / PATCH_WIDTH if config.narrows else patch_height
+                patches = max((height + last_patch_rows / 3) / patch_height, 1) * (width / PATCH_WIDTH + 1 / 3)
+            yield config._replace(halo=halo), math.ceil(patches * planes)
+
+    def _typical_image(self, pixels: int) -> tuple[int, int, int]:
+        """The result's height and width as selection sees them, and how many such planes hold so many pixels."""
+        *_, height, width = 1, *self._typical_sides
+        return height, width, math.ceil(pixels / height / width)
+
+    @cached_property
+    def _typical_sides(self) -> list[int]:
+        return [size_class(self.tensors.extents[axis], self.target, 4) for axis in self.tensors.fixed.spatial]
 
     @cached_property
     def _is_result_channels_first(self) -> bool:
@@ -110,29 +138,65 @@ class ForwardSearch(Sm90Search):
         innermost = (result.row_modes if self._is_result_channels_first else result.col_modes)[-1]
         return TmaTraffic.of(config, is_mn_major)._replace(
             is_im2col=(config.halo is None and not tensors.is_gemm, False),
-            partial_sectors=self._partial_sectors(config, innermost.extent),
+            partial_sectors=self._partial_sectors(config),
             is_result_strided=innermost.steps[0] != 1,
             evicts_a_first=self._evicts_a_first(config),
         )
 
-    def _partial_sectors(self, config: Sm90Config, run: Value) -> float:
-        """The stores to parts of sectors for each element of a result whose contiguous axis has `run` elements."""
-        along_pixels = self._is_result_channels_first
-        if config.halo and along_pixels:
-            run = self.tensors.extents[self.tensors.fixed.spatial[-1]] if config.halo.form == "line" else PATCH_WIDTH
-        has_short_dense_rows = (
-            not along_pixels and len(self.product.e.col_modes) == 1 and upper_bound(run) < SECTOR_ELEMENTS
-        )
-        if multiple(run) % SECTOR_ELEMENTS == 0 or has_short_dense_rows:
-            return 0
-        # Each line of a box has a partial sector at both ends, or on average at one if runs are whole half sectors.
-        line_length = WGMMA_M if config.swap_ab != along_pixels else config.box_n
-        per_line = 1 if multiple(run) % (SECTOR_ELEMENTS // 2) == 0 else 2
-        return per_line / min(int(upper_bound(run)), line_length)
+    def _partial_sectors(self, config: Sm90Config) -> float:
+        """The stores to parts of sectors for each element of the result."""
+        per_line, run = self._result_runs(config.halo and config.halo.form)
+        line_length = WGMMA_M if config.swap_ab != self._is_result_channels_first else config.box_n
+        return per_line / min(run, line_length)
 
-    def gemm(self, config: Sm90Config) -> TmaGemm:
+    def _find_result_runs(self, halo_form: str | None) -> tuple[int, int]:
+        """The partial sectors in each line of a stored box, and the elements in a contiguous run of the result."""
+        result, along_pixels = self.product.e, self._is_result_channels_first
+        run = (result.row_modes if along_pixels else result.col_modes)[-1].extent
+        if halo_form and along_pixels:
+            run = self.tensors.extents[self.tensors.fixed.spatial[-1]] if halo_form == "line" else PATCH_WIDTH
+        has_short_dense_rows = not along_pixels and len(result.col_modes) == 1 and upper_bound(run) < SECTOR_ELEMENTS
+        if multiple(run) % SECTOR_ELEMENTS == 0 or has_short_dense_rows:
+            return 0, 1
+        # A line has a partial sector at both ends, or on average at one if runs are whole half sectors.
+        return 1 if multiple(run) % (SECTOR_ELEMENTS // 2) == 0 else 2, size_class(upper_bound(run), self.target, 4)
+
+    def launched(self, cost: Sm90Cost, adapts_splits: bool) -> TmaGemm:
+        """Evens out the last wave of tiles. The arithmetic is traced, so it is done again for each new size."""
+        config = cost.config
+        if config.narrows:
+            return replace(self.gemm(config, width := self._best_width(config)), launch_n=width)
+        gemm = self.gemm(config)
+        if cost.sizes.is_open and config.splits > 1 and adapts_splits:
+            # As many splits as fill the waves that the size class fills.
+            waves = math.ceil(cost.counts.tiles / self.target.multiprocessors)
+            slots = waves * self.target.multiprocessors // config.cluster_size
+            filling = slots // maximum(self._cluster_tiles(config, config.tile[0]), 1)
+            return replace(gemm, splits=maximum(minimum(filling, config.splits * _MAX_SPLIT_GROWTH), 1))
+        return gemm
+
+    def _cluster_tiles(self, config: Sm90Config, pixels: int) -> int:
+        """How many the call has, if a block's tile has so many pixels."""
+        tensors, result = self.tensors, self.product.e
+        rows = tensors.patch_rows(pixels, config.halo) if config.halo else result.rows
+        row_tiles = ceil_div(upper_bound(rows.extent), pixels * config.cluster_tile[0] // config.tile[0])
+        col_tiles = ceil_div(upper_bound(result.cols.extent), config.cluster_tile[1])
+        return row_tiles * col_tiles * (self.product.batches // config.stride_phases)
+
+    def _best_width(self, config: Sm90Config) -> int:
+        """The width whose waves take the least time. It rides in the low digits of that time, so no guard is needed."""
+        clusters, radix = self.target.multiprocessors // config.cluster_size, 2 * MAX_WGMMA_N
+        times = (
+            ceil_div(self._cluster_tiles(config, width), clusters) * (percent * radix) + width
+            for width, percent in width_times(config, self.model)
+        )
+        boxes: int = Dynamic(reduce(minimum, times) % radix // config.box_n, "boxes")
+        return boxes * config.box_n
+
+    def gemm(self, config: Sm90Config, pixels: int | None = None) -> TmaGemm:
+        """`pixels` are those of a narrowed tile."""
         if config.halo:
-            return self._halo_gemm(config, config.halo)
+            return self._halo_gemm(config, config.halo, config.tile[0] if pixels is None else pixels)
         tensors, base, result = self.tensors, self.product, self.tensors.fixed
         chunks, channels = in_chunks(tensors.sliding.channel, self.channels, self.tile_k)
         taps = Side(tuple(dim for dim in base.a.cols.dims if tensors.sliding.channel not in dim.steps))
@@ -155,7 +219,7 @@ class ForwardSearch(Sm90Search):
         product = replace(base, a=replace(base.a, rows=a_rows, cols=k), b=replace(base.b, cols=k), e=e_view)
         return TmaGemm(product, a, tensors.weight(), e, evict_first="a" if self._evicts_a_first(config) else "")
 
-    def _halo_gemm(self, config: Sm90Config, halo: Halo) -> TmaGemm:
+    def _halo_gemm(self, config: Sm90Config, halo: Halo, pixels: int) -> TmaGemm:
         tensors, base, result = self.tensors, self.product, self.tensors.fixed
         origin, taps = dict(base.a.origin), []
         for axis in tensors.axes:
@@ -169,7 +233,7 @@ class ForwardSearch(Sm90Search):
         halo_rank = 1 if halo.form == "line" else 2
         chunks, channels = in_chunks(tensors.sliding.channel, self.channels, self.tile_k)
         k = Side(tuple(taps[:-halo_rank])) + chunks + Side(tuple(taps[-halo_rank:])) + channels
-        rows = tensors.patch_rows(config.tile[0], halo)
+        rows = tensors.patch_rows(pixels, halo)
         product = replace(
             base,
             a=View(base.a.operand, rows, k, origin),
@@ -204,8 +268,10 @@ class ForwardSearch(Sm90Search):
     def _useful_share(self) -> float:
         """The share of all pairs of a result's plane and a tap along the depth that meet a plane of the input."""
         axis = self.tensors.axes[0]
-        if isinstance(axis.size, Dynamic):
-            return 1
+        if isinstance(axis.size, Dynamic):  # The size class of the output, and the image that leads to it.
+            output_size = size_class(axis.output_size, self.target, 1)
+            size = max(output_size + axis.taps - 1 - 2 * axis.before, 1)
+            axis = replace(axis, size=size, output_size=output_size)
         starts = (axis.before - tap for tap in range(axis.taps))
         useful = sum(max(min(axis.output_size, axis.size + start) - max(start, 0), 0) for start in starts)
         return max(useful, 1) / axis.taps / (axis.size if self.tensors.is_backward_data else axis.output_size)

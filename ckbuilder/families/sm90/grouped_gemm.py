@@ -46,7 +46,7 @@ class GroupedGemmSearch(Sm90Search):
         extents = {axis: upper_bound(extent) for axis, extent in work.extents.items()}
         self._gemm = (_ragged_m if work.form == "ragged_m" else _ragged_k)(self.product, extents)
 
-    def options(self, sizes: GemmSizes) -> Iterator[Option]:
+    def options(self, sizes: GemmSizes, with_unlisted: bool) -> Iterator[Option]:
         streams = sizes.is_ragged and sizes.m <= _MAX_STREAMING_TOKENS and sizes.k * self.element_bytes > _TILE_K_BYTES
         tile_k = (_STREAMING_TILE_K_BYTES if streams else _TILE_K_BYTES) // self.element_bytes
         # Groups are uneven, so a tile that is larger than their mean may still win.

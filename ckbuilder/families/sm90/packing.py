@@ -140,7 +140,7 @@ class Packing:
             constants={"tile_rows": rows, "tile_cols": cols, "channels_are_rows": self.is_result},
             sizes={"blocks": blocks, "channel_tiles": channel_tiles},
         )
-        return int(blocks), rows * (cols * self.element.bytes + 4)
+        return blocks, rows * (cols * self.element.bytes + 4)
 
 
 @dataclass(frozen=True)

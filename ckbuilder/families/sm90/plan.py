@@ -22,10 +22,11 @@ from ckbuilder.families.sm90.config import (
     swizzle_aligned,
     swizzle_bytes,
 )
+from ckbuilder.index.dynamic import maximum, minimum
 from ckbuilder.index.products import Product
 from ckbuilder.index.tensors import Signature, Tensor
 from ckbuilder.index.values import Expr, Value, ceil_div, multiple, upper_bound, value_range, variable
-from ckbuilder.index.views import Side, View
+from ckbuilder.index.views import Side, View, along
 from ckbuilder.kernel import TensorMap
 from ckbuilder.targets import Target
 
@@ -54,6 +55,11 @@ class TmaGemm:
     raster_group: int = RASTER_GROUP
     useful_k_tiles: Callable[[Value], tuple[Value, Value]] | None = None
     """Gives, for a tile's first row, the first and the end of the k-tiles that read more than padding."""
+
+    launch_n: int | None = None
+    """The width of this launch's tiles, if the configuration `narrows`."""
+    splits: int | None = None
+    """This launch's split-K count, if it is not the configuration's."""
 
     def residual(self) -> TmaMatrix | None:
         """The epilogue's one large input, if TMA can load it by the same boxes as it stores the result."""
@@ -84,13 +90,17 @@ def plan_gemm(
 ) -> Plan:
     """The GEMM's launch, and with split-K the reduction. The workspace starts with `packed_bytes` of copies."""
     program, product = Program(signature, target), gemm.product
-    splits = split_count(config.splits, product)
+    splits = split_count(config.splits, product) if gemm.splits is None else gemm.splits
     split_k = SplitK(product, splits, signature, packed_bytes) if config.stores_partials else None
     result = split_k.partials() if split_k else product.e
 
     # The kernel's A and M are wgmma's, so `swap_ab` reverses every pair.
     first, second = (1, 0) if config.swap_ab else (0, 1)
     scheduled = replace(product, e=result, batches=product.batches // config.stride_phases)
+    launch_n = config.tile[second] if gemm.launch_n is None else gemm.launch_n
+    if config.narrows:  # The scheduler counts full tiles, and the kernel scales their positions.
+        full_rows = ceil_div(upper_bound(result.rows.extent), launch_n) * config.wgmma_n
+        scheduled = replace(scheduled, e=replace(result, rows=along("m", full_rows)))
     scheduler = write_tile_scheduler(
         program,
         scheduled.transposed() if config.swap_ab else scheduled,
@@ -129,7 +139,7 @@ def plan_gemm(
     is_k_major = [operand.is_k_major for operand in operands]
     members = [
         *(_function("index_t", name, "", f"return {program.index(value)};") for name, value in k_range.items()),
-        ptx.wgmma(target, product.a.tensor.element, config.wgmma_n, *is_k_major),
+        *(ptx.wgmma(target, product.a.tensor.element, n, *is_k_major) for n in config.launch_widths),
         *epilogue.members,
     ]
     producer_registers, consumer_registers = _reallocated_registers(config)
@@ -139,6 +149,7 @@ def plan_gemm(
         "tile_k_bytes": config.tile_k_bytes,
         "m_atoms": config.m_atoms,
         "wgmma_n": config.wgmma_n,
+        "min_wgmma_n": config.launch_widths[-1],
         "consumers_m": config.consumers_m,
         "consumers_n": config.consumers_n,
         "pingpong": config.pingpong,
@@ -155,7 +166,8 @@ def plan_gemm(
         "residual_barrier_offset": barrier_offset + 16,
         **epilogue.constants,
     }
-    program.struct("Config", types=types | epilogue.types, constants=constants, members="\n".join(members))
+    sizes = {"launch_tile_n": launch_n}
+    program.struct("Config", types=types | epilogue.types, constants=constants, sizes=sizes, members="\n".join(members))
     kernel, parameters = program.finish(
         entry,
         "Sm90Gemm<Config>",
@@ -168,16 +180,16 @@ def plan_gemm(
     )
 
     # Blocks are persistent, so there is at most one for each SM.
-    blocks = min(int(scheduler.blocks), target.multiprocessors // config.cluster_size) * config.cluster_size
+    blocks = minimum(scheduler.blocks, target.multiprocessors // config.cluster_size) * config.cluster_size
     if config.resident_b:  # With a multiple of the columns of tiles, each block keeps to one column.
-        col_tiles = int(ceil_div(upper_bound(product.e.cols.extent), config.tile[1]) * product.batches)
-        blocks = max(blocks // col_tiles, 1) * col_tiles
+        col_tiles = ceil_div(upper_bound(product.e.cols.extent), config.tile[1]) * product.batches
+        blocks = maximum(blocks // col_tiles, 1) * col_tiles
     placed_maps = tuple(
-        (tensor_map, upper_bound(tensor.address), int(upper_bound(tensor.shift)) * tensor.element.bytes)
+        (tensor_map, upper_bound(tensor.address), upper_bound(tensor.shift) * tensor.element.bytes)
         for tensor_map, tensor in maps
     )
     launch = Launch(kernel, parameters, blocks, placed_maps)
-    return split_k.plan(launch, target) if split_k else Plan((launch,), int(packed_bytes))
+    return split_k.plan(launch, target) if split_k else Plan((launch,), packed_bytes)
 
 
 def _reallocated_registers(config: Sm90Config) -> tuple[int, int]:
@@ -222,6 +234,8 @@ class TmaOperand:
     """The tile's extent along this operand's M or N, and one consumer's."""
     multicast_blocks: int
     evict_first: bool
+    launch_rows: int | None
+    """How many of `rows` this launch loads, if it narrows its tiles. Shared memory is laid out for all."""
 
     @staticmethod
     def of(gemm: TmaGemm, config: Sm90Config, index: int) -> "TmaOperand":
@@ -229,7 +243,8 @@ class TmaOperand:
         view, matrix, letter = ((gemm.product.a, gemm.a, "a"), (gemm.product.b, gemm.b, "b"))[index]
         rows, consumer_rows = config.tile[index], config.consumer_tile[index]
         multicast_blocks = 2 if config.multicast == letter else 1
-        return TmaOperand(view, matrix, config, rows, consumer_rows, multicast_blocks, letter in gemm.evict_first)
+        evict_first, launch_rows = letter in gemm.evict_first, gemm.launch_n if index == 0 else None
+        return TmaOperand(view, matrix, config, rows, consumer_rows, multicast_blocks, evict_first, launch_rows)
 
     @property
     def is_k_major(self) -> bool:
@@ -277,17 +292,26 @@ class TmaOperand:
         return count, self._lines // count
 
     @property
+    def _box_lines(self) -> int:
+        """The lines that this launch loads with each box."""
+        count, lines = self._panel_boxes
+        if self.launch_rows is None:
+            return lines
+        return math.prod(self._halo.box_extents(self.launch_rows)) if self._halo else self.launch_rows // count
+
+    @property
     def _panel_bytes(self) -> int:
         size = math.prod(self._panel_boxes) * self._line_bytes
         return swizzle_aligned(size) if self._halo else size
 
     def tensor_map(self) -> TensorMap:
-        lines = self._panel_boxes[1] if len(self.matrix.line_axes) == 1 else self._lines
+        tile_lines = self._lines if self.launch_rows is None else self.launch_rows
+        lines = self._box_lines if len(self.matrix.line_axes) == 1 else tile_lines
         return _tensor_map(self.matrix, self._line_bytes, lines, self.config.halo)
 
     def _boxes(self) -> list[TmaBox]:
         """The boxes of a stage that this block loads."""
-        count, box_lines = self._panel_boxes
+        count, box_lines = self._panel_boxes[0], self._box_lines
         blocks, rank = self.multicast_blocks, variable("index_t(cluster_rank())", self.multicast_blocks)
         own: list[tuple[Value, Value]]
         if self._multicasts_whole_panels:
@@ -360,11 +384,11 @@ class TmaOperand:
         boxes = self._boxes()
         loads = [self._write_load(program, name, box) for box in boxes]
         # A stage's mbarrier also counts the bytes that the cluster's other block sends.
-        transaction_bytes = len(boxes) * self.multicast_blocks * self._panel_boxes[1] * self._line_bytes
-        constants = {"multicast_blocks": self.multicast_blocks, "transaction_bytes": transaction_bytes}
+        transaction_bytes = len(boxes) * self.multicast_blocks * self._box_lines * self._line_bytes
         return program.struct(
             f"Operand{name}",
-            constants={**pipeline, **constants, **self._wgmma_layout()},
+            constants={**pipeline, "multicast_blocks": self.multicast_blocks, **self._wgmma_layout()},
+            sizes={"transaction_bytes": transaction_bytes},
             members=_function("void", "load", ", index_t k_tile, u32 to, u32 mbarrier", *loads),
         )
 

@@ -51,7 +51,7 @@ def plan_explicit(entry: str, config: TiledConfig, columns: Columns, splits: int
     if split_k and columns.pixels_are_k:
         launches.append(split_k.reduction(target))
     scratch = columns.tensor(columns_start)
-    return Plan(tuple(launches), int(columns_start) + scratch.span * scratch.element.bytes)
+    return Plan(tuple(launches), columns_start + scratch.span * scratch.element.bytes)
 
 
 def _gemm(entry: str, config: TiledConfig, product: Product, signature: Signature, splits: int) -> Plan:
@@ -107,4 +107,4 @@ def _gemm(entry: str, config: TiledConfig, product: Product, signature: Signatur
         shared_bytes=config.shared_bytes,
     )
     table_bytes = 0 if scheduler.table is None else scheduler.table.nbytes
-    return Plan((Launch(kernel, parameters, int(scheduler.blocks)),), table_bytes, scheduler.table)
+    return Plan((Launch(kernel, parameters, scheduler.blocks),), table_bytes, scheduler.table)

@@ -83,7 +83,7 @@ DEVICE WgmmaQueue& wgmma_queue() { return async_state().wgmmas[wave_index()]; }
 
 // The first lane to get here queues the instruction, and each lane adds its accumulators.
 template <class Element, int cols, bool a_is_k_major, bool b_is_k_major>
-MODEL void wgmma_async(AccumulatorOf<Element> (&accumulators)[cols / 2], u64 a, u64 b, bool accumulates) {
+MODEL void wgmma_async(AccumulatorOf<Element>* accumulators, u64 a, u64 b, bool accumulates) {
   static_assert(cols >= 8 && cols <= 256 && cols % (is_same_v<Element, int8> && cols > 24 ? 16 : 8) == 0, "wgmma has no such shape");
   AsyncState::Thread& self = thread_state();
   WgmmaQueue& queue = wgmma_queue();

@@ -1,0 +1,238 @@
+"""One plan serves a class of sizes. It is kept on disk, and is never another than planning afresh would make."""
+
+import gc
+import tracemalloc
+from random import Random
+
+import numpy as np
+import pytest
+
+from ckbuilder import ArgumentError, ConvolutionBuilder, Direction, parse_problem
+from ckbuilder.backends import cache_info, clear_cache
+from ckbuilder.bench.sweep import sweep
+from ckbuilder.binding import bind
+from ckbuilder.index.dynamic import concrete
+from ckbuilder.reference import make_case
+from ckbuilder.selection import choose, plan_cache
+from ckbuilder.targets import parse_target
+from ckbuilder.tuning.declared import dense_arguments, with_open_sizes
+
+
+def conv(layout, channels, filters, taps, **more):
+    fields = {"in_channels": channels, "out_channels": filters, "filter_size": taps, "padding": taps // 2}
+    return {"layout": layout, "dtype": "fp16", **fields, **more}
+
+
+LAYERS = {
+    "dense": conv("NHWC", 64, 128, 3, epilogue="relu(acc + bias + residual)"),
+    "strided": conv("NHWC", 64, 64, 3, stride=2),
+    "same": conv("NHWC", 32, 32, 4, stride=2, padding="same"),
+    "pointwise": conv("NCHW", 64, 256, 1),
+    "signal": conv("NCW", 128, 64, 7, dilation=3, padding=9),
+    "upsampling": conv("NCW", 64, 128, 16, stride=8, padding=4),
+    "stem": conv("NCHW", 3, 32, 3, stride=2),
+    "groups": conv("NHWC", 64, 64, 3, groups=16),
+    "depthwise": conv("NHWC", 32, 32, 3, groups=32),
+    "depthwise planes": conv("NCHW", 16, 16, 7, groups=16),
+    "blur": conv("NHWC", 16, 16, 13, groups=16),
+    "explicit": conv("NWC", 32, 32, 3, implementation={"algorithm": "explicit"}),
+}
+PROBLEMS = {f"{name}/{way}": fields | {"direction": way} for name, fields in LAYERS.items() for way in Direction}
+PROBLEMS |= {
+    op: {"op": op, "layout": "NCHW", "dtype": "fp16", "channels": 8, "filter_size": 3, "stride": 2, "padding": 1}
+    for op in ("column_to_image", "image_to_column")
+}
+PROBLEMS["experts"] = {"op": "grouped_gemm", "layout": "RCR", "dtype": "bf16"}
+
+
+def sampled(targets, every):
+    cases = [(name, target) for name in PROBLEMS for target in targets]
+    return [pytest.param(*case, marks=pytest.mark.full if i % every else ()) for i, case in enumerate(cases)]
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Counts the classes that are planned, and keeps their plans apart from those of other tests."""
+    made, plan_class = [], plan_cache._plan_class
+    monkeypatch.setattr(plan_cache, "_RELEASE", Random().randbytes(16))
+    monkeypatch.setattr(plan_cache, "_plan_class", lambda *given: made.append(given) or plan_class(*given))
+    return made
+
+
+def sized(problem, batch, sides):
+    if problem.op == "grouped_gemm":
+        return problem.model_copy(update={"sizes": [(batch * sides[0], 256, 128)] * 3 + [(sides[-1], 256, 128)]})
+    return problem.model_copy(update={"batch": batch, "input_size": sides[: problem.layout.rank]})
+
+
+def arguments_for(problem, target, batch, sides):
+    return dense_arguments(sized(problem, batch, sides), target, "packed" if problem.op == "grouped_gemm" else "list")
+
+
+def assert_as_planned_afresh(problem, target, arguments):
+    bound = bind(problem, target.fp8, arguments)
+    (got, _), expected = plan_cache.choose_for_class(bound, arguments, target, None), choose(bound, target)
+    assert (got.names, got.candidate.settings) == (expected.names, expected.candidate.settings)
+    assert got.kernels == expected.kernels
+    assert got.plan.sizes == concrete(expected.plan.sizes)
+    assert str(got.plan.table) == str(expected.plan.table)
+    return got
+
+
+def walk(random, side, count):
+    """Sizes near one another, so that most find a plan and some lie just across one of its guards."""
+    batch, sides = random.choice([1, 2, 3]), [side, side]
+    for _ in range(count):
+        yield batch, list(sides)
+        sides[random.choice([0, 0, 1])] += random.choice([1, -1, 2, 8, 8, -8, 16])
+        sides = [max(each, 9) for each in sides]
+
+
+@pytest.mark.parametrize(("name", "target"), sampled(["sm_90", "gfx942", "gfx1100"], 7))
+def test_a_stream_of_sizes_gets_what_planning_afresh_gives(name, target, traces):
+    problem, target, random = parse_problem(PROBLEMS[name]), parse_target(target), Random(name)
+    stream = [each for side in (12, 60) for each in walk(random, side, 10)]
+    for batch, sides in stream:
+        assert_as_planned_afresh(problem, target, arguments_for(problem, target, batch, sides))
+    traces.clear()
+    for batch, sides in stream[-3:]:  # Sixteen more pixels keep every alignment, and mostly the size class.
+        for step in (2048, 2064, 2080):
+            assert_as_planned_afresh(
+                problem, target, arguments_for(problem, target, batch, [sides[0] + step, sides[1]])
+            )
+    assert len(traces) <= 4
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("direction", Direction)
+def test_a_class_ends_where_offsets_and_indices_outgrow_32_bits(target, direction, traces):
+    problem, target = parse_problem(conv("NWC", 16, 16, 3, direction=direction)), parse_target(target)
+    sources = set()
+    for limit in (2**26, 2**28, 2**31 - 2**20, 2**31):  # 2 GB, 2**32 elements, and then the pixels themselves.
+        for length in (limit - 300, limit - 1, limit, limit + 1):
+            choice = assert_as_planned_afresh(problem, target, arguments_for(problem, target, 1, [length]))
+            sources.add(choice.kernels[0].source)
+    assert any("index_t = long long" in source for source in sources)
+    assert any("index_t = int" in source for source in sources)
+
+
+@pytest.mark.parametrize("count", [24, pytest.param(500, marks=pytest.mark.full)])
+def test_random_problems_are_planned_with_open_sizes(count, traces):
+    target, random = parse_target("sm_90"), Random(count)
+    for entry in sweep(count, seed=count):
+        problem = entry.problem.model_copy(update={"batch": random.choice([1, 2, entry.problem.batch])})
+        assert_as_planned_afresh(with_open_sizes(problem), target, dense_arguments(problem, target, "list"))
+
+
+CHANNELS_LAST = [name for name, fields in PROBLEMS.items() if fields["layout"] == "NHWC"]
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [each for each in sampled(["sm_90", "gfx942"], 3) if each.values[0] in CHANNELS_LAST]
+)
+def test_a_fivefold_range_of_areas_takes_three_kernels(name, target, traces):
+    problem, target, random, kernels = parse_problem(PROBLEMS[name]), parse_target(target), Random(0), set()
+    for _ in range(40):
+        arguments = arguments_for(problem, target, 4, [random.randint(40, 89), random.randint(40, 89)])
+        choice, _ = plan_cache.choose_for_class(bind(problem, target.fp8, arguments), arguments, target, None)
+        kernels.update(kernel for kernel in choice.kernels if kernel.entry == choice.candidate.family)
+    assert 1 <= len(kernels) <= 3
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *sampled(["host:sm_90", "host:gfx942"], 19),
+        *(pytest.param(name, None, marks=pytest.mark.gpu) for name in PROBLEMS),
+    ],
+)
+def test_results_are_right_and_do_not_depend_on_earlier_sizes(name, target):
+    problem = parse_problem(PROBLEMS[name])
+    sizes = [(2, [16, 16]), (2, [24, 16]), (2, [17, 16]), (3, [23, 24]), (2, [8, 24]), (2, [15, 16])]
+    if target is None:
+        sizes += [(batch, [9 * sides[0], 5 * sides[1]]) for batch, sides in sizes]
+    cases = [make_case(sized(problem, *size), target, form="packed") for size in sizes]
+    results = []
+    for order in (cases, cases[::-1]):
+        instance = ConvolutionBuilder(problem, target).build()
+        results.append([case.run(instance, out=case.blank()) for case in order])
+    for case, first, second in zip(cases, results[0], results[1][::-1], strict=True):
+        assert not case.compare(first).complaint
+        assert (first == second).all()
+
+
+SIGNAL = conv("NWC", 8, 8, 3) | {"dtype": "fp32"}
+WEIGHT = np.zeros((8, 3, 8), np.float32)
+
+
+def test_a_new_size_of_a_known_class_is_not_planned(traces, monkeypatch):
+    instance = ConvolutionBuilder(SIGNAL, "host").build()
+    instance.run(np.zeros((1, 100, 8), np.float32), WEIGHT)
+    monkeypatch.setattr("ckbuilder.instance.bind", None)
+    assert instance.run(np.zeros((1, 131, 8), np.float32), WEIGHT).shape == (1, 131, 8)
+    assert len(traces) == 1
+
+
+def test_bad_arguments_are_refused_although_their_kind_is_known():
+    instance, memory = ConvolutionBuilder(SIGNAL, "host").build(), np.zeros((1, 400, 8), np.float32)
+    instance.run(memory[:, :100], WEIGHT, out=memory[:, 200:300])
+    with pytest.raises(ArgumentError, match="overlaps x"):
+        instance.run(memory[:, :120], WEIGHT, out=memory[:, 100:220])
+    with pytest.raises(ArgumentError, match="out: expected shape"):
+        instance.run(memory[:, :120], WEIGHT, out=memory[:, 200:321])
+    with pytest.raises(ArgumentError, match="elements do not overlap"):
+        instance.run(
+            memory[:, :120], WEIGHT, out=np.lib.stride_tricks.as_strided(memory[:, 200:], (1, 120, 8), (0, 16, 4))
+        )
+    with pytest.raises(ArgumentError, match="multiples of the element"):
+        odd = np.lib.stride_tricks.as_strided(memory, (1, 120, 8), (12800, 34, 4))
+        instance.run(odd, WEIGHT, out=memory[:, 200:320])
+
+
+@pytest.mark.parametrize("count", [3000, pytest.param(100_000, marks=pytest.mark.full)])
+def test_memory_stays_flat(count):
+    instance, memory = ConvolutionBuilder(SIGNAL, "host").build(), np.empty((1, 110_000, 8), np.float32)
+
+    def bytes_after(lengths):
+        for length in lengths:
+            instance.check(memory[:, :length].reshape(length, 8)[None], WEIGHT)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        before, after = bytes_after(range(1000, 3100)), bytes_after(range(3100, 3100 + count))
+    finally:
+        tracemalloc.stop()
+    assert after - before < 50_000
+
+
+DECLARED = conv("NHWC", 64, 64, 3, batch=8, input_size=28)
+LISTS = {"op": "grouped_gemm", "layout": "RCR", "dtype": "bf16", "sizes": [(5, 64, 32), (70, 16, 8)]}
+
+
+def assert_declared_as_planned_afresh(fields, target="sm_90"):
+    problem, target = parse_problem(fields), parse_target(target)
+    assert_as_planned_afresh(problem, target, dense_arguments(problem, target, "list"))
+
+
+def test_each_problem_and_target_is_planned_for_once(traces, tmp_path, monkeypatch):
+    monkeypatch.setenv("CKBUILDER_CACHE_DIR", str(tmp_path))
+    for fields in 2 * [DECLARED, DECLARED | {"direction": "backward_weight"}, LISTS]:
+        assert_declared_as_planned_afresh(fields)
+        assert_declared_as_planned_afresh(fields, "gfx942")
+    assert len(traces) == 6
+    assert cache_info().entries == 0 < cache_info().bytes
+    clear_cache()
+    assert cache_info().bytes == 0
+
+
+def test_a_damaged_plan_or_another_release_plans_again(traces, tmp_path, monkeypatch):
+    monkeypatch.setenv("CKBUILDER_CACHE_DIR", str(tmp_path))
+    assert_declared_as_planned_afresh(DECLARED)
+    (entry,) = (tmp_path / "kernels").glob("*choice")
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert_declared_as_planned_afresh(DECLARED)
+    monkeypatch.setattr(plan_cache, "_RELEASE", b"the next")
+    assert_declared_as_planned_afresh(DECLARED)
+    assert len(traces) == 3
