@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ckbuilder import ArgumentError, ConvolutionBuilder, Direction, parse_problem
-from ckbuilder.backends import cache_info, clear_cache
+from ckbuilder.backends import cache_info, clear_cache, current_device
 from ckbuilder.bench.sweep import sweep
 from ckbuilder.binding import bind
 from ckbuilder.index.dynamic import concrete
@@ -150,6 +150,7 @@ def test_results_are_right_and_do_not_depend_on_earlier_sizes(name, target):
     problem = parse_problem(PROBLEMS[name])
     sizes = [(2, [16, 16]), (2, [24, 16]), (2, [17, 16]), (3, [23, 24]), (2, [8, 24]), (2, [15, 16])]
     if target is None:
+        target = current_device().target.name
         sizes += [(batch, [9 * sides[0], 5 * sides[1]]) for batch, sides in sizes]
     cases = [make_case(sized(problem, *size), target, form="packed") for size in sizes]
     results = []

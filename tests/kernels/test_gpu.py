@@ -161,8 +161,11 @@ def test_a_graph_replays_with_new_values(job, library, warm):
 
 
 def test_threads_share_an_instance(job, library):
+    # CuPy's pool goes by a stream's handle, which a new stream may inherit while a destroyed one still has work.
+    streams = [library.stream() for _ in range(6)]
+
     def work(number):
-        with library.use(library.stream()):
+        with library.use(streams[number]):
             return [job.run((job.first, job.second)[number % 2]) for _ in range(10)]
 
     with ThreadPoolExecutor(6) as pool:
