@@ -23,8 +23,10 @@ from ckbuilder.index.trace import Replay
 from ckbuilder.problem import Problem
 from ckbuilder.runtime.call import Call
 from ckbuilder.selection import Choice, choose
-from ckbuilder.selection.plan_cache import MAX_CLASSES, choose_for_class
-from ckbuilder.selection.winners import ranked, stored_count
+from ckbuilder.selection.background import start_planning
+from ckbuilder.selection.keys import key_of
+from ckbuilder.selection.plan_cache import MAX_CLASSES, ClassEntry, choose_for_class
+from ckbuilder.selection.winners import covering, has_lines, ranked, stored_count
 from ckbuilder.targets import Target
 from ckbuilder.tuning.bundle import Bundle
 from ckbuilder.tuning.declared import bind_expected, dense_arguments
@@ -188,6 +190,30 @@ class Instance:
             call.check_out(addresses)
         self._latest = call.choice
         return call, addresses, numbers
+
+    def _start(self, operands: tuple[Any, ...], out: Any, named: dict[str, Any], waits: bool) -> Call | None:
+        """Starts what a call needs in the background. Returns the call if it can run at once, or if the caller `waits`.
+
+        Calling this again is the way to poll. A failure counts as finished, and is left for the call to raise.
+        """
+        signature, _, _ = self._reader.read(operands, out, named)
+        call = self._calls.get(signature) or self._resized_call(signature)
+        if call is None:
+            if not waits:
+                arguments, _, device = self._reader.describe(operands, out, named)
+                if not start_planning(ClassEntry.of(self.problem, arguments, self._target_on(device), self._wanted)):
+                    return None
+            call = self._prepare(operands, out, named)[0]
+        is_ready = call.is_loaded or start_kernels(call.choice.kernels, call.choice.target)
+        return call if is_ready or waits else None
+
+    def _has_winner(self, operands: tuple[Any, ...], out: Any, named: dict[str, Any]) -> bool:
+        """Whether the tuning file has a line for this call."""
+        if not has_lines():
+            return False
+        arguments, _, device = self._reader.describe(operands, out, named)
+        target = self._target_on(device)
+        return bool(covering(key_of(bind(self.problem, target.fp8, arguments).work), target))
 
     def _resized_call(self, signature: tuple[Hashable, ...]) -> Call | None:
         """The call for new sizes, if they are of a class that has been planned for."""

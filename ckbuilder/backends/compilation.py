@@ -3,14 +3,14 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
 from ckbuilder import folders
 from ckbuilder.backends import cache, cxx, hiprtc, nvrtc
 from ckbuilder.backends.code import CodeObject, Compiler, Stamp, recent_stamps
-from ckbuilder.backends.service import MAX_FINISHED, SERVICE, Job
+from ckbuilder.backends.service import MAX_FINISHED, SERVICE
 from ckbuilder.errors import CompilerError
 from ckbuilder.kernel import Kernel
 from ckbuilder.targets import Target
@@ -33,6 +33,24 @@ class _Headers:
     paths: tuple[str, ...]
     """Of the headers, and of their folders, whose times show a new header."""
     stamps: tuple[Stamp, ...]
+
+
+@dataclass(frozen=True)
+class _Compilation:
+    """These compare by their cache entry, whose name is a hash of the other fields."""
+
+    entry: Path
+    kernel: Kernel = field(compare=False)
+    compiler: Compiler = field(compare=False)
+    headers: Mapping[str, str] = field(compare=False)
+
+    def cached(self) -> CodeObject | None:
+        return cache.read(self.entry)
+
+    def run(self) -> CodeObject:
+        code = self.compiler.compile(self.kernel, self.headers)
+        cache.write(self.entry, code)
+        return code
 
 
 def _digest(*parts: object) -> str:
@@ -64,14 +82,15 @@ def _key(kernel: Kernel, headers_digest: str, compiler: Compiler) -> str:
     return _digest(cache.FORMAT, kernel, headers_digest, compiler)
 
 
-def _jobs(kernels: Iterable[Kernel], target: Target) -> list[Job]:
+def _jobs(kernels: Iterable[Kernel], target: Target) -> list[_Compilation]:
     """One for each distinct kernel that does not bring its code."""
     distinct = dict.fromkeys(kernel for kernel in kernels if not isinstance(kernel, Precompiled))
     if not distinct:
         return []
     compiler, headers = _COMPILERS[target.backend](target), _headers()
     return [
-        Job(cache.entry_path(_key(each, headers.digest, compiler)), each, compiler, headers.texts) for each in distinct
+        _Compilation(cache.entry_path(_key(each, headers.digest, compiler)), each, compiler, headers.texts)
+        for each in distinct
     ]
 
 

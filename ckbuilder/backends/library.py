@@ -100,6 +100,9 @@ class Library(ABC):
             size *= extent
         return self.address(array), size if all(shape) else 0, device
 
+    def _allocation_error(self, cause: Exception) -> type[DeviceError]:
+        return DeviceError
+
     def allocator(self, shape: Sequence[int], element: Element, device: Device) -> Callable[[], Any]:
         """A function that makes uninitialised contiguous arrays."""
         shape = tuple(map(int, shape))
@@ -109,6 +112,7 @@ class Library(ABC):
             try:
                 return empty()
             except (MemoryError, RuntimeError, ValueError, TypeError, OverflowError) as error:
-                raise DeviceError(f"could not allocate {shape} of {element.value} on {device}: {error}") from error
+                kind = self._allocation_error(error)
+                raise kind(f"could not allocate {shape} of {element.value} on {device}: {error}") from error
 
         return allocate

@@ -1,4 +1,4 @@
-"""The process's one queue of compilations, and the threads that see each through a compiler's process.
+"""The process's one queue of compilations and plans, and the threads that see each through another process.
 
 Threads exist only while there is work. A caller only waits for them, so Ctrl-C cannot leave a job half done.
 """
@@ -7,29 +7,28 @@ import atexit
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from typing import Any, Protocol
 
-from ckbuilder.backends import cache, processes
-from ckbuilder.backends.code import CodeObject, Compiler, cores
-from ckbuilder.kernel import Kernel
+from ckbuilder.backends import processes
+from ckbuilder.backends.code import cores
 
 MAX_FINISHED = 256
 _MAX_THREADS = 32  # Each compiler takes about 100 MB, and a container may see far more cores than it has memory for.
 
 
-@dataclass(frozen=True)
-class Job:
-    """One compilation. Jobs compare by their cache entry, whose name is a hash of the other fields."""
+class Job(Protocol):
+    """Work that another process does. Equal jobs are done once."""
 
-    entry: Path
-    kernel: Kernel = field(compare=False)
-    compiler: Compiler = field(compare=False)
-    headers: Mapping[str, str] = field(compare=False)
+    def cached(self) -> Any:
+        """The result if the disk has it, and else None."""
+
+    def run(self) -> Any: ...
+
+    def __hash__(self) -> int: ...
 
 
 class Service:
@@ -39,9 +38,9 @@ class Service:
     def reset(self) -> None:
         """Forgets everything, as a forked child must: it has none of its parent's threads."""
         self._lock = threading.Lock()
-        self._queued: OrderedDict[Job, Future[CodeObject]] = OrderedDict()
-        self._running: dict[Job, Future[CodeObject]] = {}
-        self._finished: OrderedDict[Job, Future[CodeObject]] = OrderedDict()
+        self._queued: OrderedDict[Job, Future[Any]] = OrderedDict()
+        self._running: dict[Job, Future[Any]] = {}
+        self._finished: OrderedDict[Job, Future[Any]] = OrderedDict()
         self._threads: set[threading.Thread] = set()
 
     def start(self, jobs: Sequence[Job]) -> bool:
@@ -50,7 +49,7 @@ class Service:
         self._add_threads()
         return all(future.done() for future in futures)
 
-    def wait(self, jobs: Sequence[Job]) -> list[CodeObject]:
+    def wait(self, jobs: Sequence[Job]) -> list[Any]:
         """The jobs go ahead of the queue. After an error or Ctrl-C, those that have not begun are dropped."""
         try:
             futures = [self._submit(job, is_awaited=True) for job in reversed(jobs)][::-1]
@@ -69,7 +68,7 @@ class Service:
         self._finished.clear()
         processes.stop_idle()
 
-    def _submit(self, job: Job, is_awaited: bool) -> Future[CodeObject]:
+    def _submit(self, job: Job, is_awaited: bool) -> Future[Any]:
         with self._lock:
             if future := self._finished.get(job):
                 # A caller gets no failure from before its call, since the cause may have passed. It compiles again.
@@ -81,8 +80,8 @@ class Service:
                 return future
             if job not in self._queued:
                 future = Future()
-                if code := cache.read(job.entry):
-                    future.set_result(code)
+                if result := job.cached():
+                    future.set_result(result)
                     self._remember(job, future)
                     return future
                 self._queued[job] = future
@@ -90,7 +89,7 @@ class Service:
                 self._queued.move_to_end(job, last=False)
             return self._queued[job]
 
-    def _result(self, job: Job, future: Future[CodeObject]) -> CodeObject:
+    def _result(self, job: Job, future: Future[Any]) -> Any:
         while True:
             with self._lock:  # An awaited job does not wait for a free thread.
                 lacks_thread = job in self._queued and not self._start_thread(job)
@@ -106,7 +105,7 @@ class Service:
                 if future := self._queued.pop(job, None):
                     future.cancel()
 
-    def _remember(self, job: Job, future: Future[CodeObject]) -> None:
+    def _remember(self, job: Job, future: Future[Any]) -> None:
         self._finished[job] = future
         if len(self._finished) > MAX_FINISHED:
             self._finished.popitem(last=False)
@@ -138,13 +137,10 @@ class Service:
                 future = self._running[taken] = self._queued.pop(taken)
             self._run(taken, future)
 
-    def _run(self, job: Job, future: Future[CodeObject]) -> None:
+    def _run(self, job: Job, future: Future[Any]) -> None:
         try:
-            code = cache.read(job.entry)  # Another process may have compiled it while it was queued.
-            if code is None:
-                code = job.compiler.compile(job.kernel, job.headers)
-                cache.write(job.entry, code)
-            finish = partial(future.set_result, code)
+            # Another process may have done it while it was queued.
+            finish = partial(future.set_result, job.cached() or job.run())
         except BaseException as error:
             finish = partial(future.set_exception, error)
         with self._lock:

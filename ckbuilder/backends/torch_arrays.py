@@ -12,7 +12,7 @@ from ckbuilder.backends.device import Device
 from ckbuilder.backends.host import CPU
 from ckbuilder.backends.library import Library, Memory
 from ckbuilder.elements import Element
-from ckbuilder.errors import ArgumentError
+from ckbuilder.errors import ArgumentError, DeviceError
 
 
 class PyTorch(Library):
@@ -63,6 +63,12 @@ class PyTorch(Library):
     def _allocator(self, shape: tuple[int, ...], element: Element, device: Device) -> Callable[[], Any]:
         strides = tuple(math.prod(extent or 1 for extent in shape[axis + 1 :]) for axis in range(len(shape)))
         return self._strided(shape, strides, getattr(self._torch, element.value), device)
+
+    def _allocation_error(self, cause: Exception) -> type[DeviceError]:
+        """Loops that retry with a smaller batch catch PyTorch's own error, so ours is that too."""
+        if not isinstance(cause, self._torch.OutOfMemoryError):
+            return DeviceError
+        return type("OutOfMemoryError", (DeviceError, self._torch.OutOfMemoryError), {"__module__": __name__})
 
     def allocator_like(self, array: Any) -> Callable[[], Any]:
         """A function that allocates tensors like this dense one. Out of memory, it raises PyTorch's own error."""

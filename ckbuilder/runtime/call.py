@@ -58,6 +58,11 @@ class Call:
         self._workspace_overlaps: Overlaps | None = None
         self._passed_workspace: Hashable = None
 
+    @property
+    def is_loaded(self) -> bool:
+        """Whether its kernels are on the device."""
+        return bool(self._functions)
+
     def _arrays(self) -> list[Given]:
         sizes = iter(self._sizes)
         return [given.with_sizes(sizes) for given in self._first_arrays]

@@ -94,18 +94,23 @@ def _pieces_with(text: bytes, data: bytes) -> Iterator[Piece]:
             yield from (piece for piece in reversed(pieces(line)) if text in piece.data)
 
 
+def covering(key: Key, target: Target) -> list[Winner]:
+    """The winners for this call and its bucket of sizes, the latest first."""
+    lines = filter(None, map(_parse, _pieces_with(json.dumps(key.call).encode(), _contents())))
+    wanted = bare_name(target), target.multiprocessors, key.call
+    return [each for each in lines if (each.target, each.units, each.call) == wanted and key.covers(each.sizes)]
+
+
 def find(key: Key, work: Work, target: Target, candidates: Sequence[Candidate]) -> Winner | None:
     """Of the bucket's winners that can run the work, the nearest in size, and then the latest."""
-    lines = filter(None, map(_parse, _pieces_with(json.dumps(key.call).encode(), _contents())))
-    own = [
-        each
-        for each in lines
-        if (each.target, each.units, each.call) == (bare_name(target), target.multiprocessors, key.call)
-    ]
-    usable = [each for each in own if key.covers(each.sizes) and each.candidate(work, target, candidates)]
+    usable = [each for each in covering(key, target) if each.candidate(work, target, candidates)]
     if len(usable) > 1:
         return min(usable, key=lambda each: key.distance(each.sizes))
     return usable[0] if usable else None
+
+
+def has_lines() -> bool:
+    return bool(_contents())
 
 
 def lines_for(key: Key) -> list[bytes]:

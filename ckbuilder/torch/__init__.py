@@ -1,6 +1,7 @@
 """PyTorch's convolutions, fold, unfold and grouped matrix product on our kernels."""
 
 from ckbuilder.torch.conversion import convert, report
+from ckbuilder.torch.enabling import disable, enable
 from ckbuilder.torch.functional import (
     conv1d,
     conv2d,
@@ -22,6 +23,8 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convert",
+    "disable",
+    "enable",
     "fold",
     "grouped_mm",
     "precompile",

@@ -1,18 +1,16 @@
 """From an operator's tensors and constants to an instance and the arguments of its `run`."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from ckbuilder.backends import start_kernels
-from ckbuilder.builder import ConvolutionBuilder
-from ckbuilder.errors import UnsupportedProblem
+from ckbuilder.backends import current_device, start_kernels
 from ckbuilder.instance import Instance
-from ckbuilder.problem import parse_problem
+from ckbuilder.problem import Direction, Problem, parse_problem
 from ckbuilder.problem.expression import parse_expression
 from ckbuilder.selection import Choice
 from ckbuilder.targets import HOST
@@ -22,10 +20,16 @@ Tensors: TypeAlias = Sequence[Any]
 """An operator's, in the order in which its instance counts them. An absent bias is None."""
 Request: TypeAlias = tuple[Instance, tuple[Tensor, ...], dict[str, Tensor]]
 """An instance, its operands, and its keywords apart from `out`."""
+Visitor: TypeAlias = Callable[[Request, Tensor], None]
+"""In a rehearsal, it is shown each request with its result."""
 
 _LAYOUTS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
 _NARROWEST_TF32 = 8  # Asking for TF32 rules out the direct kernels, which are better for narrower groups.
 _MAX_INSTANCES = 4096
+_MAX_FIXED_SIZES = 4
+"""A layer that meets more sizes than this leaves the others open."""
+
+_fixed: WeakKeyDictionary[Instance, dict[tuple[int, ...], Instance]] = WeakKeyDictionary()
 
 
 class Form(NamedTuple):
@@ -46,8 +50,9 @@ class Form(NamedTuple):
 @lru_cache(maxsize=_MAX_INSTANCES)
 def _build(device: torch.device, tf32: bool, **fields: Any) -> Instance:
     if tf32:
-        with torch.cuda.device(device), suppress(UnsupportedProblem):  # The setting permits TF32; this GPU has none.
-            return ConvolutionBuilder(parse_problem(fields | {"implementation": {"tf32": True}})).build()
+        with torch.cuda.device(device):  # The setting permits TF32, but the GPU may have none.
+            if any(instruction.tf32 for instruction in current_device().target.matrix):
+                fields["implementation"] = {"tf32": True}
     # The builder would first select for typical sizes, which takes as long again as selecting for the real ones.
     return Instance(parse_problem(fields), None if device.type == "cuda" else HOST, None)
 
@@ -104,6 +109,24 @@ def multiply_groups(tensors: Tensors, out_dtype: torch.dtype) -> Request:
     fields = {"dtype": a.dtype, "out_dtype": out_dtype, "epilogue": None if bias is None else "acc + bias"}
     instance = _build(a.device, permits_tf32(a)[1], op="grouped_gemm", layout="RRR", **fields)
     return instance, (a, b), {"offsets": ends} if bias is None else {"offsets": ends, "bias": bias}
+
+
+def image_shape(problem: Problem, operands: Tensors, out: Tensor) -> torch.Size:
+    """The shape of the array that the filter slides over in the forward direction."""
+    makes_image = problem.op == "column_to_image" or getattr(problem, "direction", None) is Direction.BACKWARD_DATA
+    shape: torch.Size = (out if makes_image else operands[0]).shape
+    return shape
+
+
+def with_fixed_sizes(request: Request, out: Tensor) -> Request:
+    """The request with its batch and image compiled in, unless it has a winner that was tuned with open sizes."""
+    instance, operands, named = request
+    batch, _, *image = image_shape(instance.problem, operands, out)
+    known, sizes = _fixed.setdefault(instance, {}), (batch, *image)
+    if sizes not in known and len(known) < _MAX_FIXED_SIZES and not instance._has_winner(operands, out, named):
+        problem = instance.problem.model_copy(update={"batch": batch, "input_size": image})
+        known[sizes] = Instance(problem, instance._target, None)
+    return known.get(sizes, instance), operands, named
 
 
 def start_compiling(request: Request, out: Tensor) -> Choice:

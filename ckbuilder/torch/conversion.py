@@ -1,13 +1,13 @@
 """Moves a model's layers onto our kernels, and reports on them."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, overload
 
 from torch import nn
 
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem.spelling import printable
-from ckbuilder.torch import fusion
+from ckbuilder.torch import fusion, usage
 from ckbuilder.torch.arguments import DTYPES
 from ckbuilder.torch.modules import MIXINS, Layer, extend
 
@@ -72,8 +72,17 @@ class Report(tuple[Outcome, ...]):
         return "\n".join(f"{name:{width}}  {each.status:9}  {printable(each.detail)}".rstrip() for name, each in rows)
 
 
-def report(model: nn.Module) -> Report:
-    """Each layer that `convert` looks at, and each module whose `forward` it could not fuse."""
+@overload
+def report() -> usage.Usage: ...
+@overload
+def report(model: nn.Module) -> Report: ...
+def report(model: nn.Module | None = None) -> Report | usage.Usage:
+    """With no model, the calls that `enable` has seen: for each shape, whose kernel served how many, and why.
+
+    With a model, each layer that `convert` looks at, and each module whose `forward` it could not fuse.
+    """
+    if model is None:
+        return usage.snapshot()
     check_model(model)
     steps: dict[nn.Module, list[str]] = {}
     for module in model.modules():  # Parents come first, and their chains are the longer ones.

@@ -57,7 +57,7 @@ conv1d, conv2d, conv3d = map(_conv_of_rank, (1, 2, 3))
 conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_conv_transpose_of_rank, (1, 2, 3))
 
 
-def _window(
+def window_of(
     rank: int, kernel_size: PerAxis, stride: PerAxis, padding: PerAxis, dilation: PerAxis
 ) -> list[Sequence[int]]:
     return [
@@ -81,7 +81,7 @@ def unfold(
     rank = 3 if input.dim() == 5 or _has_three(kernel_size) else 2
     if input.dim() == rank + 1:
         return unfold(input[None], kernel_size, dilation, padding, stride).squeeze(0)
-    window = _window(rank, kernel_size, stride, padding, dilation)
+    window = window_of(rank, kernel_size, stride, padding, dilation)
     shape = input.shape[0], input.shape[1] * math.prod(window[0]), math.prod(places(input.shape[2:], *window))
     return rearrange(input, "image_to_column", shape, *window)
 
@@ -100,7 +100,10 @@ def fold(
     if input.dim() == 2:
         return fold(input[None], output_size, kernel_size, dilation, padding, stride).squeeze(0)
     rank = 3 if _has_three(output_size) or _has_three(kernel_size) else 2
-    image, window = per_axis(output_size, rank, "output_size", 1), _window(rank, kernel_size, stride, padding, dilation)
+    image, window = (
+        per_axis(output_size, rank, "output_size", 1),
+        window_of(rank, kernel_size, stride, padding, dilation),
+    )
     taps, columns = math.prod(window[0]), math.prod(places(image, *window))
     if input.shape[1] % taps or input.shape[2] != columns:
         raise ArgumentError(

@@ -23,7 +23,7 @@ from torch.compiler import is_compiling
 from ckbuilder.bounded import put_bounded
 from ckbuilder.runtime.call import Call
 from ckbuilder.torch.arguments import PYTORCH, autocast_dtype
-from ckbuilder.torch.calls import Request, Tensors, permits_tf32
+from ckbuilder.torch.calls import Request, Tensors, permits_tf32, with_fixed_sizes
 
 T = TypeVar("T")
 Run: TypeAlias = Callable[[Tensors], Tensor]
@@ -34,7 +34,7 @@ Entry: TypeAlias = tuple[tuple[Any, ...], Callable[..., bool], T]
 MAX_KINDS = 4096
 _MAX_KINDS_OF_ONE_SIZE = 64
 _MAX_RECENT_SIZES = 128
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _ABSENT = torch.empty(0, device="meta")
 _numel = Tensor.numel
 
@@ -45,15 +45,17 @@ def is_transformed() -> bool:
 
 
 def _is_plain(tensor: Any) -> bool:
-    if type(tensor) not in _PLAIN or tensor.layout != torch.strided or not torch._C._has_storage(tensor):
+    if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided or not torch._C._has_storage(tensor):
         return False
     return not (tensor.is_meta or tensor.is_nested or tensor.is_neg()) and bool(tensor.data_ptr())
 
 
+def _is_watched() -> bool:
+    return bool(_len_torch_dispatch_stack() or _get_tracing_state() or is_transformed())
+
+
 def _are_plain(tensors: Tensors) -> bool:
-    if _len_torch_dispatch_stack() or _get_tracing_state() or is_transformed() or tensors[0] is None:
-        return False
-    return all(tensor is None or _is_plain(tensor) for tensor in tensors)
+    return tensors[0] is not None and all(tensor is None or _is_plain(tensor) for tensor in tensors)
 
 
 def _guard(tensors: Tensors, casts: bool) -> Callable[..., bool]:
@@ -86,8 +88,9 @@ class Kinds(Generic[T]):
     tensors but their values and addresses.
     """
 
-    def __init__(self, prepare: Callable[..., T], casts: bool = False) -> None:
-        self._prepare, self._casts = prepare, casts
+    def __init__(self, prepare: Callable[..., T], casts: bool = False, is_above_dispatcher: bool = True) -> None:
+        """Below the dispatcher, whatever watches a call has seen it already."""
+        self._prepare, self._casts, self._is_above_dispatcher = prepare, casts, is_above_dispatcher
         self._by_size: dict[tuple[int, ...], list[Entry[T]]] = {}
         self._by_site: dict[int, Entry[T]] = {}
         self._recent: deque[tuple[int, ...]] = deque()
@@ -98,7 +101,9 @@ class Kinds(Generic[T]):
 
         The kind that a `site`, such as a layer, had last is tried first.
         """
-        if is_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0:
+        if self._is_above_dispatcher and (
+            is_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0
+        ):
             return None
         given = [_ABSENT if tensor is None else tensor for tensor in tensors]
         try:
@@ -113,7 +118,7 @@ class Kinds(Generic[T]):
         except (RuntimeError, ValueError, TypeError):  # No tensor, or an array among the constants.
             return None
         if entry is None:
-            if not _are_plain(tensors):
+            if not _are_plain(tensors) or (self._is_above_dispatcher and _is_watched()):
                 return None
             constants = _copied(constants)
             entry = constants, _guard(given, self._casts), self._prepare(tensors, *constants)
@@ -143,8 +148,14 @@ class Kinds(Generic[T]):
 class Launcher:
     """An operator with its constants, for tensors of the one kind that it is first given."""
 
-    def __init__(self, empty: Callable[..., Tensor], request: Callable[..., Request], constants: tuple[Any, ...]):
-        self._empty, self._request, self._constants = empty, request, constants
+    def __init__(
+        self,
+        empty: Callable[..., Tensor],
+        request: Callable[..., Request],
+        constants: tuple[Any, ...],
+        fixes_sizes: bool = False,
+    ) -> None:
+        self._empty, self._request, self._constants, self._fixes_sizes = empty, request, constants, fixes_sizes
         self._call: Call | None = None
         self._allocate: Callable[[], Any]
 
@@ -157,14 +168,35 @@ class Launcher:
         else:
             call, out = self._prepare(tensors)
             if is_usual:
-                self._allocate = PYTORCH.allocator_like(out)
-                self._call = call
+                self._keep(call, out)
         addresses.append(out.data_ptr())
         call.launch(addresses, (), None, call.current_stream())
         return out
 
     def _prepare(self, tensors: Tensors) -> tuple[Call, Tensor]:
         """A new result overlaps nothing, so no check is left that depends on addresses."""
-        out = self._empty(tensors, *self._constants)
-        instance, operands, named = self._request(tensors, *self._constants)
+        (instance, operands, named), out = self.request(tensors)
         return instance._prepare(operands, out, named, is_new=True)[0], out
+
+    def request(self, tensors: Tensors) -> tuple[Request, Tensor]:
+        """What it would ask of an instance, and a new result."""
+        out, request = self._empty(tensors, *self._constants), self._request(tensors, *self._constants)
+        return with_fixed_sizes(request, out) if self._fixes_sizes else request, out
+
+    def start(self, tensors: Tensors, waits: bool) -> bool:
+        """Starts planning and compiling in the background, and says whether to go on and `run`."""
+        if self._call:
+            return True
+        (instance, operands, named), out = self.request(tensors)
+        call = instance._start(operands, out, named, waits)
+        if call and not any(tensor.data_ptr() & 15 for tensor in tensors if tensor is not None):
+            self._keep(call, out)
+        return call is not None
+
+    def _keep(self, call: Call, out: Tensor) -> None:
+        self._allocate = PYTORCH.allocator_like(out)
+        self._call = call
+
+    @property
+    def kernel_names(self) -> tuple[str, ...]:
+        return self._call.choice.candidate._kernels if self._call else ()

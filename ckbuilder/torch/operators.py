@@ -35,7 +35,11 @@ def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
 
 def _empty_convolved(tensors: Tensors, *constants: Any) -> Tensor:
     a, form = tensors[0], Form(*constants)
-    return torch.empty(form.shape, dtype=form.out_dtype or a.dtype, device=a.device, memory_format=memory_format(form))
+    dtype = form.out_dtype or a.dtype
+    if form.channels_last and len(form.shape) == 3:  # PyTorch has no name for this format.
+        _, channels, length = form.shape
+        return torch.empty_strided(form.shape, (channels * length, 1, channels), dtype=dtype, device=a.device)
+    return torch.empty(form.shape, dtype=dtype, device=a.device, memory_format=memory_format(form))
 
 
 # Any two of image, weight and output give the third. So the gradients of `a` and of `b` are convolutions too, in these

@@ -11,15 +11,14 @@ from torch.utils._pytree import tree_leaves
 from ckbuilder.backends import compile_kernels
 from ckbuilder.errors import ArgumentError
 from ckbuilder.kernel import Kernel
-from ckbuilder.problem import Direction, GroupedGemmDescriptor, Problem, ProblemDescriptor
+from ckbuilder.problem import GroupedGemmDescriptor, Problem, ProblemDescriptor
 from ckbuilder.targets import Target
-from ckbuilder.torch.calls import Request, start_compiling
+from ckbuilder.torch import enabling
+from ckbuilder.torch.calls import Request, Visitor, image_shape, start_compiling
 from ckbuilder.torch.conversion import check_model, convert
 from ckbuilder.torch.registration import OPERATORS
 from ckbuilder.torch.undo import undone
 from ckbuilder.tuning.declared import even_shares
-
-Visitor = Callable[[Request, Tensor], None]
 
 
 class _Rehearsal(TorchDispatchMode):
@@ -32,7 +31,8 @@ class _Rehearsal(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator = OPERATORS.get(func)
         if operator is None:
-            return func(*args, **kwargs or {})
+            with enabling.rehearsing(self._visit):
+                return func(*args, **kwargs or {})
         tensors, constants = operator.split(args)
         out = operator.empty(tensors, *constants).zero_()
         self._visit(operator.request(tensors, *constants), out)
@@ -56,7 +56,7 @@ def _rehearse(
 
 
 def precompile(model: Callable[..., Any], example_input: Any = (), *more_examples: Any, **keywords: Any) -> None:
-    """Compile, on all cores, the kernels that a converted model needs for these examples.
+    """Compile, on all cores, the kernels that a model needs for these examples, if it is converted or `enable` is on.
 
     `model` is a module, or any callable that runs one: a method, or a whole step. An example is the one positional
     input, or a tuple of them. `keywords` are passed along with each example.
@@ -89,8 +89,7 @@ def _declared(request: Request, out: Tensor) -> Problem:
         layout = "".join("R" if each.stride(-1) == 1 else "C" for each in (a, b, out))
         sizes = [(share, n, k) if b.dim() == 3 else (m, n, share) for share in shares]
         return problem.model_copy(update={"layout": layout, "sizes": sizes})
-    makes_image = problem.op == "column_to_image" or getattr(problem, "direction", None) is Direction.BACKWARD_DATA
-    batch, channels, *size = (out if makes_image else operands[0]).shape
+    batch, channels, *size = image_shape(problem, operands, out)
     update: dict[str, Any] = {"batch": batch, "input_size": size}
     if not isinstance(problem, ProblemDescriptor):
         update["channels"] = channels

@@ -18,6 +18,15 @@ def assert_close(got, expected, dtype=None):
     torch.testing.assert_close(got.double().cpu(), expected.double().cpu(), rtol=0, atol=limit)
 
 
+def layout_of(tensor):
+    """The stride of an axis with one element addresses nothing, and PyTorch's back ends differ in it."""
+    return (
+        tensor.dtype,
+        tensor.shape,
+        [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1],
+    )
+
+
 def assert_same_function(ours, theirs, *tensors, order=1):
     """Compares the results and the gradients up to `order`, and returns our result."""
     given = [each.detach().requires_grad_() for each in tensors]
