@@ -12,6 +12,7 @@ from ckbuilder.families.base import Candidate
 from ckbuilder.instance import Instance
 from ckbuilder.problem import Problem, parse_problem
 from ckbuilder.selection import choose
+from ckbuilder.selection.description import describe
 from ckbuilder.selection.winners import ranked
 from ckbuilder.targets import Target, parse_target
 from ckbuilder.tuning.bundle import Bundle
@@ -55,6 +56,10 @@ class ConvolutionBuilder:
     def kernel_names(self) -> list[str]:
         """The selected kernels in launch order: with their configurations, or bare names while sizes are open."""
         return choose(self._bound, self._target, ranking=ranked).names
+
+    def describe(self) -> str:
+        """A short text for people: the problem, the selected kernels, and each of their parameters by name."""
+        return describe(choose(self._bound, self._target, ranking=ranked))
 
     def build(
         self,
