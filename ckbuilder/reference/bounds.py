@@ -14,7 +14,7 @@ from ckbuilder.reference.arrays import Array, Arrays
 FP32_ROUNDING = 2.0**-24
 FP16_TINY = 2.0**-14
 """The smallest normal fp16 number."""
-_CORRECTLY_ROUNDED = INTEGER_FUNCTIONS | {"div", "sqrt", "leaky_relu", "round"}
+_CORRECTLY_ROUNDED = INTEGER_FUNCTIONS | {"div", "sqrt", "leaky_relu", "round", "floor", "fmax"}
 _TURNING_POINTS = {
     "abs": 0.0,
     "leaky_relu": 0.0,
@@ -159,6 +159,11 @@ def _functions(arrays: Arrays) -> dict[str, Callable[..., Array]]:
         "sqrt": xp.sqrt,
         "rsqrt": lambda x: 1 / xp.sqrt(x),
         "round": xp.round,
+        "floor": xp.floor,
+        "fmax": xp.fmax,
+        "sin": xp.sin,
+        "cos": xp.cos,
+        "atan": xp.arctan,
     }
 
 
@@ -212,6 +217,8 @@ def evaluate(arrays: Arrays, node: Node, lookup: Mapping[str, Bounded]) -> Bound
         undecided = undecided | ((critical.low < 0) & (critical.high > 0))
     if node.function not in _CORRECTLY_ROUNDED:
         error = _approximation(node.function, arguments[0].value, value)
+        if node.function in ("sin", "cos"):  # They may turn anywhere between the ends, but their slope is at most 1.
+            error = error + (arguments[0].high - arguments[0].low)
         error = xp.where(xp.isfinite(error), error, 0.0)
         low, high = low - error, high + error
     if not integer:  # A compiler may round here, or fuse this step with the next and not round.

@@ -1,5 +1,5 @@
 // The functions that elementwise expressions can call. The templates also serve int32, whose arithmetic wraps.
-// Only exp, log and roots come from the compiler: hiprtc without its header has no others.
+// `native` has each back end's fastest form of a function, and `libm` its maths library.
 #pragma once
 
 #include "core/numbers.hpp"
@@ -16,6 +16,8 @@ template <class T> DEVICE T abs(T a) { return a <= 0 ? sub(T(0), a) : a; }
 // NaN passes through these, unlike through the hardware's min and max.
 template <class T> DEVICE T min(T a, T b) { return b < a || b != b ? b : a; }
 template <class T> DEVICE T max(T a, T b) { return b > a || b != b ? b : a; }
+// This one takes the other argument in place of a NaN.
+template <class T> DEVICE T fmax(T a, T b) { return b > a || a != a ? b : a; }
 template <class T> DEVICE T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> DEVICE T relu(T x) { return x < 0 ? 0 : x; }
 
@@ -25,6 +27,10 @@ DEVICE float log(float x) { return native::log(x); }
 DEVICE float sqrt(float x) { return native::sqrt(x); }
 DEVICE float rsqrt(float x) { return native::rsqrt(x); }
 DEVICE float round(float x) { return native::rint(x); }
+template <class T> DEVICE T floor(T x) { return libm::floor(x); }
+template <class T> DEVICE T sin(T x) { return libm::sin(x); }
+template <class T> DEVICE T cos(T x) { return libm::cos(x); }
+template <class T> DEVICE T atan(T x) { return libm::atan(x); }
 DEVICE float leaky_relu(float x, float slope) { return x < 0 ? x * slope : x; }
 DEVICE float sigmoid(float x) { return native::reciprocal(1.0f + exp(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }

@@ -12,6 +12,8 @@ from kernels.trial import Trial
 
 HOST_TARGETS = ("host", *(f"host:gfx{n}" for n in ("942", "90a", "908", "906", "950", "1100", "1201")))
 DTYPES = ("fp32", "fp16", "bf16", "fp8", "int8")
+# A seed's draws depend on this list. The functions that it leaves out are checked in test_ck_operations.py.
+DRAWN_FUNCTIONS = FUNCTIONS.keys() - {"floor", "fmax", "sin", "cos", "atan"}
 
 # Functions with a pole, or that soon overflow, get arguments that keep most results decided.
 _TAMED = {
@@ -130,7 +132,7 @@ class Space:
 
     def expression(self, subject, is_integer):
         names = iter(f"{subject}{number}" for number in range(99))
-        functions = sorted(INTEGER_FUNCTIONS if is_integer and self.chance(0.6) else FUNCTIONS)
+        functions = sorted(INTEGER_FUNCTIONS if is_integer and self.chance(0.6) else DRAWN_FUNCTIONS)
         text = "(acc * scale)" if subject == "acc" and is_integer and self.chance(0.4) else subject
         for _ in range(self.pick(1, 2, 3) if subject == "acc" else 1):
             function = self.pick(*functions) if self.chance(0.6) else self.pick("add", "sub", "mul")
