@@ -19,6 +19,7 @@ class Element(Enum):
     FP8_OCP = "float8_e4m3fn"
     FP8_FNUZ = "float8_e4m3fnuz"
     INT8 = "int8"
+    UINT8 = "uint8"
     INT32 = "int32"
 
     @property
@@ -27,7 +28,7 @@ class Element(Enum):
 
     @property
     def is_integer(self) -> bool:
-        return self in (Element.INT8, Element.INT32)
+        return self in (Element.INT8, Element.UINT8, Element.INT32)
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -48,5 +49,6 @@ _BYTES = {
     Element.FP8_OCP: 1,
     Element.FP8_FNUZ: 1,
     Element.INT8: 1,
+    Element.UINT8: 1,
     Element.INT32: 4,
 }

@@ -8,7 +8,8 @@ from typing import Any, Literal
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 
-FP32, FP16, BF16, INT8 = Element.FP32, Element.FP16, Element.BF16, Element.INT8
+FP32, FP16, BF16 = Element.FP32, Element.FP16, Element.BF16
+INT8, UINT8 = Element.INT8, Element.UINT8
 OCP, FNUZ = Element.FP8_OCP, Element.FP8_FNUZ
 
 
@@ -164,7 +165,7 @@ def _wmma(lanes: Literal["Rdna3", "Rdna4"], suffix: str) -> tuple[MatrixInstruct
     return (
         MatrixInstruction(f"wmma_f32_16x16x16_f16_w32{suffix}", lanes, FP16, 16, 16, "_Float16"),
         MatrixInstruction(f"wmma_f32_16x16x16_bf16_w32{suffix}", lanes, BF16, 16, 16, "short"),
-        MatrixInstruction(f"wmma_i32_16x16x16_iu8_w32{suffix}", lanes, INT8, 16, 16),
+        *(MatrixInstruction(f"wmma_i32_16x16x16_iu8_w32{suffix}", lanes, each, 16, 16) for each in (INT8, UINT8)),
     )
 
 
@@ -197,6 +198,7 @@ _AMPERE = (
     MatrixInstruction("m16n8k16.row.col.f32.f16.f16.f32", "MmaSync", FP16, 16, 16),
     MatrixInstruction("m16n8k16.row.col.f32.bf16.bf16.f32", "MmaSync", BF16, 16, 16),
     MatrixInstruction("m16n8k32.row.col.s32.s8.s8.s32", "MmaSync", INT8, 16, 32),
+    MatrixInstruction("m16n8k32.row.col.s32.u8.u8.s32", "MmaSync", UINT8, 16, 32),
     MatrixInstruction("m16n8k8.row.col.f32.tf32.tf32.f32", "MmaSync", FP32, 16, 8, tf32=True),
 )
 # fp16 holds every fp8 value, and its instruction accumulates in fp32. The fp8 instruction keeps only 13 bits.
@@ -205,8 +207,8 @@ _FP8 = MatrixInstruction("m16n8k32.row.col.f32.e4m3.e4m3.f32", "MmaSync", OCP, 1
 _HOPPER = (*_AMPERE, _FP8_AS_FP16)
 _ADA = (*_HOPPER, replace(_FP8, fast_sums=True))
 
-_GCN_DOTS = ((FP16, "Fdot2"), (INT8, "Sdot4"))
-_RDNA_DOTS = ((FP16, "Fdot2"), (BF16, "Fdot2Bf16"), (INT8, "Sudot4"))
+_GCN_DOTS = ((FP16, "Fdot2"), (INT8, "Sdot4"), (UINT8, "Udot4"))
+_RDNA_DOTS = ((FP16, "Fdot2"), (BF16, "Fdot2Bf16"), (INT8, "Sudot4"), (UINT8, "Udot4"))
 _KIB = 1024
 
 _GFX906 = Target(
@@ -280,7 +282,7 @@ _SM80 = Target(
     fmas_per_cycle=64,
     dram_bytes_per_cycle=12.0,
     matrix=_AMPERE,
-    dots=((INT8, "Dp4a"),),
+    dots=((INT8, "Dp4a"), (UINT8, "Dp4aUnsigned")),
     has_cp_async=True,
     has_ldmatrix=True,
     has_l2_discard=True,

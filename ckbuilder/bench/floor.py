@@ -51,7 +51,7 @@ def matmul_rate(device: str, dtype: DataType, tf32: bool = False) -> float:
     arrays = TorchArrays(device)
     if not arrays.on_gpu and dtype is not DataType.FP32:
         return matmul_rate(device, DataType.FP32)
-    if dtype in (DataType.INT8, DataType.FP8):
+    if dtype.element(Element.FP8_OCP).bytes == 1:
         return 2 * matmul_rate(device, DataType.FP16)
     rates = []
     with peer_settings(arrays.xp, tf32):

@@ -10,7 +10,8 @@ from itertools import pairwise
 from math import prod
 from typing import Any
 
-from ckbuilder.problem import DataType, GroupedGemmDescriptor, Problem
+from ckbuilder.elements import Element
+from ckbuilder.problem import GroupedGemmDescriptor, Problem
 from ckbuilder.reference import Case
 from ckbuilder.reference.arrays import Array
 from ckbuilder.reference.shapes import Axis, Window
@@ -48,7 +49,7 @@ def peer_settings(torch: Any, tf32: bool) -> Iterator[None]:
 def make_peer(case: Case) -> Peer | None:
     """The operation without `out_dtype` or any expression but `FUSED`. None where PyTorch has no such operation."""
     problem = case.problem
-    if problem.dtype in (DataType.INT8, DataType.FP8):
+    if problem.dtype.element(Element.FP8_OCP).bytes == 1:
         return None
     if isinstance(problem, GroupedGemmDescriptor):
         return _grouped_gemm(case)

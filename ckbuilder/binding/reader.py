@@ -29,7 +29,7 @@ class Reader:
     def __init__(self, problem: Problem) -> None:
         self.operands, self.names = operand_names(problem), keyword_names(problem)
         self._own = _OWN_KEYWORDS.get(problem.op, ())
-        self._keeps_integers = problem.dtype is DataType.INT8
+        self._keeps_integers = problem.dtype in (DataType.INT8, DataType.UINT8)
         self._dtypes = f"{problem.dtype} (the problem's dtype)", f"{problem.result_dtype} (the problem's out_dtype)"
 
     def read(

@@ -8,7 +8,13 @@ from collections.abc import Sequence
 from ckbuilder.elements import Element
 from ckbuilder.targets import Target
 
-_TYPES = {Element.FP16: "f16", Element.BF16: "bf16", Element.FP8_OCP: "e4m3", Element.INT8: "s8", Element.FP32: "tf32"}
+WGMMA_TYPES = {
+    Element.FP16: "f16",
+    Element.BF16: "bf16",
+    Element.FP8_OCP: "e4m3",
+    Element.INT8: "s8",
+    Element.FP32: "tf32",
+}
 _EVICT_FIRST = 0x12F0000000000000
 """The cache policy that `createpolicy.fractional.L2::evict_first` gives."""
 
@@ -31,7 +37,7 @@ def wgmma(target: Target, element: Element, n: int, a_is_k_major: bool, b_is_k_m
         return f"{head} {{ wgmma_async<{shape}>(acc, a, b, accumulates); }}"
 
     constraint, accumulator_type = ("r", "s32") if element.is_integer else ("f", "f32")
-    types = f"{accumulator_type}.{_TYPES[element]}.{_TYPES[element]}"
+    types = f"{accumulator_type}.{WGMMA_TYPES[element]}.{WGMMA_TYPES[element]}"
     operands = [_ptx_vector(0, count), f"%{count}", f"%{count + 1}", "scale_d"]
     if not element.is_integer:  # The scales of A and B, which could negate them.
         operands += ["1", "1"]

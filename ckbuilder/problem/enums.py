@@ -48,6 +48,7 @@ class DataType(_Choice):
     BF16 = "bf16"
     FP8 = "fp8"
     INT8 = "int8"
+    UINT8 = "uint8"
     INT32 = "int32"
 
     def _aliases(self) -> list[str]:
@@ -57,6 +58,7 @@ class DataType(_Choice):
             "bf16": "bfloat16 bfp16 bhalf_t",
             "fp8": "f8 f8_t float8 e4m3 fp8_e4m3 float8_e4m3fn float8_e4m3fnuz",
             "int8": "i8 int8_t",
+            "uint8": "u8 uint8_t",
             "int32": "i32 int32_t",
         }[self].split()
 

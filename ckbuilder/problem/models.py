@@ -16,6 +16,7 @@ from ckbuilder.problem.spelling import quote, squash, suggest
 # form, so each public model shows it a looser `__init__`.
 
 _Op = BeforeValidator(lambda op: _op_name(op))
+_WIDER_RESULTS = {DataType.INT8: DataType.INT32, DataType.UINT8: DataType.INT32, DataType.FP8: DataType.BF16}
 
 
 Subnormals: TypeAlias = Literal["keep", "flush", "bf16"]
@@ -48,15 +49,14 @@ class _Typed(Model):
     @classmethod
     def _operand_type(cls, dtype: DataType) -> DataType:
         if dtype is DataType.INT32:
-            raise ValueError("expected one of fp32, fp16, bf16, fp8, int8; int32 can only be an out_dtype")
+            others = ", ".join(each for each in DataType if each is not dtype)
+            raise ValueError(f"expected one of {others}; int32 can only be an out_dtype")
         return dtype
 
     @property
     def result_dtype(self) -> DataType:
         """`out_dtype`, or its default."""
-        return self.out_dtype or {DataType.INT8: DataType.INT32, DataType.FP8: DataType.BF16}.get(
-            self.dtype, self.dtype
-        )
+        return self.out_dtype or _WIDER_RESULTS.get(self.dtype, self.dtype)
 
 
 class _Product(_Typed):

@@ -77,8 +77,8 @@ class Arrays(ABC):
         """Values rounded to nearest even. Integers and fp8 saturate."""
         xp = self.xp
         if element.is_integer:
-            limit = 2 ** (8 * element.bytes - 1)
-            whole = xp.round(xp.nan_to_num(self.convert(values, "float64")).clip(-limit, limit - 1))
+            limits = np.iinfo(element.value)
+            whole = xp.round(xp.nan_to_num(self.convert(values, "float64")).clip(limits.min, limits.max))
             return self.convert(whole, element.value)
         values = self.convert(values, "float32")
         if element in _FP8_LARGEST:

@@ -67,7 +67,7 @@ class Case:
         arrays, element = self.arrays, self.result_element
         if self.initial is not None:
             return arrays.store(arrays.load(self.initial), element)
-        mark = arrays.zeros((1,)) + (-(2 ** (8 * element.bytes - 1)) + 3 if element.is_integer else math.nan)
+        mark = arrays.zeros((1,)) + (np.iinfo(element.value).min + 3 if element.is_integer else math.nan)
         blanks = [arrays.filled(storages[-1].shape, element, lambda _: mark) for storages in self.storages]
         return blanks if self._is_list else blanks[0]
 

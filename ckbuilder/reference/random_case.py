@@ -32,6 +32,8 @@ class Draws:
     def __call__(self, shape: Shape, element: Element, spread: float = 1.0) -> Array:
         def values(count: int) -> Array:
             normal = self._normal(count)
+            if element is Element.UINT8:  # One in five has its high bit set, and so would be negative as an int8.
+                return abs(normal) * (2 * _INTEGER_SPREAD)
             drawn = normal * (_INTEGER_SPREAD if element.is_integer else spread)
             if element is not Element.FP16:
                 return drawn
@@ -92,6 +94,8 @@ def make_case(
     root = math.sqrt(max(_terms(problem), 1))
     b_spread = max(1 / root, 2.0**-2 if problem.dtype is DataType.FP8 else 2.0**-5)
     sum_spread = root * (_INTEGER_SPREAD**2 if element.is_integer else b_spread)
+    if element is Element.UINT8:  # Its products do not cancel.
+        sum_spread *= 2 * root
     operands = tuple(drawn(role, element, (1.0, b_spread)[role]) for role in range(len(storages[0]) - 1))
 
     uses: dict[str, list[int]] = {}
@@ -106,8 +110,8 @@ def make_case(
             arguments[name] = drawn(role, result_element if role == -1 else element, vector=kind == "vector")
         elif name in ("lo", "hi"):
             arguments[name] = (-1.25 if name == "lo" else 1.5) * (sum_spread if role == -1 else 1.0)
-        else:  # A factor that requantises to int8 has to bring the sums into its range.
-            requantises = role == -1 and result_element is Element.INT8 and name in ("scale", "alpha")
+        else:  # A factor that requantises to a byte has to bring the sums into its range.
+            requantises = role == -1 and result_element in (Element.INT8, Element.UINT8) and name in ("scale", "alpha")
             arguments[name] = (0.7 + 0.1 * position) * (_INTEGER_SPREAD / sum_spread if requantises else 1.0)
     return Case(
         problem, arrays, result_element, operands, arguments, form, flushes_subnormals=parsed.flushes_subnormals

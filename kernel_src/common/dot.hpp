@@ -5,7 +5,7 @@
 
 #include "core/functions.hpp"
 
-enum DotInstruction { NoDot, Fdot2, Fdot2Bf16, Sdot4, Sudot4, Dp4a };
+enum DotInstruction { NoDot, Fdot2, Fdot2Bf16, Sdot4, Sudot4, Udot4, Dp4a, Dp4aUnsigned };
 
 template <DotInstruction instruction, class Element> DEVICE AccumulatorOf<Element> dot(u32 a, u32 b, AccumulatorOf<Element> sum) {
 #if defined(__HIP__)
@@ -15,8 +15,10 @@ template <DotInstruction instruction, class Element> DEVICE AccumulatorOf<Elemen
   if constexpr (instruction == Fdot2Bf16) return __builtin_amdgcn_fdot2_f32_bf16(bit_cast<Shorts>(a), bit_cast<Shorts>(b), sum, false);
   if constexpr (instruction == Sdot4) return __builtin_amdgcn_sdot4(a, b, sum, false);
   if constexpr (instruction == Sudot4) return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+  if constexpr (instruction == Udot4) return __builtin_amdgcn_udot4(a, b, sum, false);
 #elif defined(__CUDACC_RTC__)
   if constexpr (instruction == Dp4a) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  if constexpr (instruction == Dp4aUnsigned) asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
 #endif
   return sum;
 }

@@ -6,6 +6,7 @@
 using fp32 = float;
 using int32 = int;
 using int8 = signed char;
+using uint8 = unsigned char;
 struct bf16 { u16 bits; };
 
 // A floating-point format that is stored in `Bits`. `largest` is the code of its largest magnitude, infinity included.
@@ -18,8 +19,12 @@ using fp16 = SmallFloat<u16, 10, 15, 0x7c00, 0x7e00>;
 using fp8_ocp = SmallFloat<u8, 3, 7, 0x7e, 0x7f>;
 using fp8_fnuz = SmallFloat<u8, 3, 8, 0x7f, 0x80>;
 
+template <class T> constexpr bool is_byte_integer = is_same_v<T, int8> || is_same_v<T, uint8>;
+template <class T> constexpr int lowest_byte = is_same_v<T, int8> ? -128 : 0;
+template <class T> constexpr int highest_byte = lowest_byte<T> + 255;
+
 // The type in which arithmetic on T is done.
-template <class T> using AccumulatorOf = conditional_t<is_same_v<T, int8> || is_same_v<T, int32>, int, float>;
+template <class T> using AccumulatorOf = conditional_t<is_byte_integer<T> || is_same_v<T, int32>, int, float>;
 
 DEVICE float power_of_two(int exponent) { return bit_cast<float>(u32(127 + exponent) << 23); }
 
@@ -50,7 +55,7 @@ template <class T> DEVICE u32 encode(float value) {
 // `bits` holds one element and nothing above it.
 template <class T> DEVICE AccumulatorOf<T> widen(u32 bits) {
   if constexpr (sizeof(T) == 4) return bit_cast<T>(bits);
-  else if constexpr (is_same_v<T, int8>) return int8(bits);
+  else if constexpr (is_byte_integer<T>) return T(bits);
   else if constexpr (is_same_v<T, bf16>) return bit_cast<float>(bits << 16);
 #if defined(__CUDACC_RTC__)
   else if constexpr (is_same_v<T, fp16>) {
@@ -79,7 +84,8 @@ template <class T> DEVICE u32 narrow(float value) {
   if constexpr (is_same_v<T, fp32>) return bit_cast<u32>(value);
   else if constexpr (is_same_v<T, int32>)
     return value != value ? 0 : value >= 2147483648.0f ? 0x7fffffff : int(native::rint(math::max(value, -2147483648.0f)));
-  else if constexpr (is_same_v<T, int8>) return value != value ? 0 : u8(int(native::rint(math::min(math::max(value, -128.0f), 127.0f))));
+  else if constexpr (is_byte_integer<T>)
+    return value != value ? 0 : u8(int(native::rint(math::min(math::max(value, float(lowest_byte<T>)), float(highest_byte<T>)))));
 #if defined(__CUDACC_RTC__)
   else if constexpr (sizeof(T) == 2) {
     u16 bits;
@@ -97,7 +103,7 @@ template <class T> DEVICE u32 narrow(float value) {
 
 template <class T> DEVICE u32 narrow(int value) {
   if constexpr (is_same_v<T, int32>) return value;
-  else if constexpr (is_same_v<T, int8>) return u8(math::min(math::max(value, -128), 127));
+  else if constexpr (is_byte_integer<T>) return u8(math::min(math::max(value, lowest_byte<T>), highest_byte<T>));
   else return narrow<T>(float(value));
 }
 

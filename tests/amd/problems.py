@@ -43,7 +43,7 @@ DTYPES = ("fp32", "fp16", "bf16", "fp8", "int8")
 
 
 def dtype_of(element):
-    return next(name for name in DTYPES for fp8 in (OCP, FNUZ) if DataType(name).element(fp8) is element)
+    return next(each.value for each in DataType for fp8 in (OCP, FNUZ) if each.element(fp8) is element)
 
 
 def has_family(arch, family, dtype):
@@ -65,13 +65,13 @@ def implemented(fields, **how):
     return fields | {"implementation": fields.get("implementation", {}) | how}
 
 
-def distinct_instructions():
-    """Each matrix instruction in the table once, with the first architecture that has it."""
+def distinct_instructions(dtypes=DTYPES):
+    """Each matrix instruction for these types once, with the first architecture that has it."""
     found = {}
     for arch in ("gfx942", "gfx90a", "gfx908", "gfx950", "gfx1100", "gfx1201"):
         for each in parse_target(arch).matrix:
             found.setdefault(each, arch)
-    return [(arch, each) for each, arch in found.items()]
+    return [(arch, each) for each, arch in found.items() if dtype_of(each.element) in dtypes]
 
 
 def using(instruction):

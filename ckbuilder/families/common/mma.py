@@ -54,7 +54,8 @@ def write_matrix_op(program: Program, instruction: MatrixInstruction) -> str:
     element = instruction.element
     program.macros["CK_MMA_NAME"] = instruction.name
     if program.target.compiler == "amdgpu":
-        wmma = "true, a, true, b, c, false" if element.is_integer else "a, b, c"
+        signed = literal(element is Element.INT8)
+        wmma = f"{signed}, a, {signed}, b, c, false" if element.is_integer else "a, b, c"
         program.macros["CK_MMA_ARGUMENTS(a, b, c)"] = "a, b, c, 0, 0, 0" if instruction.lanes == "Cdna" else wmma
         program.macros["CK_MMA_WORD"] = instruction.word
     arguments = (

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from ckbuilder.codegen.ptx import WGMMA_TYPES
 from ckbuilder.elements import Element
 from ckbuilder.families.base import (
     ANY_VALUE,
@@ -234,8 +235,10 @@ class Wgmma(Family):
         assert isinstance(work, Convolution | Groups)
         if not target.has_wgmma:
             raise Decline(f"wgmma and TMA need sm_90, and the target is {target.name}")
-        matrix_instructions(work.problem, target)  # It declines what mma.sync cannot do, and wgmma has the same types.
+        matrix_instructions(work.problem, target)  # What mma.sync cannot do, wgmma cannot do either.
         how, element = requests_of(work), work.problem.dtype.element(target.fp8)
+        if element not in WGMMA_TYPES:
+            raise Decline(f"it has no kernel for {work.problem.dtype}, which the portable families take")
         if element is Element.FP8_OCP and not how.fast_sums:
             element = Element.FP16  # It holds every fp8 value, and its wgmma accumulates in full fp32.
 

@@ -1,0 +1,120 @@
+"""The types that the seeded draws of test_space.py leave out, in every operation and family that takes them."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+from amd.problems import DIRECT, FAMILIES, distinct_instructions, has_family, sampled, using
+
+from ckbuilder import ConvolutionBuilder
+from ckbuilder.targets import parse_target
+from kernels.space import space
+from kernels.trial import Trial, check
+
+TYPES = ("uint8",)
+MODELS = ("host", "host:gfx942", "host:gfx1100")
+PROBLEMS = FAMILIES | {name: fields for name, fields in DIRECT.items() if "Conv_Direct" in name or "Patches" in name}
+COPY = {"layout": "NWC", "gemm": "dl", "batch": 1, "in_channels": 1, "out_channels": 1, "filter_size": 1}
+
+
+def cases(targets):
+    return [
+        (target, name, dtype)
+        for dtype, target, name in product(TYPES, targets, PROBLEMS)
+        if has_family(target, "xdl" if "Xdl" in name else name, dtype)
+    ]
+
+
+def through_a_kernel(values, dtype, out_dtype, target="host", epilogue=None, **named):
+    """The values times one."""
+    fields = COPY | {"dtype": dtype, "out_dtype": out_dtype, "epilogue": epilogue, "input_size": len(values)}
+    instance = ConvolutionBuilder(fields, target).build()
+    return instance.run(values.reshape(1, -1, 1), np.ones((1, 1, 1), values.dtype), **named).ravel()
+
+
+@pytest.mark.parametrize(("target", "name", "dtype"), sampled(cases(MODELS), 37))
+def test_every_family_matches_float64(target, name, dtype):
+    assert check(Trial(PROBLEMS[name] | {"dtype": dtype}, target))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("arch", "instruction"), distinct_instructions(TYPES), ids=lambda x: getattr(x, "name", x))
+def test_every_matrix_instruction(arch, instruction):
+    (chosen,) = check(Trial(using(instruction), f"host:{arch}"))
+    assert chosen.settings["instruction"] == instruction.name
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("target", "name", "dtype"), cases(("gfx942", "gfx1100", "sm_90")))
+def test_every_family_compiles_without_spills(needs, target, name, dtype):
+    needs("hiprtc" if target.startswith("gfx") else "nvrtc")
+    resources = ConvolutionBuilder(PROBLEMS[name] | {"dtype": dtype}, target).build().resources
+    assert [used.spills for used in resources] == [0] * len(resources)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("target", ["gfx906", "gfx908", "gfx90a", "gfx950", "gfx1030", "gfx1201", "sm_80", "sm_120"])
+def test_a_large_layer_compiles_on_the_other_targets(needs, request, target, dtype):
+    layer = {"layout": "NHWC", "batch": 64, "in_channels": 256, "out_channels": 256, "input_size": 28, "filter_size": 3}
+    for gemm in ("auto", "dl"):
+        instance = ConvolutionBuilder(layer | {"dtype": dtype, "gemm": gemm}, target)
+        if target == "gfx950":  # It is newer than the hiprtc at hand.
+            (launch,) = instance.candidates()[0]._plan().launches
+            used = request.getfixturevalue("compile_with_clang")(launch.kernel, parse_target(target)).resources
+        else:
+            needs("hiprtc" if target.startswith("gfx") else "nvrtc")
+            used = instance.build().resources[0]
+        assert used.spills == 0
+
+
+def drawn(dtype, number, target):
+    """A random trial with this type: in turn for the operands, and for the result and arguments of another type."""
+    trial = space(f"{dtype} {number}", target).trial()
+    problem, names = dict(trial.problem), trial.names
+    if number % 3:
+        requests = problem.pop("implementation", {}).items()
+        kept = {name: value for name, value in requests if name not in ("tf32", "fast_sums")}
+        problem |= {"dtype": dtype} | ({"implementation": kept} if kept else {})
+    if number % 3 != 1:
+        problem["out_dtype"] = dtype
+        names = {name: [role, kind, dtype] for name, (role, kind, _) in names.items()}
+    return replace(trial, problem=problem, names=names)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("number", range(24))
+@pytest.mark.parametrize("dtype", TYPES)
+def test_random_problems_match_float64(dtype, number):
+    assert check(drawn(dtype, number, (*MODELS, "host:sm_90")[number % 4]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(24))
+@pytest.mark.parametrize("dtype", TYPES)
+def test_random_problems_on_the_gpu(gpu, dtype, number):
+    assert check(drawn(dtype, number, gpu))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("name", [*(name for name in DIRECT if name not in PROBLEMS), "forward_xdl"])
+def test_the_families_of_16_bit_types_store_the_type(name, dtype):
+    fields = (DIRECT | FAMILIES)[name] | {"dtype": "fp16", "out_dtype": dtype, "epilogue": "acc * 8 + d"}
+    assert check(Trial(fields, "host:sm_90"))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_hoppers_families_decline_with_a_reason(dtype):
+    listed = ConvolutionBuilder(FAMILIES["forward_xdl"] | {"dtype": dtype, "gemm": "auto"}, "sm_90").candidates()
+    (refusal,) = [each.refusal for each in listed if "Wgmma" in each.family]
+    assert listed[0].refusal is None and dtype in refusal
+
+
+def test_uint8_is_unsigned_and_saturates():
+    values = np.uint8([0, 1, 127, 128, 255])
+    result = through_a_kernel(values, "uint8", None, epilogue="acc + shift", shift=2**30 + 1)
+    assert result.dtype == np.int32 and result.tolist() == [2**30 + 1 + int(each) for each in values]
+    floats = np.float32([-3, 0.5, 1.5, 200, 255.5, 1e9, np.nan])
+    assert through_a_kernel(floats, "fp32", "uint8").tolist() == [0, 0, 2, 200, 255, 255, 0]
