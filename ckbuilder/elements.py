@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Element(Enum):
-    """A stored type. Unlike a descriptor's `fp8`, it tells the two 8-bit floats apart.
+    """A stored type. Unlike a descriptor's `fp8` and `bf8`, it tells the OCP and FNUZ formats apart.
 
     The value is the type's name in NumPy (with `ml_dtypes`) and in PyTorch.
     """
@@ -18,6 +18,8 @@ class Element(Enum):
     BF16 = "bfloat16"
     FP8_OCP = "float8_e4m3fn"
     FP8_FNUZ = "float8_e4m3fnuz"
+    BF8_OCP = "float8_e5m2"
+    BF8_FNUZ = "float8_e5m2fnuz"
     INT8 = "int8"
     UINT8 = "uint8"
     INT32 = "int32"
@@ -29,6 +31,10 @@ class Element(Enum):
     @property
     def is_integer(self) -> bool:
         return self in (Element.INT8, Element.UINT8, Element.INT32)
+
+    @property
+    def is_float8(self) -> bool:
+        return self.bytes == 1 and not self.is_integer
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -48,6 +54,8 @@ _BYTES = {
     Element.BF16: 2,
     Element.FP8_OCP: 1,
     Element.FP8_FNUZ: 1,
+    Element.BF8_OCP: 1,
+    Element.BF8_FNUZ: 1,
     Element.INT8: 1,
     Element.UINT8: 1,
     Element.INT32: 4,

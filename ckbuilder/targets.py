@@ -11,6 +11,7 @@ from ckbuilder.errors import ArgumentError
 FP32, FP16, BF16 = Element.FP32, Element.FP16, Element.BF16
 INT8, UINT8 = Element.INT8, Element.UINT8
 OCP, FNUZ = Element.FP8_OCP, Element.FP8_FNUZ
+BF8_OCP, BF8_FNUZ = Element.BF8_OCP, Element.BF8_FNUZ
 
 
 @dataclass(frozen=True)
@@ -184,6 +185,7 @@ _CDNA3 = (
     + _MFMA_BF16
     + _mfma(INT8, "_i8", 32, "long")
     + _mfma(FNUZ, "_fp8_fp8", 32, "long")
+    + _mfma(BF8_FNUZ, "_bf8_bf8", 32, "long")
 )
 _CDNA4 = (
     _MFMA_FP32
@@ -191,18 +193,25 @@ _CDNA4 = (
     + _mfma(BF16, "_bf16", 32, "__bf16")
     + _mfma(INT8, "_i8", 64, "int")
     + _mfma(OCP, "_fp8_fp8", 32, "long")
+    + _mfma(BF8_OCP, "_bf8_bf8", 32, "long")
 )
 _RDNA3 = _wmma("Rdna3", "")
-_RDNA4 = (*_wmma("Rdna4", "_gfx12"), MatrixInstruction("wmma_f32_16x16x16_fp8_fp8_w32_gfx12", "Rdna4", OCP, 16, 16))
+_RDNA4 = (
+    *_wmma("Rdna4", "_gfx12"),
+    MatrixInstruction("wmma_f32_16x16x16_fp8_fp8_w32_gfx12", "Rdna4", OCP, 16, 16),
+    MatrixInstruction("wmma_f32_16x16x16_bf8_bf8_w32_gfx12", "Rdna4", BF8_OCP, 16, 16),
+)
+_MMA_FP16 = MatrixInstruction("m16n8k16.row.col.f32.f16.f16.f32", "MmaSync", FP16, 16, 16)
 _AMPERE = (
-    MatrixInstruction("m16n8k16.row.col.f32.f16.f16.f32", "MmaSync", FP16, 16, 16),
+    _MMA_FP16,
+    replace(_MMA_FP16, element=BF8_OCP, converts_to=FP16),  # e5m2 is the upper byte of an fp16.
     MatrixInstruction("m16n8k16.row.col.f32.bf16.bf16.f32", "MmaSync", BF16, 16, 16),
     MatrixInstruction("m16n8k32.row.col.s32.s8.s8.s32", "MmaSync", INT8, 16, 32),
     MatrixInstruction("m16n8k32.row.col.s32.u8.u8.s32", "MmaSync", UINT8, 16, 32),
     MatrixInstruction("m16n8k8.row.col.f32.tf32.tf32.f32", "MmaSync", FP32, 16, 8, tf32=True),
 )
 # fp16 holds every fp8 value, and its instruction accumulates in fp32. The fp8 instruction keeps only 13 bits.
-_FP8_AS_FP16 = replace(_AMPERE[0], element=OCP, converts_to=FP16)
+_FP8_AS_FP16 = replace(_MMA_FP16, element=OCP, converts_to=FP16)
 _FP8 = MatrixInstruction("m16n8k32.row.col.f32.e4m3.e4m3.f32", "MmaSync", OCP, 16, 32)
 _HOPPER = (*_AMPERE, _FP8_AS_FP16)
 _ADA = (*_HOPPER, replace(_FP8, fast_sums=True))

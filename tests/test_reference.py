@@ -280,7 +280,7 @@ def test_accumulating_fold():
     assert not replace(case, initial=initial).compare(folded)
 
 
-@pytest.mark.parametrize("element", [Element.BF16, Element.FP8_OCP, Element.FP8_FNUZ])
+@pytest.mark.parametrize("element", [Element.BF16, *(each for each in Element if each.is_float8)])
 def test_small_floats_round_as_ml_dtypes_does(element):
     arrays, dtype = NumpyArrays(), getattr(ml_dtypes, element.value)
     values = np.append((np.arange(2**17, dtype=np.uint32) << 15).view(np.float32), np.float32([1.004, -0.3]))

@@ -75,7 +75,7 @@ class CuPy(Library):
 
     def _allocator(self, shape: tuple[int, ...], element: Element, device: Device) -> Callable[[], Any]:
         cupy, index, dtype = self._cupy, device.index, element.numpy
-        is_fp8 = element in (Element.FP8_OCP, Element.FP8_FNUZ)  # CuPy can view these, but not allocate them.
+        is_fp8 = element.is_float8  # CuPy can view these, but not allocate them.
         stored = partial(cupy.ndarray, shape, np.uint8 if is_fp8 else dtype)
         current_index = cupy.cuda.runtime.getDevice
 

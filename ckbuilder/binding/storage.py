@@ -13,7 +13,7 @@ from ckbuilder.index.values import Dynamic, Value
 from ckbuilder.limits import MAX_ELEMENTS
 from ckbuilder.problem import Problem
 
-_FP8 = (Element.FP8_OCP, Element.FP8_FNUZ)
+_TWO_FORMATS = {"fp8": {Element.FP8_OCP, Element.FP8_FNUZ}, "bf8": {Element.BF8_OCP, Element.BF8_FNUZ}}
 
 
 def one_array(argument: Argument | None, name: str) -> Given:
@@ -24,8 +24,9 @@ def one_array(argument: Argument | None, name: str) -> Given:
 
 def check_element(given: Given, expected: Element, why: str) -> None:
     if given.element is not expected:
-        if given.element in _FP8 and expected in _FP8:
-            why = "this target's fp8; the same bits mean other values in the two formats, so convert the array"
+        for dtype, formats in _TWO_FORMATS.items():
+            if {given.element, expected} == formats:
+                why = f"this target's {dtype}; the same bits mean other values in the two formats, so convert the array"
         raise ArgumentError(f"{given.name}: expected {expected.value} ({why}); got {given.element.value}")
 
 

@@ -47,6 +47,7 @@ class DataType(_Choice):
     FP16 = "fp16"
     BF16 = "bf16"
     FP8 = "fp8"
+    BF8 = "bf8"
     INT8 = "int8"
     UINT8 = "uint8"
     INT32 = "int32"
@@ -57,6 +58,7 @@ class DataType(_Choice):
             "fp16": "f16 float16 half half_t",
             "bf16": "bfloat16 bfp16 bhalf_t",
             "fp8": "f8 f8_t float8 e4m3 fp8_e4m3 float8_e4m3fn float8_e4m3fnuz",
+            "bf8": "bf8_t bfp8 e5m2 fp8_e5m2 float8_e5m2 float8_e5m2fnuz",
             "int8": "i8 int8_t",
             "uint8": "u8 uint8_t",
             "int32": "i32 int32_t",
@@ -73,7 +75,9 @@ class DataType(_Choice):
         return super()._missing_(value.removeprefix("torch.") if isinstance(value, str) else value)
 
     def element(self, fp8: Element) -> Element:
-        """The stored type on a target whose 8-bit float is `fp8`."""
+        """The stored type on a target whose e4m3 is `fp8`. Its e5m2 is of the same kind, OCP or FNUZ."""
+        if self is DataType.BF8:
+            return Element.BF8_FNUZ if fp8 is Element.FP8_FNUZ else Element.BF8_OCP
         return fp8 if self is DataType.FP8 else Element[self.name]
 
 

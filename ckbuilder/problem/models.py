@@ -16,7 +16,12 @@ from ckbuilder.problem.spelling import quote, squash, suggest
 # form, so each public model shows it a looser `__init__`.
 
 _Op = BeforeValidator(lambda op: _op_name(op))
-_WIDER_RESULTS = {DataType.INT8: DataType.INT32, DataType.UINT8: DataType.INT32, DataType.FP8: DataType.BF16}
+_WIDER_RESULTS = {
+    DataType.INT8: DataType.INT32,
+    DataType.UINT8: DataType.INT32,
+    DataType.FP8: DataType.BF16,
+    DataType.BF8: DataType.BF16,
+}
 
 
 Subnormals: TypeAlias = Literal["keep", "flush", "bf16"]

@@ -17,7 +17,7 @@ from ckbuilder.targets import Target
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
-_FP8_LARGEST = {Element.FP8_OCP: 448.0, Element.FP8_FNUZ: 240.0}
+_FP8_LARGEST = {Element.FP8_OCP: 448.0, Element.FP8_FNUZ: 240.0, Element.BF8_OCP: 57344.0, Element.BF8_FNUZ: 57344.0}
 
 
 @cache
@@ -74,7 +74,7 @@ class Arrays(ABC):
         return self._widen(array, index)
 
     def store(self, values: Array, element: Element) -> Array:
-        """Values rounded to nearest even. Integers and fp8 saturate."""
+        """Values rounded to nearest even. Integers and 8-bit floats saturate."""
         xp = self.xp
         if element.is_integer:
             limits = np.iinfo(element.value)

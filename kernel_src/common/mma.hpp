@@ -41,6 +41,12 @@ struct MmaOp : Lanes {
   }
 
 #if defined(CK_HOST)
+  // The element of a fragment that is element e of instruction `part`'s operand. An 8-bit float that is converted to
+  // fp16 gives each instruction one pair from every word.
+  static int held(int part, int e) {
+    return sizeof(Element) == 1 && is_same_v<Multiplied, fp16> ? e / 2 * 4 + part * 2 + e % 2 : part * per_lane + e;
+  }
+
   // Element e of a fragment as the instruction sees it.
   static Accumulator multiplied(const Fragment& fragment, int e) {
     if constexpr (is_same_v<Multiplied, Element>) return as_hardware_operand<Element>(fragment[e]);
@@ -57,12 +63,12 @@ struct MmaOp : Lanes {
     Operands& in = *reinterpret_cast<Operands*>(wave.in);
     Product& out = *reinterpret_cast<Product*>(wave.out);
     const int lane = lane_index(), copy = lane / (CK_WAVE / copies);
-    for (int e = 0; e < elements; ++e) {
-      const int row = Lanes::row(lane, e % per_lane, per_lane);
-      const int k = e / per_lane * mma_k + k_index(lane, e % per_lane);
-      for (int i = 0; i < m; ++i) in.a[copy][k][i * side + row] = multiplied(a[i], e);
-      for (int j = 0; j < n; ++j) in.b[copy][k][j * side + row] = multiplied(b[j], Lanes::b_element(e, per_lane));
-    }
+    for (int part = 0; part < instructions; ++part)
+      for (int e = 0; e < per_lane; ++e) {
+        const int row = Lanes::row(lane, e, per_lane), k = part * mma_k + k_index(lane, e);
+        for (int i = 0; i < m; ++i) in.a[copy][k][i * side + row] = multiplied(a[i], held(part, e));
+        for (int j = 0; j < n; ++j) in.b[copy][k][j * side + row] = multiplied(b[j], held(part, Lanes::b_element(e, per_lane)));
+      }
     meet(wave.meeting, CK_WAVE, [&] {
       // Lanes that must repeat others do so exactly.
       if (copies > 1) require(!__builtin_memcmp(in.a[0], in.a[copies - 1], sizeof in.a[0]), "lanes differ in their copies of A");
@@ -95,10 +101,12 @@ struct MmaOp : Lanes {
   asm("mma.sync.aligned." CK_TEXT(__VA_ARGS__) " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3])                                                     \
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[2 * half]), "r"(b.word[2 * half + 1]))
-  // The operand of instruction `part`. fp8 takes two fp16 instructions, for the low and the high pair of each word.
+  // The operand of instruction `part`. An 8-bit float takes two fp16 instructions, for each word's low and high pair.
   static DEVICE Words<16> operand(const Fragment& fragment, int part) {
     Words<16> words = fragment;
-    if constexpr (!is_same_v<Multiplied, Element>) {
+    if constexpr (is_same_v<Element, bf8_ocp>) {
+      UNROLL for (u32& word : words.word) word = __byte_perm(word, 0, part ? 0x3424 : 0x1404);  // Byte 4 is zero.
+    } else if constexpr (!is_same_v<Multiplied, Element>) {
       UNROLL for (u32& word : words.word) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(u16(word >> 16 * part)));
     }
     return words;

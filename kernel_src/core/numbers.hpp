@@ -9,7 +9,8 @@ using int8 = signed char;
 using uint8 = unsigned char;
 struct bf16 { u16 bits; };
 
-// A floating-point format that is stored in `Bits`. `largest` is the code of its largest magnitude, infinity included.
+// A floating-point format that is stored in `Bits`. `largest` is the code of the largest magnitude that rounding gives:
+// infinity for fp16, and the largest finite one for the 8-bit formats, which saturate.
 template <class Bits, int mantissa_bits, int exponent_bias, u32 largest_code, u32 nan_code> struct SmallFloat {
   static constexpr int mantissa = mantissa_bits, bias = exponent_bias;
   static constexpr u32 sign = 1u << (8 * sizeof(Bits) - 1), largest = largest_code, nan = nan_code;
@@ -18,6 +19,8 @@ template <class Bits, int mantissa_bits, int exponent_bias, u32 largest_code, u3
 using fp16 = SmallFloat<u16, 10, 15, 0x7c00, 0x7e00>;
 using fp8_ocp = SmallFloat<u8, 3, 7, 0x7e, 0x7f>;
 using fp8_fnuz = SmallFloat<u8, 3, 8, 0x7f, 0x80>;
+using bf8_ocp = SmallFloat<u8, 2, 15, 0x7b, 0x7e>;
+using bf8_fnuz = SmallFloat<u8, 2, 16, 0x7f, 0x80>;
 
 template <class T> constexpr bool is_byte_integer = is_same_v<T, int8> || is_same_v<T, uint8>;
 template <class T> constexpr int lowest_byte = is_same_v<T, int8> ? -128 : 0;
@@ -48,7 +51,7 @@ template <class T> DEVICE u32 encode(float value) {
                        ? u32(native::rint(magnitude * power_of_two(T::bias - 1 + T::mantissa)))
                        : math::min(round_off(bits - ((127 - T::bias) << 23), 23 - T::mantissa), T::largest);
   // FNUZ has no negative zero: that code is its NaN.
-  const bool negative = bit_cast<int>(value) < 0 && (code || !is_same_v<T, fp8_fnuz>);
+  const bool negative = bit_cast<int>(value) < 0 && (code || T::nan != T::sign);
   return negative ? code | T::sign : code;
 }
 
@@ -57,6 +60,7 @@ template <class T> DEVICE AccumulatorOf<T> widen(u32 bits) {
   if constexpr (sizeof(T) == 4) return bit_cast<T>(bits);
   else if constexpr (is_byte_integer<T>) return T(bits);
   else if constexpr (is_same_v<T, bf16>) return bit_cast<float>(bits << 16);
+  else if constexpr (is_same_v<T, bf8_ocp>) return widen<fp16>(bits << 8);  // It is fp16's upper byte.
 #if defined(__CUDACC_RTC__)
   else if constexpr (is_same_v<T, fp16>) {
     float value;
@@ -79,7 +83,7 @@ template <class T> AccumulatorOf<T> as_hardware_operand(AccumulatorOf<T> value) 
 }
 #endif
 
-// Rounds to nearest even. Integers and fp8 saturate, and NaN becomes the integer 0.
+// Rounds to nearest even. Integers and 8-bit floats saturate, and NaN becomes the integer 0.
 template <class T> DEVICE u32 narrow(float value) {
   if constexpr (is_same_v<T, fp32>) return bit_cast<u32>(value);
   else if constexpr (is_same_v<T, int32>)

@@ -68,7 +68,7 @@ FLOATS = np.zeros(4, np.float32)
     [
         (np.zeros(4), "got float64"),
         (np.zeros(4, np.uint16), "got uint16"),
-        (np.zeros(4, ml_dtypes.float8_e5m2), "got float8_e5m2"),
+        (np.zeros(4, ml_dtypes.float8_e4m3b11fnuz), "got float8_e4m3b11fnuz"),
         (np.zeros(4, object), "Python objects"),
         (FLOATS.astype(FLOATS.dtype.newbyteorder()), "byte-swapped"),
         (np.zeros(17, np.uint8)[1:].view(np.float32), "multiples of"),

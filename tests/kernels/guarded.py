@@ -12,7 +12,7 @@ BAND = 4096
 """Bytes before and after each array."""
 
 # NaN in the floating types, so that a stray load spoils the result; in the integer ones, an unlikely number.
-_MARKS = {"float8_e4m3fnuz": 0x80, "int8": 0x83, "uint8": 0x83, "int32": 0x83}
+_MARKS = {"float8_e4m3fnuz": 0x80, "float8_e5m2fnuz": 0x80, "int8": 0x83, "uint8": 0x83, "int32": 0x83}
 
 
 def _arrange(shape, view, random):

@@ -3,16 +3,17 @@
 from dataclasses import replace
 from itertools import product
 
+import ml_dtypes
 import numpy as np
 import pytest
-from amd.problems import DIRECT, FAMILIES, distinct_instructions, has_family, sampled, using
+from amd.problems import DIRECT, FAMILIES, distinct_instructions, has_family, implemented, sampled, using
 
-from ckbuilder import ConvolutionBuilder
+from ckbuilder import ArgumentError, ConvolutionBuilder
 from ckbuilder.targets import parse_target
 from kernels.space import space
 from kernels.trial import Trial, check
 
-TYPES = ("uint8",)
+TYPES = ("uint8", "bf8")
 MODELS = ("host", "host:gfx942", "host:gfx1100")
 PROBLEMS = FAMILIES | {name: fields for name, fields in DIRECT.items() if "Conv_Direct" in name or "Patches" in name}
 COPY = {"layout": "NWC", "gemm": "dl", "batch": 1, "in_channels": 1, "out_channels": 1, "filter_size": 1}
@@ -118,3 +119,42 @@ def test_uint8_is_unsigned_and_saturates():
     assert result.dtype == np.int32 and result.tolist() == [2**30 + 1 + int(each) for each in values]
     floats = np.float32([-3, 0.5, 1.5, 200, 255.5, 1e9, np.nan])
     assert through_a_kernel(floats, "fp32", "uint8").tolist() == [0, 0, 2, 200, 255, 255, 0]
+
+
+BF8_FORMATS = [
+    ("host", ml_dtypes.float8_e5m2),
+    pytest.param("host:gfx942", ml_dtypes.float8_e5m2fnuz, marks=pytest.mark.full),
+]
+
+
+@pytest.mark.parametrize(("target", "stored"), BF8_FORMATS)
+def test_every_bf8_code_is_read_as_ml_dtypes_does(target, stored):
+    codes = np.arange(256, dtype=np.uint8).view(stored)
+    result = through_a_kernel(codes, "bf8", None, target)
+    assert result.dtype == ml_dtypes.bfloat16
+    np.testing.assert_array_equal(result.astype(np.float32), codes.astype(np.float32))
+
+
+@pytest.mark.parametrize(("target", "stored"), BF8_FORMATS)
+def test_bf8_rounds_to_nearest_even_and_saturates(target, stored):
+    ties = np.arange(2**13, dtype=np.uint32) << 19
+    values = np.concatenate([ties - 1, ties, ties + 1]).view(np.float32)
+    with np.errstate(invalid="ignore"):
+        wanted = values.clip(-57344, 57344).astype(stored)
+    result = through_a_kernel(values, "fp32", "bf8", target)
+    assert result.dtype == stored
+    np.testing.assert_array_equal(result.astype(np.float32), wanted.astype(np.float32))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", ["fp8", "bf8"])
+def test_the_model_of_nvidias_conversion_to_fp16(dtype):
+    fields = implemented(FAMILIES["forward_xdl"], pipeline="v1") | {"dtype": dtype}
+    (chosen,) = check(Trial(fields, "host:sm_90"))
+    assert chosen.settings["instruction"].endswith("f16.f16.f32")
+
+
+def test_the_other_format_of_bf8_is_refused():
+    instance = ConvolutionBuilder(COPY | {"dtype": "bf8"}, "host:gfx942").build()
+    with pytest.raises(ArgumentError, match=r"expected float8_e5m2fnuz \(this target's bf8; the same bits"):
+        instance.run(*[np.ones((1, 1, 1), ml_dtypes.float8_e5m2)] * 2)

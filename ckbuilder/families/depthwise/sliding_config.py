@@ -128,8 +128,7 @@ class SlidingWindowConfig:
         if geometry.is_wgrad:
             in_flight += self.output_accesses * ceil_div(self.vectors[OUTPUT] * self.element_bytes, 4)
         ops = geometry.op_tensors * (_OP_TENSOR_INDEX_REGISTERS + self.cols.outputs * self.thread_channels)
-        is_fp8 = self.element_bytes == 1 and not geometry.element.is_integer
-        overhead = _INDEX_REGISTERS + (_FP8_DECODING_REGISTERS if is_fp8 else 0)
+        overhead = _INDEX_REGISTERS + (_FP8_DECODING_REGISTERS if geometry.element.is_float8 else 0)
         return self.filter_registers + window + self.prefetch * in_flight + self.step_outputs + ops + overhead
 
     @property

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ckbuilder.codegen.views import column_run
+from ckbuilder.elements import Element
 from ckbuilder.families.common.cost import SIMDS, occupancy
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import ceil_div
@@ -222,6 +223,8 @@ class TiledConfig:
             operands *= self.tile_k_bytes // self._fragment_k_bytes(self.instruction)
         if self.instruction and self.instruction.converts_to:  # The converted operands are held beside the fragments.
             operands += 2 * fragments
+        if not self.instruction and self.product.a.tensor.element is Element.BF8_OCP:
+            operands += fragments  # ptxas widens these to fp16 ahead of their FMAs.
         loading = sum(each.data_registers * self.pipeline.prefetch + each.address_registers for each in self.loaders)
         other = self._other_amdgpu_registers(has_wide_fragments) if self.target.compiler == "amdgpu" else 36
         return accumulators + operands + loading + other
