@@ -13,6 +13,7 @@ class Element(Enum):
     The value is the type's name in NumPy (with `ml_dtypes`) and in PyTorch.
     """
 
+    FP64 = "float64"
     FP32 = "float32"
     FP16 = "float16"
     BF16 = "bfloat16"
@@ -37,6 +38,16 @@ class Element(Enum):
         return self.bytes == 1 and not self.is_integer
 
     @property
+    def real(self) -> "Element":
+        """The type of the floating-point arithmetic in a problem whose operands are of this type."""
+        return Element.FP64 if self is Element.FP64 else Element.FP32
+
+    @property
+    def accumulator(self) -> "Element":
+        """The type of such a problem's sums."""
+        return Element.INT32 if self.is_integer else self.real
+
+    @property
     def numpy(self) -> np.dtype[Any]:
         """`ml_dtypes` is slow to import, so only its own types pay for it."""
         kind: type = getattr(np, self.value, None) or getattr(import_module("ml_dtypes"), self.value)
@@ -49,6 +60,7 @@ class Element(Enum):
 
 
 _BYTES = {
+    Element.FP64: 8,
     Element.FP32: 4,
     Element.FP16: 2,
     Element.BF16: 2,

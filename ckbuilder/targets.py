@@ -8,7 +8,7 @@ from typing import Any, Literal
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 
-FP32, FP16, BF16 = Element.FP32, Element.FP16, Element.BF16
+FP64, FP32, FP16, BF16 = Element.FP64, Element.FP32, Element.FP16, Element.BF16
 INT8, UINT8 = Element.INT8, Element.UINT8
 OCP, FNUZ = Element.FP8_OCP, Element.FP8_FNUZ
 BF8_OCP, BF8_FNUZ = Element.BF8_OCP, Element.BF8_FNUZ
@@ -37,7 +37,7 @@ class MatrixInstruction:
     def relative_time(self) -> float:
         """Its time for each FLOP, relative to that of the target's 16-bit instructions."""
         multiplied = self.converts_to or self.element
-        return 8 if multiplied is FP32 and not self.tf32 else multiplied.bytes / 2
+        return 8 if multiplied in (FP64, FP32) and not self.tf32 else multiplied.bytes / 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,10 +174,11 @@ _MFMA_FP32 = _mfma(FP32, "f32", 4, "float")
 _MFMA_FP16 = _mfma(FP16, "f16", 16, "_Float16")
 _MFMA_BF16 = _mfma(BF16, "bf16_1k", 16, "short")
 _MFMA_INT8 = _mfma(INT8, "i8", 16, "int")
+_MFMA_FP64 = (MatrixInstruction("mfma_f64_16x16x4f64", "Cdna", FP64, 16, 4, "double"),)
 _CDNA1 = _MFMA_FP32 + _MFMA_FP16 + _mfma(BF16, "bf16", 8, "short") + _MFMA_INT8
 # CDNA2's fp16 MFMAs flush subnormal operands. fp32 holds those exactly, and bf16 as normal numbers with fewer bits.
 _FP16_CONVERTED = tuple(replace(each, element=FP16, converts_to=each.element) for each in _MFMA_FP32 + _MFMA_BF16)
-_CDNA2 = _MFMA_FP32 + _MFMA_FP16 + _MFMA_BF16 + _MFMA_INT8 + _FP16_CONVERTED
+_CDNA2 = _MFMA_FP32 + _MFMA_FP16 + _MFMA_BF16 + _MFMA_INT8 + _FP16_CONVERTED + _MFMA_FP64
 _CDNA3 = (
     _MFMA_FP32
     + _mfma(FP32, "_xf32", 8, "float", tf32=True)
@@ -186,6 +187,7 @@ _CDNA3 = (
     + _mfma(INT8, "_i8", 32, "long")
     + _mfma(FNUZ, "_fp8_fp8", 32, "long")
     + _mfma(BF8_FNUZ, "_bf8_bf8", 32, "long")
+    + _MFMA_FP64
 )
 _CDNA4 = (
     _MFMA_FP32
@@ -194,6 +196,7 @@ _CDNA4 = (
     + _mfma(INT8, "_i8", 64, "int")
     + _mfma(OCP, "_fp8_fp8", 32, "long")
     + _mfma(BF8_OCP, "_bf8_bf8", 32, "long")
+    + _MFMA_FP64
 )
 _RDNA3 = _wmma("Rdna3", "")
 _RDNA4 = (

@@ -47,9 +47,12 @@ def copy_rate(device: str) -> float:
 
 @cache
 def matmul_rate(device: str, dtype: DataType, tf32: bool = False) -> float:
-    """FLOP in a microsecond, at the best of a few large sizes. 8-bit types count as twice fp16; a CPU has only fp32."""
+    """FLOP in a microsecond, at the best of a few large sizes.
+
+    8-bit types count as twice fp16. On a CPU, all types narrower than fp32 count as fp32.
+    """
     arrays = TorchArrays(device)
-    if not arrays.on_gpu and dtype is not DataType.FP32:
+    if not arrays.on_gpu and dtype not in (DataType.FP32, DataType.FP64):
         return matmul_rate(device, DataType.FP32)
     if dtype.element(Element.FP8_OCP).bytes == 1:
         return 2 * matmul_rate(device, DataType.FP16)

@@ -21,6 +21,7 @@ from ckbuilder.problem.spelling import quote, suggest
 _OWN_KEYWORDS = {"grouped_gemm": ("offsets",), "column_to_image": ("accumulate",)}
 _FP32_OVERFLOW = 2.0**128 - 2.0**103
 """The smallest magnitude that rounds to infinity in fp32."""
+_FP64_OVERFLOW = 2**1024 - 2**970
 
 
 class Reader:
@@ -30,6 +31,8 @@ class Reader:
         self.operands, self.names = operand_names(problem), keyword_names(problem)
         self._own = _OWN_KEYWORDS.get(problem.op, ())
         self._keeps_integers = problem.dtype in (DataType.INT8, DataType.UINT8)
+        self._is_fp64 = problem.dtype is DataType.FP64
+        self._overflow: float = _FP64_OVERFLOW if self._is_fp64 else _FP32_OVERFLOW
         self._dtypes = f"{problem.dtype} (the problem's dtype)", f"{problem.result_dtype} (the problem's out_dtype)"
 
     def read(
@@ -50,7 +53,7 @@ class Reader:
                 address, key = library.inspect(value)
                 addresses.append(address)
                 signature.append(key)
-            elif type(value) is float and -_FP32_OVERFLOW < value < _FP32_OVERFLOW:
+            elif type(value) is float and abs(value) < self._overflow:
                 numbers.append(value)
                 signature.append(float)
             else:
@@ -93,7 +96,7 @@ class Reader:
                 numbers.append(int(value))
                 return [int if _fits_int32(value) else None]
             number = value if isinstance(value, int) else float(value)
-            numbers.append(math.inf * (1 if number > 0 else -1) if abs(number) >= _FP32_OVERFLOW else float(number))
+            numbers.append(math.inf * (1 if number > 0 else -1) if abs(number) >= self._overflow else float(number))
             return [float]
         is_list = isinstance(value, (list, tuple))
         if is_list and len(value) > MAX_GROUPS:
@@ -147,7 +150,7 @@ class Reader:
                 continue
             if self._is_integer(value) and not _fits_int32(value):
                 raise ArgumentError(f"{name}: expected an integer that fits int32. Pass a float for fp32 arithmetic")
-            keywords[name] = Scalar(scalars, self._is_integer(value))
+            keywords[name] = Scalar(scalars, self._is_integer(value), self._is_fp64)
             scalars += 1
         offsets = None if named.get("offsets") is None else arrays.add(named["offsets"], "offsets", "int32")
         result_slot = arrays.count

@@ -9,7 +9,7 @@ from ckbuilder.binding.arguments import SUBJECTS, Argument, Arguments, Given, ke
 from ckbuilder.binding.storage import Storage
 from ckbuilder.elements import Element
 from ckbuilder.index.tensors import Scalar
-from ckbuilder.problem import Problem
+from ckbuilder.problem import DataType, Problem
 
 _USUALLY_NUMBERS = ("alpha", "beta", "scale", "slope", "lo", "hi")
 
@@ -43,7 +43,9 @@ def stand_ins(problem: Problem, roles: Mapping[str, Role], groups: Sequence[Mapp
     named: dict[str, Argument] = {}
     for name in keyword_names(problem):
         subject, *others = (subject for subject in SUBJECTS if name in names_of(problem, subject))
-        is_number = name in _USUALLY_NUMBERS or others
-        named[name] = Scalar(next(scalars), False) if is_number else made(name, subject, is_vector="bias" in name)
+        if name in _USUALLY_NUMBERS or others:
+            named[name] = Scalar(next(scalars), is_integer=False, is_fp64=problem.dtype is DataType.FP64)
+        else:
+            named[name] = made(name, subject, is_vector="bias" in name)
     out = made("out", "acc")
     return Arguments(operands, named, next(slots) - len(groups), out=out)

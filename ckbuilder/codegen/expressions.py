@@ -4,7 +4,10 @@ import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ckbuilder.elements import Element
 from ckbuilder.problem.expression import INTEGER_FUNCTIONS, Name, Node, Number
+
+ARITHMETIC_TYPES = {Element.INT32: "int", Element.FP32: "float", Element.FP64: "double"}
 
 
 class Term(NamedTuple):
@@ -12,17 +15,19 @@ class Term(NamedTuple):
     is_integer: bool
 
 
-def write_expression(node: Node, inputs: Mapping[str, Term], subject: Term) -> Term:
-    """A name that is not among the inputs is the subject."""
+def write_expression(node: Node, inputs: Mapping[str, Term], subject: Term, real: Element) -> Term:
+    """A name that is not among the inputs is the subject. Every term that is no integer is of the type `real`."""
+    kind = ARITHMETIC_TYPES[real]
     if isinstance(node, Name):
         return inputs.get(node.name, subject)
     if isinstance(node, Number):
         if isinstance(node.value, int):
             return Term(f"int({node.value}ll)", True)
         # By its bits, which also serves for infinity.
-        (bits,) = struct.unpack("<I", struct.pack("<f", node.value))
-        return Term(f"bit_cast<float>({bits:#x}u /* {node.value:g} */)", False)
-    terms = [write_expression(argument, inputs, subject) for argument in node.arguments]
+        code, suffix = ("d", "ull") if real is Element.FP64 else ("f", "u")
+        bits = int.from_bytes(struct.pack(f"<{code}", node.value), "little")
+        return Term(f"bit_cast<{kind}>({bits:#x}{suffix} /* {node.value:g} */)", False)
+    terms = [write_expression(argument, inputs, subject, real) for argument in node.arguments]
     is_integer = node.function in INTEGER_FUNCTIONS and all(term.is_integer for term in terms)
-    codes = (f"float({term.code})" if term.is_integer and not is_integer else term.code for term in terms)
+    codes = (f"{kind}({term.code})" if term.is_integer and not is_integer else term.code for term in terms)
     return Term(f"fn::{node.function}({', '.join(codes)})", is_integer)

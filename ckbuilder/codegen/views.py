@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from ckbuilder.codegen.expressions import Term, write_expression
+from ckbuilder.codegen.expressions import ARITHMETIC_TYPES, Term, write_expression
 from ckbuilder.codegen.program import Program
+from ckbuilder.elements import Element
 from ckbuilder.index.tensors import Scalar, Tensor
 from ckbuilder.index.values import Expr, Value, is_constant, multiple
 from ckbuilder.index.views import Mode, Side, View
@@ -71,7 +72,7 @@ def _origin(program: Program, view: View) -> str:
     return _return_coord(offsets, [f"uindex_t({program.index(view.origin.get(axis, 0))})" for axis in view.guards])
 
 
-def _elementwise_op(program: Program, view: View, along_rows: bool, vector: int, subject_is_integer: bool) -> list[str]:
+def _elementwise_op(program: Program, view: View, along_rows: bool, vector: int, operands: Element) -> list[str]:
     """`read` loads what the op needs at a coordinate, and `apply` evaluates it for one element of the vector."""
     op, inner = view.operand.op, (view.row_modes if along_rows else view.col_modes)[-1]
     fields: list[str] = []
@@ -84,20 +85,28 @@ def _elementwise_op(program: Program, view: View, along_rows: bool, vector: int,
         run, step = min(view.vector(along_rows, i), vector), f"offset_t({program.number(inner.steps[i])})"
         fields.append(f"Pack<{argument.element.cpp}, vector> v{i};")
         loads.append(f"load_pack<vector, {run}>({write_pointer(program, argument)}, coord.offset[{i}], {step})")
-        inputs[name] = Term(f"inputs.v{i}[e]", argument.element.is_integer)
-    result = write_expression(op.tree, inputs, Term("value", subject_is_integer)).code if op else "value"
+        value = f"inputs.v{i}[e]"
+        if argument.element.accumulator not in (Element.INT32, operands.real):
+            value = f"{ARITHMETIC_TYPES[operands.real]}({value})"
+        inputs[name] = Term(value, argument.element.is_integer)
+    result = (
+        write_expression(op.tree, inputs, Term("value", operands.is_integer), operands.real).code if op else "value"
+    )
     return [
         f"struct Inputs {{ {' '.join(fields)} }};",
         f"static DEVICE Inputs read({_CONTEXT}, const Coord& coord) {{ return {{{', '.join(loads)}}}; }}",
         f"static DEVICE auto apply(const Parameters& p, const Inputs& inputs, int e, "
-        f"{'int' if subject_is_integer else 'float'} value) {{",
+        f"{ARITHMETIC_TYPES[operands.accumulator]} value) {{",
         f"  return {result};",
         "}",
     ]
 
 
-def write_view(program: Program, name: str, view: View, along_rows: bool, vector: int, subject_is_integer: bool) -> str:
-    """Add the struct for a view whose vectors run along the given side."""
+def write_view(program: Program, name: str, view: View, along_rows: bool, vector: int, operands: Element) -> str:
+    """Add the struct for a view whose vectors run along the given side.
+
+    `operands` is the type that the kernel sums, which decides the arithmetic of the view's op.
+    """
     tensor, inner = view.tensor, view.col_modes[-1]
     for axis in view.guards:
         program.need_index(*view.reach(axis))
@@ -109,7 +118,7 @@ def write_view(program: Program, name: str, view: View, along_rows: bool, vector
         *_side(program, view, "col", view.cols, view.col_modes),
         f"static DEVICE Coord run({_CONTEXT}, index_t j) {{ {_coord_of(program, view, ['j'], [inner])} }}",
         f"static DEVICE bool inside({_CONTEXT}, const Coord& coord) {{ return {' & '.join(tests) or 'true'}; }}",
-        *_elementwise_op(program, view, along_rows, vector, subject_is_integer),
+        *_elementwise_op(program, view, along_rows, vector, operands),
     ]
     return program.struct(
         name,

@@ -35,6 +35,8 @@ class Scalar:
 
     slot: int
     is_integer: bool
+    is_fp64: bool = False
+    """If one of a call's numbers is, all are."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,13 @@ class Signature:
     @property
     def format(self) -> str:
         """The format for `struct.pack`, which ends on a multiple of 8 bytes."""
-        numbers = "".join("i" if scalar.is_integer else "f" for scalar in self.scalars)
-        return f"<{self.addresses}Q{numbers}{4 * (len(numbers) % 2)}x"
+        numbers = "".join("i" if each.is_integer else "d" if each.is_fp64 else "f" for each in self.scalars)
+        return f"<{self.addresses}Q{numbers}{self.padding}x"
+
+    @property
+    def padding(self) -> int:
+        """The bytes from the last number to a multiple of 8."""
+        return sum(8 if scalar.is_fp64 else 4 for scalar in self.scalars) % 8
 
     def scratch(self, element: Element, extents: Mapping[str, int], start: int = 0) -> Tensor:
         """A dense tensor, `start` bytes into the workspace."""

@@ -43,6 +43,7 @@ class Direction(_Choice):
 class DataType(_Choice):
     """The type of a problem's operands or result. `INT32` is for results only."""
 
+    FP64 = "fp64"
     FP32 = "fp32"
     FP16 = "fp16"
     BF16 = "bf16"
@@ -54,6 +55,7 @@ class DataType(_Choice):
 
     def _aliases(self) -> list[str]:
         return {
+            "fp64": "f64 float64 double",
             "fp32": "f32 float32 float single",
             "fp16": "f16 float16 half half_t",
             "bf16": "bfloat16 bfp16 bhalf_t",

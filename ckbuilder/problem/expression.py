@@ -56,7 +56,7 @@ _BINARY = "add sub mul div pow min max fmax leaky_relu elu"
 FUNCTIONS = {**dict.fromkeys(_UNARY.split(), 1), **dict.fromkeys(_BINARY.split(), 2), "clamp": 3}
 """Every function that a tree can hold, and how many arguments it takes."""
 INTEGER_FUNCTIONS = frozenset({"add", "sub", "mul", "neg", "abs", "min", "max", "clamp", "relu"})
-"""These are computed in int32 when all their arguments are integers. All else is fp32."""
+"""These are computed in int32 when all their arguments are integers. All else is fp32, or fp64 in an fp64 problem."""
 
 PRESETS = {
     "pass_through": "acc",

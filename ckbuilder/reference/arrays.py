@@ -80,6 +80,8 @@ class Arrays(ABC):
             limits = np.iinfo(element.value)
             whole = xp.round(xp.nan_to_num(self.convert(values, "float64")).clip(limits.min, limits.max))
             return self.convert(whole, element.value)
+        if element is Element.FP64:
+            return self.convert(values, "float64")
         values = self.convert(values, "float32")
         if element in _FP8_LARGEST:
             values = values.clip(-_FP8_LARGEST[element], _FP8_LARGEST[element])
@@ -88,6 +90,18 @@ class Arrays(ABC):
     def rounded(self, values: Array, element: Element) -> Array:
         """What `store` would keep, in float64."""
         return self.load(self.store(values, element))
+
+    def rounded_once(self, values: Array, element: Element) -> Array:
+        """As `rounded`, which goes by way of the nearest fp32, but as if straight from float64.
+
+        Of the two fp32 numbers around a value, the odd one is never a tie of a narrower type.
+        """
+        if element.is_integer or element.bytes >= 4:
+            return self.rounded(values, element)
+        xp, nearest = self.xp, self.convert(values, "float32")
+        towards = self.convert(xp.where(values > nearest, math.inf, -math.inf), "float32")
+        is_kept = (nearest == values) | (nearest.view(self.dtype("int32")) % 2 == 1)
+        return self.rounded(xp.where(is_kept, nearest, xp.nextafter(nearest, towards)), element)
 
     def filled(self, shape: Shape, element: Element, values: Callable[[int], Array]) -> Array:
         """A new array, filled a chunk at a time from `values(count)`, which may also return one number for all."""

@@ -51,6 +51,10 @@ class Case:
     def _is_list(self) -> bool:
         return isinstance(self.problem, GroupedGemmDescriptor) and self.form == "list"
 
+    @property
+    def _real(self) -> Element:
+        return Element.FP64 if self.problem.dtype is DataType.FP64 else Element.FP32
+
     @cached_property
     def storages(self) -> list[tuple[Storage, ...]]:
         """The operands' and then the result's: once, or for each group of a list."""
@@ -94,20 +98,21 @@ class Case:
         return results if self._is_list else results[0]
 
     def compare(self, result: Any) -> Verdict:
-        """Each element must be a rounding of some value that fp32 arithmetic could have given; integers are exact."""
+        """Each element must be a rounding of some value that the problem's arithmetic could have given."""
         arrays, xp, element = self.arrays, self.arrays.xp, self.result_element
         results = self.as_list(result)
         got_forms = [(tuple(each.shape), arrays.element(each).value) for each in results]
         forms = [(storages[-1].shape, element.value) for storages in self.storages]
         if got_forms != forms:
             return Verdict(complaint=f"expected results of {forms[:8]}; got {got_forms[:8]}")
+        rounded = arrays.rounded_once if self._real is Element.FP64 else arrays.rounded
         wrong, error, largest, first = 0, 0.0, 0.0, ""
         with np.errstate(all="ignore"):
             for position, each in enumerate(results):
                 storage = self.storages[position][-1]
                 view = storage.view(arrays, each)
                 for index, block in self._blocks(position):
-                    got, bound = arrays.load(view, index), block.map(lambda x: arrays.rounded(x, element))
+                    got, bound = arrays.load(view, index), block.map(lambda x: rounded(x, element))
                     right = ((bound.low <= got) & (got <= bound.high)) | block.undecided
                     right |= xp.isnan(block.low) if element.is_integer else xp.isnan(block.low) & xp.isnan(got)
                     finite = xp.isfinite(bound.value) & ~block.undecided
@@ -133,7 +138,7 @@ class Case:
         operands = [
             Operand(
                 storage.view(arrays, pick(array)),
-                Formula(arrays, getattr(problem, f"{subject}_op", None), subject, storage, arguments),
+                Formula(arrays, getattr(problem, f"{subject}_op", None), subject, storage, arguments, self._real),
             )
             for subject, storage, array in zip("ab", inputs, self.operands, strict=False)
         ]
@@ -142,7 +147,7 @@ class Case:
         how = how.model_copy(update={"subnormals": subnormal_mode(problem) if is_affected else None})
 
         def epilogue(arguments: dict[str, Any]) -> Formula:
-            return Formula(arrays, getattr(problem, "epilogue", None), "acc", result, arguments)
+            return Formula(arrays, getattr(problem, "epilogue", None), "acc", result, arguments, self._real)
 
         if not isinstance(problem, GroupedGemmDescriptor):
             initial = None if self.initial is None else result.view(arrays, self.initial)
@@ -166,4 +171,4 @@ def _describe(storage: Storage, index: tuple[Any, ...], offsets: list[int], got:
     remaining = iter(offsets)
     coordinates = [part if isinstance(part, int) else part.start + part.step * next(remaining) for part in index]
     place = ", ".join(f"{x}={i}" for x, i in zip(storage.logical, [*coordinates, *remaining], strict=True))
-    return f"at {place}: expected {float(bound.low[at]):.9g} to {float(bound.high[at]):.9g}, got {float(got[at]):.9g}"
+    return f"at {place}: expected {float(bound.low[at])} to {float(bound.high[at])}, got {float(got[at])}"

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ckbuilder.elements import Element
 from ckbuilder.problem import Implementation
 from ckbuilder.problem.expression import parse_expression
 from ckbuilder.reference.arrays import Array, Arrays
@@ -23,23 +24,35 @@ class Formula:
     """An optional expression, with its arguments broadcast to the array that it applies to."""
 
     def __init__(
-        self, arrays: Arrays, text: str | None, subject: str, storage: Storage, arguments: Mapping[str, Any]
+        self,
+        arrays: Arrays,
+        text: str | None,
+        subject: str,
+        storage: Storage,
+        arguments: Mapping[str, Any],
+        real: Element,
     ) -> None:
-        self.arrays, self.subject = arrays, subject
+        self.arrays, self.subject, self.real = arrays, subject, real
         self.expression = parse_expression(text, subject) if text else None
         self.numbers: dict[str, Bounded] = {}
         self.views: dict[str, Array] = {}
         for name in self.expression.names if self.expression else ():
             if isinstance(arguments[name], int | float):
-                self.numbers[name] = number(arrays, arguments[name])
+                self.numbers[name] = number(arrays, arguments[name], real)
             else:
                 self.views[name] = storage.broadcast(arrays, arguments[name])
 
     def apply(self, subject: Bounded, index: Index) -> Bounded:
         if self.expression is None:
             return subject
-        loaded = {name: _load(self.arrays, view, index) for name, view in self.views.items()}
-        return evaluate(self.arrays, self.expression.tree, {self.subject: subject, **self.numbers, **loaded})
+        loaded = {name: self._argument(view, index) for name, view in self.views.items()}
+        return evaluate(self.arrays, self.expression.tree, {self.subject: subject, **self.numbers, **loaded}, self.real)
+
+    def _argument(self, view: Array, index: Index) -> Bounded:
+        """An fp64 array is rounded as it is read, unless the arithmetic is fp64 too."""
+        loaded = _load(self.arrays, view, index)
+        is_fp64 = self.arrays.element(view) is Element.FP64
+        return loaded.map(lambda values: self.arrays.rounded(values, self.real)) if is_fp64 else loaded
 
 
 def _load(arrays: Arrays, view: Array, index: Index) -> Bounded:
@@ -141,7 +154,7 @@ class Sliding:
         )
 
     def _sum(self, *shape: int) -> Sum:
-        return Sum(self.arrays, shape, self.operands[0].element.is_integer, self.how)
+        return Sum(self.arrays, shape, self.operands[0].element, self.how)
 
     def _limits(self, taps: Box) -> tuple[int, int]:
         """How many points, and how many taps, keep patches, weights and results each within a chunk."""
@@ -216,7 +229,7 @@ def multiply_groups(
         all_rows = range(start, end) if form == "packed" else range(m)
         all_terms = range(start, end) if form == "ragged" else range(k)
         for (rows,) in _boxes([all_rows if n else range(0)], arrays.chunk // max(n, 1)):
-            total = Sum(arrays, (len(rows), n), a.element.is_integer, how)
+            total = Sum(arrays, (len(rows), n), a.element, how)
             for (terms,) in _boxes([all_terms], arrays.chunk // max(n, len(rows))):
                 b_index = (group, *_slices((terms,))) if form == "packed" else _slices((terms,))
                 total.add_product(a[_slices((rows, terms))], b[b_index])

@@ -34,6 +34,8 @@ class Draws:
             normal = self._normal(count)
             if element is Element.UINT8:  # One in five has its high bit set, and so would be negative as an int8.
                 return abs(normal) * (2 * _INTEGER_SPREAD)
+            if element is Element.FP64:  # The factor fills the bits that fp32 lacks.
+                normal = self.arrays.convert(normal, "float64") * (math.pi / 3)
             drawn = normal * (_INTEGER_SPREAD if element.is_integer else spread)
             if element is not Element.FP16:
                 return drawn

@@ -170,4 +170,6 @@ DEVICE float sqrt(float x) { return __builtin_sqrtf(x); }
 DEVICE float rsqrt(float x) { return 1.0f / sqrt(x); }
 DEVICE float rint(float x) { return __builtin_rintf(x); }
 DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+DEVICE double rint(double x) { return __builtin_rint(x); }
 }  // namespace native

@@ -110,4 +110,6 @@ DEVICE float sqrt(float x) { return sqrtf(x); }
 DEVICE float rsqrt(float x) { return rsqrtf(x); }
 DEVICE float rint(float x) { return rintf(x); }
 DEVICE float reciprocal(float x) { return __fdividef(1.0f, x); }
+DEVICE double fma(double a, double b, double c) { return ::fma(a, b, c); }
+DEVICE double rint(double x) { return ::rint(x); }
 }  // namespace native

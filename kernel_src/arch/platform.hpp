@@ -50,22 +50,5 @@ template <class Accumulators, int m, int n> DEVICE void fence_accumulators([[may
 #endif
 }
 
-// The back end's maths library. hiprtc links ROCm's (OCML) into every kernel, but declares it only in its header.
-#if defined(__CUDACC_RTC__)
-#define CK_LIBM(name) DEVICE float name(float x) { return ::name##f(x); }
-#elif defined(__HIP__)
-#define CK_LIBM(name)                                                         \
-  extern "C" __attribute__((device, const)) float __ocml_##name##_f32(float); \
-  DEVICE float name(float x) { return __ocml_##name##_f32(x); }
-#else
-#define CK_LIBM(name) DEVICE float name(float x) { return __builtin_##name##f(x); }
-#endif
-namespace libm {
-CK_LIBM(floor)
-CK_LIBM(sin)
-CK_LIBM(cos)
-CK_LIBM(atan)
-}  // namespace libm
-
 DEVICE int lane_index() { return u32(thread_index()) % CK_WAVE; }
 DEVICE int wave_index() { return wave_uniform(u32(thread_index()) / CK_WAVE); }

@@ -28,6 +28,11 @@ template <int side> struct Cdna : SquareLanes<side, 64 / side> {
   static DEVICE int accumulator_row(int lane, int r) { return 8 * (r / 4) + 4 * (lane / side) + r % 4; }
 };
 
+// The fp64 MFMA deals the result's rows to the sets of lanes one by one, where the others deal four at a time.
+template <int side> struct CdnaFp64 : Cdna<side> {
+  static DEVICE int accumulator_row(int lane, int r) { return 4 * r + lane / side; }
+};
+
 // WMMA on RDNA3: the second half of the wave repeats the first half's operands.
 template <int side> struct Rdna3 : SquareLanes<side, 1> {
   template <class Element> static DEVICE int k(int, int e, int) { return e; }

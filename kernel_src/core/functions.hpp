@@ -1,12 +1,13 @@
-// The functions that elementwise expressions can call. The templates also serve int32, whose arithmetic wraps.
-// `native` has each back end's fastest form of a function, and `libm` its maths library.
+// The functions that elementwise expressions can call. The first templates also serve int32, whose arithmetic wraps.
+// Floats take each back end's fastest instructions, from `native`. Doubles take its maths library, `libm`.
 #pragma once
 
+#include "arch/libm.hpp"
 #include "core/numbers.hpp"
 
 namespace fn {
 
-template <class T> using Wrapping = conditional_t<is_same_v<T, int>, u32, float>;
+template <class T> using Wrapping = conditional_t<is_same_v<T, int>, u32, T>;
 
 template <class T> DEVICE T add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
 template <class T> DEVICE T sub(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
@@ -21,27 +22,35 @@ template <class T> DEVICE T fmax(T a, T b) { return b > a || a != a ? b : a; }
 template <class T> DEVICE T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> DEVICE T relu(T x) { return x < 0 ? 0 : x; }
 
-DEVICE float div(float a, float b) { return a / b; }
-DEVICE float exp(float x) { return native::exp(x); }
-DEVICE float log(float x) { return native::log(x); }
-DEVICE float sqrt(float x) { return native::sqrt(x); }
-DEVICE float rsqrt(float x) { return native::rsqrt(x); }
-DEVICE float round(float x) { return native::rint(x); }
+template <class T> DEVICE T div(T a, T b) { return a / b; }
+template <class T> DEVICE T round(T x) { return native::rint(x); }
 template <class T> DEVICE T floor(T x) { return libm::floor(x); }
 template <class T> DEVICE T sin(T x) { return libm::sin(x); }
 template <class T> DEVICE T cos(T x) { return libm::cos(x); }
 template <class T> DEVICE T atan(T x) { return libm::atan(x); }
-DEVICE float leaky_relu(float x, float slope) { return x < 0 ? x * slope : x; }
+
+DEVICE double exp(double x) { return libm::exp(x); }
+DEVICE double log(double x) { return libm::log(x); }
+DEVICE double sqrt(double x) { return libm::sqrt(x); }
+DEVICE double rsqrt(double x) { return 1 / sqrt(x); }
+DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+DEVICE double expm1(double x) { return libm::expm1(x); }
+DEVICE double tanh(double x) { return libm::tanh(x); }
+DEVICE double softplus(double x) { return relu(x) + libm::log1p(exp(-abs(x))); }
+DEVICE double gelu(double x) { return x * (0.5 * libm::erfc(x * -0.7071067811865476)); }
+DEVICE double pow(double x, double y) { return libm::pow(x, y); }
+
+DEVICE float exp(float x) { return native::exp(x); }
+DEVICE float log(float x) { return native::log(x); }
+DEVICE float sqrt(float x) { return native::sqrt(x); }
+DEVICE float rsqrt(float x) { return native::rsqrt(x); }
 DEVICE float sigmoid(float x) { return native::reciprocal(1.0f + exp(-x)); }
-DEVICE float silu(float x) { return x * sigmoid(x); }
-DEVICE float hardswish(float x) { return x * clamp(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6); }
 
 // exp(x) - 1, by its series where the subtraction would cancel.
 DEVICE float expm1(float x) {
   const float series = x * (1 + x * (1.0f / 2 + x * (1.0f / 6 + x * (1.0f / 24 + x * (1.0f / 120 + x * (1.0f / 720))))));
   return abs(x) < 0.25f ? series : exp(x) - 1;
 }
-DEVICE float elu(float x, float alpha) { return x < 0 ? alpha * expm1(x) : x; }
 
 DEVICE float tanh(float x) {
   const float e = expm1(-2 * abs(x)), magnitude = -e * native::reciprocal(e + 2);
@@ -61,7 +70,6 @@ DEVICE float gelu(float x) {
   const float tail = 0.5f * series * exp(-z * z);
   return x * (x < 0 ? tail : 1 - tail);
 }
-DEVICE float gelu_tanh(float x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }
 
 DEVICE float pow(float x, float y) {
   const bool is_integer = y == round(y);
@@ -75,5 +83,11 @@ DEVICE float pow(float x, float y) {
   const float magnitude = exp(y * log(is_integer ? abs(x) : x));
   return x < 0 && y * 0.5f != round(y * 0.5f) ? -magnitude : magnitude;
 }
+
+template <class T> DEVICE T leaky_relu(T x, T slope) { return x < 0 ? x * slope : x; }
+template <class T> DEVICE T elu(T x, T alpha) { return x < 0 ? alpha * expm1(x) : x; }
+template <class T> DEVICE T silu(T x) { return x * sigmoid(x); }
+template <class T> DEVICE T hardswish(T x) { return x * clamp(x + 3, T(0), T(6)) * (T(1) / 6); }
+template <class T> DEVICE T gelu_tanh(T x) { return x * sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)); }
 
 }  // namespace fn

@@ -3,6 +3,7 @@
 
 #include "arch/platform.hpp"
 
+using fp64 = double;
 using fp32 = float;
 using int32 = int;
 using int8 = signed char;
@@ -27,7 +28,10 @@ template <class T> constexpr int lowest_byte = is_same_v<T, int8> ? -128 : 0;
 template <class T> constexpr int highest_byte = lowest_byte<T> + 255;
 
 // The type in which arithmetic on T is done.
-template <class T> using AccumulatorOf = conditional_t<is_byte_integer<T> || is_same_v<T, int32>, int, float>;
+template <class T>
+using AccumulatorOf = conditional_t<is_byte_integer<T> || is_same_v<T, int32>, int, conditional_t<is_same_v<T, fp64>, double, float>>;
+// The registers that hold the bits of one T.
+template <class T> using BitsOf = conditional_t<sizeof(T) == 8, u64, u32>;
 
 DEVICE float power_of_two(int exponent) { return bit_cast<float>(u32(127 + exponent) << 23); }
 
@@ -56,8 +60,8 @@ template <class T> DEVICE u32 encode(float value) {
 }
 
 // `bits` holds one element and nothing above it.
-template <class T> DEVICE AccumulatorOf<T> widen(u32 bits) {
-  if constexpr (sizeof(T) == 4) return bit_cast<T>(bits);
+template <class T> DEVICE AccumulatorOf<T> widen(BitsOf<T> bits) {
+  if constexpr (sizeof(T) >= 4) return bit_cast<T>(bits);
   else if constexpr (is_byte_integer<T>) return T(bits);
   else if constexpr (is_same_v<T, bf16>) return bit_cast<float>(bits << 16);
   else if constexpr (is_same_v<T, bf8_ocp>) return widen<fp16>(bits << 8);  // It is fp16's upper byte.
@@ -84,8 +88,8 @@ template <class T> AccumulatorOf<T> as_hardware_operand(AccumulatorOf<T> value) 
 #endif
 
 // Rounds to nearest even. Integers and 8-bit floats saturate, and NaN becomes the integer 0.
-template <class T> DEVICE u32 narrow(float value) {
-  if constexpr (is_same_v<T, fp32>) return bit_cast<u32>(value);
+template <class T> DEVICE BitsOf<T> narrow(float value) {
+  if constexpr (is_same_v<T, fp32> || is_same_v<T, fp64>) return bit_cast<BitsOf<T>>(T(value));
   else if constexpr (is_same_v<T, int32>)
     return value != value ? 0 : value >= 2147483648.0f ? 0x7fffffff : int(native::rint(math::max(value, -2147483648.0f)));
   else if constexpr (is_byte_integer<T>)
@@ -105,10 +109,26 @@ template <class T> DEVICE u32 narrow(float value) {
   else return encode<T>(value);
 }
 
-template <class T> DEVICE u32 narrow(int value) {
+template <class T> DEVICE BitsOf<T> narrow(int value) {
   if constexpr (is_same_v<T, int32>) return value;
+  else if constexpr (is_same_v<T, fp64>) return bit_cast<u64>(double(value));
   else if constexpr (is_byte_integer<T>) return u8(math::min(math::max(value, lowest_byte<T>), highest_byte<T>));
   else return narrow<T>(float(value));
+}
+
+// Rounds to odd: an inexact result gets a last bit of one. Rounding that to fewer bits is as good as rounding `value`.
+DEVICE float round_to_odd(double value) {
+  const float nearest = float(value);
+  const u32 bits = bit_cast<u32>(nearest);
+  if (bits & 1 || !(nearest < value || nearest > value)) return nearest;
+  return bit_cast<float>((nearest < value) == (value > 0) ? bits + 1 : bits - 1);
+}
+
+template <class T> DEVICE BitsOf<T> narrow(double value) {
+  if constexpr (is_same_v<T, fp32> || is_same_v<T, fp64>) return bit_cast<BitsOf<T>>(T(value));
+  else if constexpr (is_same_v<T, int32>)
+    return value != value ? 0 : int(native::rint(math::min(math::max(value, -2147483648.0), 2147483647.0)));
+  else return narrow<T>(round_to_odd(value));
 }
 
 // Rounds two values to a type of at most 16 bits, and packs them with the first in the low bits.
@@ -130,23 +150,31 @@ template <class T, class Value> DEVICE u32 narrow_pair(Value low, Value high) {
     return narrow<T>(low) | narrow<T>(high) << 8 * sizeof(T);
 }
 
+template <class T> DEVICE u32 narrow_pair(double low, double high) { return narrow_pair<T>(round_to_odd(low), round_to_odd(high)); }
+
 // `count` elements in registers. Indices must be known at compile time, or the pack moves to memory.
 template <class T, int count> struct Pack : Words<sizeof(T) * count> {
-  static constexpr int bytes = sizeof(T) * count, width = 8 * sizeof(T), per_word = 4 / sizeof(T);
+  static constexpr int bytes = sizeof(T) * count, width = 8 * sizeof(T), per_word = math::max(int(4 / sizeof(T)), 1);
 
-  DEVICE u32 bits(int i) const {
-    if constexpr (per_word == 1 || count == 1) return this->word[i];
+  DEVICE BitsOf<T> bits(int i) const {
+    if constexpr (width == 64) return this->word[2 * i] | u64(this->word[2 * i + 1]) << 32;
+    else if constexpr (per_word == 1 || count == 1) return this->word[i];
     else return this->word[i / per_word] >> width * (i % per_word) & ((1u << width) - 1);
   }
   DEVICE AccumulatorOf<T> operator[](int i) const { return widen<T>(bits(i)); }
 
   // Elements are put in ascending order; `bits` may hold several.
-  DEVICE void put(int i, u32 bits) {
-    u32& word = this->word[i / per_word];
-    word = i % per_word ? word | bits << width * (i % per_word) : bits;
+  DEVICE void put(int i, BitsOf<T> bits) {
+    if constexpr (width == 64) {
+      this->word[2 * i] = u32(bits);
+      this->word[2 * i + 1] = u32(bits >> 32);
+    } else {
+      u32& word = this->word[i / per_word];
+      word = i % per_word ? word | bits << width * (i % per_word) : bits;
+    }
   }
   template <int n> DEVICE void put(int i, const Pack<T, n>& part) {
-    UNROLL for (int w = 0; w < ceil_div(n, per_word); ++w) put(i + w * per_word, part.word[w]);
+    UNROLL for (int w = 0; w < ceil_div(n, per_word); ++w) put(i + w * per_word, width == 64 ? part.bits(w) : part.word[w]);
   }
 
   // The pack whose element i is value(i), rounded to T.

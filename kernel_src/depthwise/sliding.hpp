@@ -210,23 +210,24 @@ template <class Config> struct SlidingWindow {
     UNROLL for (int c = 0; c < channels; ++c)
       UNROLL for (int tap = 0; tap < taps; ++tap) {
         const int offset = filter_offset(channel_vector(), c * Config::filter_taps + first_tap + tap);
-        filter[c][tap] = widen<Element>(load_shared<sizeof(Element)>(offset).word[0]);
+        filter[c][tap] = Pack<Element, 1>{load_shared<sizeof(Element)>(offset)}[0];
       }
   }
 
   // Wgrad's last step: adds the accumulators of each channel's threads in a fixed order, and stores the block's split-K
-  // partial. Shared memory holds a row for each accumulator, with one word of padding against bank conflicts.
+  // partial. Shared memory holds a row for each accumulator, with one more as padding against bank conflicts.
   static DEVICE void reduce_and_store_filters(const Parameters& p, const Tile& t, ThreadEpilogue& epilogue, const Taps& filter) {
     constexpr int per_thread = channels * taps;
-    const auto offset = [](int e, int thread) { return (e * (CK_THREADS + 1) + thread) * 4; };
+    constexpr int size = sizeof(Accumulator);
+    const auto offset = [](int e, int thread) { return (e * (CK_THREADS + 1) + thread) * size; };
     UNROLL for (int e = 0; e < per_thread; ++e)
-      store_shared<4>(offset(e, thread_index()), bit_cast<Words<4>>(filter[e / taps][e % taps]));
+      store_shared<size>(offset(e, thread_index()), bit_cast<Words<size>>(filter[e / taps][e % taps]));
     barrier();
     NO_UNROLL for (u32 i = thread_index(); i < channel_vectors * per_thread && t.row + i / taps < Filter::rows(p, t); i += CK_THREADS) {
       Accumulator sum = 0;
       for (int j = 0; j < task_threads; ++j) {
         const int thread = Config::channels_last ? j * channel_vectors + i / per_thread : i / per_thread * task_threads + j;
-        sum = fn::add(sum, bit_cast<Accumulator>(load_shared<4>(offset(i % per_thread, thread))));
+        sum = fn::add(sum, bit_cast<Accumulator>(load_shared<size>(offset(i % per_thread, thread))));
       }
       const auto coord = Filter::origin(p, t) + Filter::row(p, t, t.row + i / taps) + Filter::col(p, t, i % taps);
       epilogue.template store<Filter>(p, t, coord, epilogue.template load<Filter>(p, t, coord), &sum);

@@ -61,9 +61,9 @@ template <class Config> struct Gather {
 
   // Adds the other parts' accumulators to those of part 0, in order, through shared memory.
   static DEVICE void reduce_parts(Accumulator (&acc)[width]) {
-    constexpr int run = math::min(width, 4);
+    constexpr int size = sizeof(Accumulator), run = math::min(width, 16 / size);
     using Run = Pack<Accumulator, run>;
-    const auto at = [](int thread, int e) { return (e * CK_THREADS + thread * run) * 4; };
+    const auto at = [](int thread, int e) { return (e * CK_THREADS + thread * run) * size; };
     UNROLL for (int e = 0; e < width; e += run)
       store_shared<Run::bytes>(at(thread_index(), e), Run::of([&](int k) { return acc[e + k]; }));
     barrier();

@@ -148,9 +148,10 @@ template <class Config> struct TiledGemm {
   // CShuffle: each wave passes its accumulators through shared memory, `height` rows at a time, so that a lane gets
   // adjacent columns. The epilogue's inputs and the result then move as wide vectors.
   static DEVICE void shuffle_and_store(const Parameters& p, const Tile& t, const Accumulators& acc) {
-    constexpr int height = Config::shuffle_height, pitch = (wave_cols + Config::shuffle_padding) * 4;
+    constexpr int size = sizeof(Accumulator);
+    constexpr int height = Config::shuffle_height, pitch = (wave_cols + Config::shuffle_padding) * size;
     constexpr int vectors_per_row = wave_cols / E::vector, vectors_per_lane = ceil_div(height * vectors_per_row, CK_WAVE);
-    constexpr int unroll = vectors_per_lane % 4 ? 1 : 4, run = math::min(E::vector, 4);
+    constexpr int unroll = vectors_per_lane % 4 ? 1 : 4, run = math::min(E::vector, 16 / size);
     const int lane = lane_index(), base = wave_index() * height * pitch;
     Epilogue<typename Config::Visitor> epilogue;
     epilogue.begin_tile(p, t);
@@ -164,7 +165,7 @@ template <class Config> struct TiledGemm {
             if (height < Op::rows && Op::accumulator_row(0, r) / height != top % Op::rows / height) continue;
             const int row = i * Op::rows + Op::accumulator_row(lane, r) - top, col = j * Op::cols + Op::accumulator_col(lane, r);
             const auto pack = Pack<Accumulator, Op::run>::of([&](int e) { return acc[i][j][r + e]; });
-            store_shared<4 * Op::run>(base + row * pitch + col * 4, pack);
+            store_shared<size * Op::run>(base + row * pitch + col * size, pack);
           }
       wave_barrier();
 
@@ -178,14 +179,14 @@ template <class Config> struct TiledGemm {
           const index_t row = t.row + wave_row() + top + r, col = t.col + wave_col() + c;
           coord[i] = E::origin(p, t) + E::row(p, t, row) + E::col(p, t, col);
           const bool valid = r < height && row < E::rows(p, t) && col < E::cols(p, t) && E::inside(p, t, coord[i]);
-          shared_offset[i] = valid ? int(base + r * pitch + c * 4) : -1;
+          shared_offset[i] = valid ? int(base + r * pitch + c * size) : -1;
           if (valid && !t.zero_fill) inputs[i] = epilogue.template load<E>(p, t, coord[i]);
         }
         UNROLL for (int i = 0; i < unroll; ++i) {
           if (shared_offset[i] < 0) continue;
           Pack<Accumulator, E::vector> values;
           UNROLL for (int e = 0; e < E::vector; e += run)
-            values.put(e, Pack<Accumulator, run>{load_shared<4 * run>(shared_offset[i] + 4 * e)});
+            values.put(e, Pack<Accumulator, run>{load_shared<size * run>(shared_offset[i] + size * e)});
           epilogue.template store<E>(p, t, coord[i], inputs[i], values);
         }
       }

@@ -62,7 +62,7 @@ def arrays():
     assert library.describe(base[::-1, 1::2], "x").strides == (-6, 2)
     assert library.inspect(base[::-1, 1::2])[0] == base.data.ptr + 2 * 19
     assert "could not allocate" in refusal(library.allocator((1 << 40,), Element.FP32, gpu))
-    assert "got float64" in refusal(library.describe, cp.empty(3), "x")
+    assert "got int64" in refusal(library.describe, cp.empty(3, np.int64), "x")
 
     stream, current = cp.cuda.Stream(), library.current_stream(gpu)
     with library.on_stream(stream_handle(stream, "stream"), gpu):

@@ -66,7 +66,7 @@ FLOATS = np.zeros(4, np.float32)
 @pytest.mark.parametrize(
     ("array", "words"),
     [
-        (np.zeros(4), "got float64"),
+        (np.zeros(4, np.complex64), "got complex64"),
         (np.zeros(4, np.uint16), "got uint16"),
         (np.zeros(4, ml_dtypes.float8_e4m3b11fnuz), "got float8_e4m3b11fnuz"),
         (np.zeros(4, object), "Python objects"),
@@ -95,7 +95,7 @@ def test_tensors_that_are_refused(torch):
     with torch._subclasses.FakeTensorMode():
         fake = torch.zeros(2, 2)
     for tensor, words in [
-        (plain.double(), "got float64"),
+        (plain.long(), "got int64"),
         (plain.to_sparse(), "dense"),
         (plain.to_sparse_csr(), "dense"),
         (torch.nested.nested_tensor([plain, plain]), "nested"),

@@ -17,7 +17,7 @@ PAGE = Path(__file__).parents[2] / "docs/supported.md"
 AMD = ("gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")
 TARGETS = (*AMD, "sm_80", "sm_89", "sm_90", "host")
 WITH_CORES = tuple(target for target in TARGETS if parse_target(target).matrix)
-TYPES = ("fp32", "fp16", "bf16", "fp8", "bf8", "int8", "uint8")
+TYPES = ("fp64", "fp32", "fp16", "bf16", "fp8", "bf8", "int8", "uint8")
 WINDOW = {"layout": "NHWC", "dtype": "fp16", "batch": 2, "input_size": 16, "filter_size": 3, "padding": 1}
 LAYER = WINDOW | {"in_channels": 64, "out_channels": 64}
 JOBS = {
@@ -84,7 +84,8 @@ def family_rows():
         job, shape, home = found[0]
         gemms = [gemm for gemm in ("xdl", "dl") if "column" not in job and name in takers(job, shape, home, gemm=gemm)]
         targets = among([target for target in TARGETS if name in takers(job, shape, target)], TARGETS)
-        types = among([dtype for dtype in TYPES if name in takers(job, shape, home, dtype=dtype)], TYPES)
+        homes = [target for *problem, target in found if problem == [job, shape]]  # No one chip has every instruction.
+        types = among([each for each in TYPES if any(name in takers(job, shape, t, dtype=each) for t in homes)], TYPES)
         jobs = among({each[0] for each in found}, tuple(JOBS))
         gemm = "none" if "column" in job else ", ".join(gemms) or "auto"
         yield f"| `{name}` | {jobs} | {gemm} | {targets} | {types} |"
@@ -110,7 +111,7 @@ def test_a_table_is_true(heading, rows):
     assert len(written) == len(true)
 
 
-@pytest.mark.parametrize("step", [31, pytest.param(1, marks=pytest.mark.full)], ids=["a sample", "all"])
+@pytest.mark.parametrize("step", [47, pytest.param(1, marks=pytest.mark.full)], ids=["a sample", "all"])
 def test_every_problem_has_a_kernel_on_every_target(step):
     layouts = {job: map("".join, product("RC", repeat=3)) if job == "grouped GEMM" else Layout for job in JOBS}
     problems = [JOBS[job] | {"layout": layout} for job in JOBS for layout in layouts[job]]

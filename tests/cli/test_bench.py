@@ -108,7 +108,7 @@ def test_selecting_and_varying():
     ]
     assert vary(load_problems("moe"), direction="all", batch=2) == load_problems("moe")
     with pytest.raises(ArgumentError, match="dtype: expected one of"):
-        vary(entries, dtype="fp64")
+        vary(entries, dtype="fp128")
 
 
 def test_the_sweep_is_seeded_varied_and_modest():

@@ -1,6 +1,7 @@
 """The types that the seeded draws of test_space.py leave out, in every operation and family that takes them."""
 
 from dataclasses import replace
+from fractions import Fraction
 from itertools import product
 
 import ml_dtypes
@@ -8,12 +9,14 @@ import numpy as np
 import pytest
 from amd.problems import DIRECT, FAMILIES, distinct_instructions, has_family, implemented, sampled, using
 
-from ckbuilder import ArgumentError, ConvolutionBuilder
+from ckbuilder import ArgumentError, ConvolutionBuilder, parse_problem
+from ckbuilder.problem.expression import FUNCTIONS
+from ckbuilder.reference import make_case
 from ckbuilder.targets import parse_target
 from kernels.space import space
 from kernels.trial import Trial, check
 
-TYPES = ("uint8", "bf8")
+TYPES = ("uint8", "bf8", "fp64")
 MODELS = ("host", "host:gfx942", "host:gfx1100")
 PROBLEMS = FAMILIES | {name: fields for name, fields in DIRECT.items() if "Conv_Direct" in name or "Patches" in name}
 COPY = {"layout": "NWC", "gemm": "dl", "batch": 1, "in_channels": 1, "out_channels": 1, "filter_size": 1}
@@ -158,3 +161,76 @@ def test_the_other_format_of_bf8_is_refused():
     instance = ConvolutionBuilder(COPY | {"dtype": "bf8"}, "host:gfx942").build()
     with pytest.raises(ArgumentError, match=r"expected float8_e5m2fnuz \(this target's bf8; the same bits"):
         instance.run(*[np.ones((1, 1, 1), ml_dtypes.float8_e5m2)] * 2)
+
+
+def test_numbers_literals_and_arrays_keep_every_bit_in_fp64():
+    values, third = np.array([1 + 2.0**-52, 1e-310, -1e300]), np.float32([1 / 3])
+    result = through_a_kernel(
+        values, "fp64", None, epilogue="max(acc + tiny, lo) * 0.1 / d", tiny=2.0**-51, lo=-1e200, d=third
+    )
+    assert result.dtype == np.float64
+    np.testing.assert_array_equal(result, np.maximum(values + 2.0**-51, -1e200) * 0.1 / third.astype(np.float64))
+
+
+@pytest.mark.parametrize(
+    ("out_dtype", "tie", "step"),
+    sampled(
+        [
+            ("fp16", 1 + 2.0**-11, 2.0**-11),
+            ("bf16", 1 + 2.0**-8, 2.0**-8),
+            ("int32", 2**30 + 0.5, 0.5),
+            ("uint8", 200.5, 0.5),
+        ],
+        4,
+    ),
+)
+def test_fp64_is_rounded_once(out_dtype, tie, step):
+    """By way of the nearest fp32, a value just above a tie would become the tie, and then be rounded down."""
+    values = np.array([np.nextafter(tie, 0), tie, np.nextafter(tie, np.inf)])
+    result = through_a_kernel(values, "fp64", out_dtype)
+    assert result.astype(np.float64).tolist() == [tie - step, tie - step, tie + step]
+    case = make_case(parse_problem(COPY | {"dtype": "fp64", "out_dtype": out_dtype, "input_size": 3}))
+    rounded = case.arrays.rounded_once(values, case.result_element)
+    assert rounded.tolist() == [tie - step, tie - step, tie + step]
+
+
+def calling(function):
+    arguments = ["abs(acc)" if function in ("log", "sqrt", "rsqrt", "pow") else "acc * 3", "p", "q"]
+    return f"{function}({', '.join(arguments[: FUNCTIONS[function]])})"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_a_function_is_computed_in_fp64(function):
+    problem = parse_problem(COPY | {"dtype": "fp64", "input_size": 2000, "epilogue": calling(function)})
+    case = make_case(problem)
+    case.operands[1][...] = 1.1
+    result = case.run(ConvolutionBuilder(problem, "host").build())
+    verdict = case.compare(result)
+    assert verdict, verdict.complaint
+    assert not case.compare(result * (1 + 1e-12))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("tool", "target"), [("hiprtc", "gfx942"), ("hiprtc", "gfx1100"), ("nvrtc", "sm_90")])
+def test_every_function_compiles_in_fp64(needs, tool, target):
+    needs(tool)
+    fields = COPY | {"dtype": "fp64", "input_size": 2000, "epilogue": " + ".join(map(calling, FUNCTIONS))}
+    assert ConvolutionBuilder(fields, target).build().resources  # A function that the library lacks fails to link.
+
+
+@pytest.mark.parametrize("size", [1.0, 1e150, 1e-158])
+def test_the_fp64_bound_holds_any_order_and_no_fp32_step(size):
+    problem = parse_problem({"op": "grouped_gemm", "layout": "RCR", "dtype": "fp64", "sizes": [[4, 4, 1000]]})
+    case = make_case(problem)
+    (a,), (b,) = case.operands
+    short = a.astype(np.float32).astype(np.float64) * size
+    a *= size
+    b *= size
+    terms = a[:, None] * b
+    exact = [[float(sum(Fraction(x) * Fraction(y) for x, y in zip(row, col, strict=True))) for col in b] for row in a]
+    for result in (np.array(exact), terms.cumsum(-1)[..., -1], np.sort(terms).cumsum(-1)[..., -1]):
+        assert case.compare([result])
+    assert case.compare([terms[..., 1:].sum(-1)]).wrong >= 12
+    if size >= 1:  # Subnormal products have too few bits to show it.
+        assert case.compare([short @ b.T]).wrong == 16

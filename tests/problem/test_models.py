@@ -61,7 +61,7 @@ def test_a_pair_pads_the_two_ends_of_one_axis():
         ({"padding": -1}, "from 0"),
         ({"padding": [[1, 2, 3], 1]}, "before, after"),
         ({"dtype": "int32"}, "only be an out_dtype"),
-        ({"dtype": np.float64}, "float64"),
+        ({"dtype": np.complex64}, "complex64"),
         ({"weight_layout": "KXC"}, "KYXC"),
         ({"groups": 3, "out_channels": 8}, "out_channels counts all groups"),
         ({"input_size": 4, "filter_size": 3, "dilation": 2}, "spans 5 pixels along H"),

@@ -30,6 +30,8 @@ def matrix_instructions(
     if how.fast_sums and element is not target.fp8:
         raise Decline("implementation.fast_sums goes with fp8 operands: leave it out")
     found = [each for each in target.matrix if each.element is element and each.tf32 == how.tf32]
+    if not found and element is Element.FP64:
+        raise Decline('fp64 runs on matrix cores only on gfx90a, gfx942 and gfx950: use gemm="auto" or "dl"')
     if not found:
         kind = "tf32" if how.tf32 else element.value
         remedy = "leave out implementation.tf32" if how.tf32 else 'use gemm="auto" or "dl"'
@@ -58,8 +60,9 @@ def write_matrix_op(program: Program, instruction: MatrixInstruction) -> str:
         wmma = f"{signed}, a, {signed}, b, c, false" if element.is_integer else "a, b, c"
         program.macros["CK_MMA_ARGUMENTS(a, b, c)"] = "a, b, c, 0, 0, 0" if instruction.lanes == "Cdna" else wmma
         program.macros["CK_MMA_WORD"] = instruction.word
+    lanes = "CdnaFp64" if element is Element.FP64 else instruction.lanes
     arguments = (
-        f"{instruction.lanes}<{instruction.size}>",
+        f"{lanes}<{instruction.size}>",
         element.cpp,
         str(instruction.k),
         literal(instruction.tf32),

@@ -6,7 +6,6 @@ second kernel applies the epilogue.
 
 from dataclasses import dataclass, replace
 
-from ckbuilder.elements import Element
 from ckbuilder.families.base import Launch, Plan
 from ckbuilder.families.gather.plan import gather_launch
 from ckbuilder.index.products import Product
@@ -18,18 +17,15 @@ from ckbuilder.targets import Target
 
 REDUCTION_KERNEL = "DeviceSumSlices"
 
-PARTIAL_BYTES = 4
-"""A partial is fp32 or int32."""
-
 
 def split_count(count: int, product: Product) -> int:
     """The number of splits as a kernel gets it: a launch argument if M or K is open, so that sizes share a kernel."""
     return 1 if count == 1 else derived(count, "splits", product.e.rows.extent, product.a.cols.extent)
 
 
-def reduction_cycles(partials: float, target: Target, launch_cycles: float, dram_passes: float) -> float:
-    """What the second kernel adds for this many partials, whose bytes cross DRAM `dram_passes` times."""
-    dram_bytes = dram_passes * PARTIAL_BYTES * partials
+def reduction_cycles(partial_bytes: float, target: Target, launch_cycles: float, dram_passes: float) -> float:
+    """What the second kernel adds for partials of this many bytes, which cross DRAM `dram_passes` times."""
+    dram_bytes = dram_passes * partial_bytes
     return launch_cycles + dram_bytes / target.multiprocessors / target.dram_bytes_per_cycle
 
 
@@ -45,7 +41,7 @@ class SplitK:
     @property
     def _tensor(self) -> Tensor:
         result = self.product.e
-        element = Element.INT32 if self.product.a.tensor.element.is_integer else Element.FP32
+        element = self.product.a.tensor.element.accumulator
         extents = {
             "split": self.count,
             "batch": self.product.batches,
@@ -56,7 +52,7 @@ class SplitK:
 
     @property
     def workspace_bytes(self) -> int:
-        return round_up(self._tensor.span * PARTIAL_BYTES, 256)
+        return round_up(self._tensor.span * self._tensor.element.bytes, 256)
 
     def partials(self, split: Value | None = None) -> View:
         """What the first kernel stores to in place of the result. By default a block stores to its tile's split."""

@@ -67,7 +67,8 @@ class DepthwiseCoefficients(Coefficients):
         if not geometry.is_wgrad:
             return self.launch_cycles
         partials = splits * geometry.channel_count * geometry.taps * int(geometry.batches)
-        reduction = reduction_cycles(partials, target, self.reduction_launch_cycles, self.reduction_dram_passes)
+        partial_bytes = partials * geometry.element.accumulator.bytes
+        reduction = reduction_cycles(partial_bytes, target, self.reduction_launch_cycles, self.reduction_dram_passes)
         return self.launch_cycles + reduction
 
 
@@ -85,7 +86,7 @@ class StripGrid:
     block_iterations: int
 
     def write_view(self, program: Program, name: str, view: View, along_rows: bool, vector: int) -> str:
-        return write_view(program, f"View{name}", view, along_rows, vector, self.strips.geometry.element.is_integer)
+        return write_view(program, f"View{name}", view, along_rows, vector, self.strips.geometry.element)
 
     def plan(
         self,

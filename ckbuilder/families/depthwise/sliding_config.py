@@ -45,6 +45,7 @@ class SlidingWindowConfig:
         geometry, rows, cols = strips.geometry, strips.rows, strips.cols
         self.geometry, self.rows, self.cols, self.width = geometry, rows, cols, strips.width
         self.target, self.element_bytes = target, geometry.element.bytes
+        self.accumulator_bytes = geometry.element.accumulator.bytes
         self.thread_channels, self.threads_per_plane = thread_channels, threads_per_plane
         self.is_staged = threads_per_plane > 0
         self.prefetch = 1
@@ -53,7 +54,7 @@ class SlidingWindowConfig:
         # One thread.
         self.window_outer_taps = 1 if geometry.loops_over_outer_taps else geometry.outer_taps
         """The outer taps whose pixels are in the window at once."""
-        self.filter_registers = thread_channels * self.window_outer_taps * rows.taps * cols.taps
+        self.filter_values = thread_channels * self.window_outer_taps * rows.taps * cols.taps
         self.vectors = self._vectors()
         """The elements in one access to the input, and in one to the output."""
         row_pixels = set(cols.multiplied_pixels)  # The compiler drops the rest of the window.
@@ -63,7 +64,8 @@ class SlidingWindowConfig:
         self.output_accesses = self.step_outputs // self.vectors[OUTPUT]
 
         # One block.
-        self.filter_pitch = (ceil_div(thread_channels * geometry.taps * self.element_bytes, 4) | 1) * 4
+        word = self.accumulator_bytes
+        self.filter_pitch = (ceil_div(thread_channels * geometry.taps * self.element_bytes, word) | 1) * word
         """The bytes between channel vectors' filters in shared memory. An odd count of words avoids bank conflicts."""
         self.channel_vectors, self.task_threads = self._block_shape(sizes)
         self.tile_channels = self.channel_vectors * thread_channels
@@ -115,13 +117,13 @@ class SlidingWindowConfig:
         filter_bytes = 0 if geometry.is_wgrad else round_up(vectors * self.filter_pitch, 16)
         input_bytes = round_up(vectors * self.plane_capacities[INPUT] * self.element_bytes, 16)
         output_bytes = round_up(vectors * self.plane_capacities[OUTPUT] * geometry.output_element.bytes, 16)
-        reduction_bytes = self.filter_registers * (THREADS + 1) * 4 if geometry.is_wgrad else 0
+        reduction_bytes = self.filter_values * (THREADS + 1) * self.accumulator_bytes if geometry.is_wgrad else 0
         total = max(filter_bytes + input_bytes + output_bytes, reduction_bytes)
         return (filter_bytes, filter_bytes + input_bytes), total
 
     @property
     def registers(self) -> int:
-        """An estimate for one thread. The window and the filter are widened to 32 bits, and loads in flight are not."""
+        """An estimate for one thread. The window and the filter are widened, and loads in flight are not."""
         geometry = self.geometry
         window = self.window_outer_taps * self.rows.span * self.row_elements
         in_flight = self._step_loads * ceil_div(self.vectors[INPUT] * self.element_bytes, 4)
@@ -129,7 +131,8 @@ class SlidingWindowConfig:
             in_flight += self.output_accesses * ceil_div(self.vectors[OUTPUT] * self.element_bytes, 4)
         ops = geometry.op_tensors * (_OP_TENSOR_INDEX_REGISTERS + self.cols.outputs * self.thread_channels)
         overhead = _INDEX_REGISTERS + (_FP8_DECODING_REGISTERS if geometry.element.is_float8 else 0)
-        return self.filter_registers + window + self.prefetch * in_flight + self.step_outputs + ops + overhead
+        widened = (self.filter_values + window + self.step_outputs) * self.accumulator_bytes // 4
+        return widened + self.prefetch * in_flight + ops + overhead
 
     @property
     def _step_loads(self) -> int:

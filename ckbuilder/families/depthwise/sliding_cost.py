@@ -80,13 +80,13 @@ class SlidingWindowCost:
         plane_fmas = len(rows.multiplied_pixels) * len(cols.multiplied_pixels)
         fmas = config.window_outer_taps * plane_fmas * config.thread_channels
         if geometry.loops_over_outer_taps:
-            other_accesses = model.filter_reread_instructions * config.filter_registers
+            other_accesses = model.filter_reread_instructions * config.filter_values
         else:
             other_accesses = model.output_access_instructions * config.output_accesses + config.step_outputs
         self.step_instructions = fmas + rows.advance * window_row + other_accesses + model.step_instructions
         self.task_instructions = (rows.span - rows.advance) * window_row + model.task_instructions
         copied_taps = ceil_div(config.tile_channels * geometry.taps, THREADS)
-        self.block_instructions = model.filter_read_instructions * config.filter_registers
+        self.block_instructions = model.filter_read_instructions * config.filter_values
         self.block_instructions += model.filter_copy_instructions * copied_taps
 
     def _dram_cycles(self) -> float:

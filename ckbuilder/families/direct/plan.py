@@ -6,6 +6,7 @@ from functools import partial
 
 from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_view
+from ckbuilder.elements import Element
 from ckbuilder.families.base import Launch, Plan
 from ckbuilder.families.common.mma import write_matrix_op
 from ckbuilder.families.common.split_k import SplitK
@@ -118,7 +119,7 @@ class _ConfigWriter:
         self.add_copy(name, view, transfer.shared_elements, is_async=transfer.is_async, hoisted=hoisted)
 
     def _write_view(self, name: str, view: View, vector: int) -> str:
-        return "::" + write_view(self._program, name, view, along_rows=False, vector=vector, subject_is_integer=False)
+        return "::" + write_view(self._program, name, view, along_rows=False, vector=vector, operands=Element.FP32)
 
     def _function_source(self, name: str, function: Callable[[Value], Value], count: int) -> str:
         return f"static DEVICE int {name}(int i) {{ return {self._program.number(function(Expr('i', 0, count)))}; }}"

@@ -86,13 +86,13 @@ class GatherConfig:
         return printed(family, THREADS, self.vectors_per_block, self.width, narrower_vector)
 
     def launch(self, entry: str, job: GatherSum, signature: Signature, target: Target) -> Launch:
-        program, is_integer = Program(signature, target), job.source.tensor.element.is_integer
+        program, element = Program(signature, target), job.source.tensor.element
         blocks = ceil_div(upper_bound(job.result.rows.extent), self.vectors_per_block * self.width) * job.batches
         row_run = job.source.row_modes[-1].extent
         is_run_known = type(row_run) is int and row_run < 2**31 and not job.source.rows.window
         views = {
-            "Terms": write_view(program, "ViewTerms", job.source, True, self.source_vector, is_integer),
-            "Result": write_view(program, "ViewResult", job.result, True, self.result_vector, is_integer),
+            "Terms": write_view(program, "ViewTerms", job.source, True, self.source_vector, element),
+            "Result": write_view(program, "ViewResult", job.result, True, self.result_vector, element),
         }
         program.struct(
             "Config",
@@ -107,7 +107,7 @@ class GatherConfig:
             },
             sizes={"blocks": blocks, "batches": job.batches},
         )
-        shared_bytes = THREADS * self.width * 4 if self.threads_per_sum > 1 else 0
+        shared_bytes = THREADS * self.width * element.accumulator.bytes if self.threads_per_sum > 1 else 0
         kernel, parameters = program.finish(
             entry, "Gather<Config>", ["gather/gather.hpp"], blocks, threads=THREADS, shared_bytes=shared_bytes
         )

@@ -6,6 +6,7 @@ from functools import lru_cache
 from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
+from ckbuilder.elements import Element
 from ckbuilder.families.common.coefficients import Coefficients
 from ckbuilder.families.common.cost import GemmSizes, overlapped
 from ckbuilder.families.common.split_k import reduction_cycles
@@ -255,7 +256,7 @@ class Sm90Cost(NamedTuple):
         if config.stores_partials:
             partials = tile_elements * counts.tiles
             reduction = reduction_cycles(
-                partials, self.target, model.reduction_launch_cycles, model.reduction_dram_passes
+                Element.FP32.bytes * partials, self.target, model.reduction_launch_cycles, model.reduction_dram_passes
             )
         else:
             per_element = model.strided_partial_sectors if traffic.is_result_strided else traffic.partial_sectors

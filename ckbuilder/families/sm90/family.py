@@ -235,10 +235,13 @@ class Wgmma(Family):
         assert isinstance(work, Convolution | Groups)
         if not target.has_wgmma:
             raise Decline(f"wgmma and TMA need sm_90, and the target is {target.name}")
-        matrix_instructions(work.problem, target)  # What mma.sync cannot do, wgmma cannot do either.
         how, element = requests_of(work), work.problem.dtype.element(target.fp8)
         if element not in WGMMA_TYPES:
             raise Decline(f"it has no kernel for {work.problem.dtype}, which the portable families take")
+        matrix_instructions(work.problem, target)  # What mma.sync cannot do, wgmma cannot do either.
+        operands = (work.a, work.b, work.e) if isinstance(work, Groups) else (work.image, work.weight, work.output)
+        if any(tensor.element is Element.FP64 for operand in operands for tensor in operand.tensors):
+            raise Decline("it reads and writes no fp64 arrays, which the portable families do")
         if element is Element.FP8_OCP and not how.fast_sums:
             element = Element.FP16  # It holds every fp8 value, and its wgmma accumulates in full fp32.
 

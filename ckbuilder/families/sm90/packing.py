@@ -131,8 +131,8 @@ class Packing:
         channel_tiles = ceil_div(upper_bound(copy.cols.extent), channels)
         blocks = ceil_div(upper_bound(copy.rows.extent), pixels) * channel_tiles
         views = {
-            "Source": write_view(program, f"{name}Source", source, True, source.vector(True), False),
-            "Result": write_view(program, f"{name}Result", result, False, result.vector(False), False),
+            "Source": write_view(program, f"{name}Source", source, True, source.vector(True), Element.FP32),
+            "Result": write_view(program, f"{name}Result", result, False, result.vector(False), Element.FP32),
         }
         program.struct(
             name,

@@ -427,12 +427,12 @@ def _write_epilogue(
             tensor_map = _tensor_map(matrix, line_length * STAGED_ELEMENT_BYTES, box_lines, config.halo)
             maps.append((tensor_map, matrix.source.tensor))
 
-    is_integer = gemm.product.a.tensor.element.is_integer
+    element = gemm.product.a.tensor.element
     types = {
-        "Accumulator": "int" if is_integer else "float",
+        "Accumulator": "int" if element.is_integer else "float",
         "Visitor": "NoVisitor",
-        "E": write_view(program, "ViewE", e, False, min(e.vector(False), 2), is_integer),
-        "Lines": write_view(program, "ViewLines", lines, False, min(lines.vector(False), 8), is_integer),
+        "E": write_view(program, "ViewE", e, False, min(e.vector(False), 2), element),
+        "Lines": write_view(program, "ViewLines", lines, False, min(lines.vector(False), 8), element),
     }
     prefetches, prefetch_step = _write_prefetches(program, lines, memory.epilogue_buffers > 0, staged_inputs)
     loaded_inputs = [tensor for i, tensor in enumerate(result.operand.tensors) if i and i not in staged_inputs]

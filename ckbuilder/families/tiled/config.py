@@ -75,6 +75,10 @@ class TiledConfig:
     def element_bytes(self) -> int:
         return self.product.a.tensor.element.bytes
 
+    @cached_property
+    def accumulator_bytes(self) -> int:
+        return self.product.a.tensor.element.accumulator.bytes
+
     @property
     def tile_k_bytes(self) -> int:
         return self.tile_k * self.element_bytes
@@ -94,7 +98,7 @@ class TiledConfig:
         target, is_amdgpu = self.target, self.target.compiler == "amdgpu"
         # AMD's compiler fits 128 accumulators only into the 512 registers of CDNA2 and later, and with a short k-tile.
         has_room = not is_amdgpu or (target.registers == 512 and self.tile_k_bytes <= 64)
-        max_accumulators = 128 if self.instructions and has_room else 64
+        max_accumulators = (128 if self.instructions and has_room else 64) * 4 // self.accumulator_bytes
         # Dot products read the least when each lane's accumulators form a square, and RDNA's lanes form a 4 x 8 grid.
         lane_aspect = 2 if is_amdgpu and target.wave_size == 32 and not self.instructions else 1
         waves_m = waves_n = 1
@@ -189,13 +193,14 @@ class TiledConfig:
 
     @cached_property
     def shuffle_padding(self) -> int:
-        """Words added to a row of accumulators, so that the rows that one store touches lie in different banks."""
+        """Accumulators added to a row, so that the rows that one store touches lie in different banks."""
         if self.instruction and self.instruction.lanes == "Cdna":
             return 4 if self.instruction.size == 16 else 0  # With 32 x 32, the lanes of one cycle share a row.
         return 8
 
     def _shuffle_bytes(self, rows: int) -> int:
-        return self.threads // self.target.wave_size * rows * (self.wave_tile[1] + self.shuffle_padding) * 4
+        pitch = (self.wave_tile[1] + self.shuffle_padding) * self.accumulator_bytes
+        return self.threads // self.target.wave_size * rows * pitch
 
     @cached_property
     def shuffle_height(self) -> int:
@@ -215,7 +220,7 @@ class TiledConfig:
     def registers(self) -> int:
         """An estimate of a thread's registers, from what the compilers report for these kernels."""
         rows, cols = self.wave_tile
-        accumulators = rows * cols // self.target.wave_size
+        accumulators = rows * cols // self.target.wave_size * self.accumulator_bytes // 4
         has_wide_fragments = self._lane_layout == "Rdna3" and self.element_bytes == 2
         fragments = rows // self.atom_shape[0] + cols // self.atom_shape[1]
         operands = fragments * (8 if has_wide_fragments else 4)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ckbuilder.families.common.coefficients import Coefficients
 from ckbuilder.families.common.cost import SIMDS, GemmSizes, overlapped
-from ckbuilder.families.common.split_k import PARTIAL_BYTES, reduction_cycles
+from ckbuilder.families.common.split_k import reduction_cycles
 from ckbuilder.families.tiled.config import TiledConfig
 from ckbuilder.index.values import ceil_div
 from ckbuilder.targets import MatrixInstruction
@@ -92,7 +92,8 @@ def k_tile_cycles(config: TiledConfig, model: TiledCoefficients) -> float:
     load_cycles /= target.shared_ports
 
     if instruction is None:
-        elements_per_dot = 4 // config.element_bytes if config.dot else 1
+        # An fp64 FMA counts as two in fp32. Some chips are slower still, but then no other kernel competes.
+        elements_per_dot = 4 / (config.element_bytes if config.dot else config.accumulator_bytes)
         math_cycles = model.dot_slowdown * flops / (2 * target.fmas_per_cycle * elements_per_dot) + issue_cycles
         return overlapped(model.overlap_norm, math_cycles, shared_cycles, load_cycles)
 
@@ -143,10 +144,11 @@ def microseconds(config: TiledConfig, sizes: GemmSizes, tiles: float, splits: in
         throughput, latency = throughput * model.lone_wave_slowdown, latency * model.lone_wave_slowdown
 
     partials = splits * sizes.m * sizes.n * sizes.batches if splits > 1 else 0
-    dram_bytes = model.dram_passes * sizes.least_bytes + PARTIAL_BYTES * partials
+    partial_bytes = partials * config.accumulator_bytes
+    dram_bytes = model.dram_passes * sizes.least_bytes + partial_bytes
     dram = dram_bytes / target.multiprocessors / target.dram_bytes_per_cycle
 
     cycles = model.launch_cycles + overlapped(model.overlap_norm, throughput, latency, dram)
     if splits > 1:
-        cycles += reduction_cycles(partials, target, model.reduction_launch_cycles, model.reduction_dram_passes)
+        cycles += reduction_cycles(partial_bytes, target, model.reduction_launch_cycles, model.reduction_dram_passes)
     return cycles / model.cycles_per_microsecond

@@ -164,7 +164,7 @@ class Dl(TiledFamily):
         specialisation = "Default"
         if work.window.is_pointwise:
             specialisation = "Filter1x1Stride1Pad0" if set(work.problem.stride) == {1} else "Filter1x1Pad0"
-        k1 = 4 // config.element_bytes
+        k1 = max(4 // config.element_bytes, 1)
         return (config.tile_k // k1, specialisation, k1)
 
 

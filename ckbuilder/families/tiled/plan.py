@@ -72,9 +72,9 @@ def _gemm(entry: str, config: TiledConfig, product: Product, signature: Signatur
         "Scheduler": scheduler.name,
         "Op": op,
         "Visitor": "NoVisitor",
-        "A": write_view(program, "ViewA", product.a, product.a.along_rows, product.a.width, element.is_integer),
-        "B": write_view(program, "ViewB", product.b, product.b.along_rows, product.b.width, element.is_integer),
-        "E": write_view(program, "ViewE", product.e, False, product.e.vector(False), element.is_integer),
+        "A": write_view(program, "ViewA", product.a, product.a.along_rows, product.a.width, element),
+        "B": write_view(program, "ViewB", product.b, product.b.along_rows, product.b.width, element),
+        "E": write_view(program, "ViewE", product.e, False, product.e.vector(False), element),
     }
     constants = {
         "tile_m": config.tile_m,
