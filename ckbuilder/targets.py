@@ -34,9 +34,16 @@ class MatrixInstruction:
     """Whether its accumulator has fewer bits than fp32, so that only `implementation.fast_sums` may select it."""
 
     @property
+    def splits(self) -> bool:
+        """Whether it stands in for TF32 by splitting each operand in two, which takes three instructions."""
+        return self.tf32 and self.converts_to is not None
+
+    @property
     def relative_time(self) -> float:
         """Its time for each FLOP, relative to that of the target's 16-bit instructions."""
         multiplied = self.converts_to or self.element
+        if self.splits:
+            return 3
         return 8 if multiplied in (FP64, FP32) and not self.tf32 else multiplied.bytes / 2
 
 
@@ -189,10 +196,12 @@ _CDNA3 = (
     + _mfma(BF8_FNUZ, "_bf8_bf8", 32, "long")
     + _MFMA_FP64
 )
+_CDNA4_BF16 = _mfma(BF16, "_bf16", 32, "__bf16")
 _CDNA4 = (
     _MFMA_FP32
+    + tuple(replace(each, element=FP32, tf32=True, converts_to=BF16) for each in _CDNA4_BF16)  # It lacks xf32.
     + _mfma(FP16, "_f16", 32, "_Float16")
-    + _mfma(BF16, "_bf16", 32, "__bf16")
+    + _CDNA4_BF16
     + _mfma(INT8, "_i8", 64, "int")
     + _mfma(OCP, "_fp8_fp8", 32, "long")
     + _mfma(BF8_OCP, "_bf8_bf8", 32, "long")

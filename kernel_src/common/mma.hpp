@@ -155,3 +155,46 @@ struct MmaOp : Lanes {
   }
 #endif
 };
+
+#if defined(CK_BUFFER_FLAGS)  // The target is an AMD chip, or the host's model of one.
+// TF32 for a chip that has no such instruction. Each fp32 operand is split into a bf16 head and a bf16 tail, and three
+// bf16 instructions add all products but that of the two tails. The result is more exact than TF32's.
+template <class Lanes, int mma_k> struct SplitOp : MmaOp<Lanes, bf16, mma_k, false> {
+  using Bf16Op = MmaOp<Lanes, bf16, mma_k, false>;
+  using Part = typename Bf16Op::Fragment;
+  using Fragment = Pack<fp32, Bf16Op::elements>;
+  static constexpr int instructions = 3 * Bf16Op::instructions, part_words = Part::bytes / 4;
+
+  // Leaves the heads in the fragment's first half, and the tails in its second. Both are truncated, which cannot overflow.
+  static DEVICE Fragment prepare(const Fragment& values) {
+    constexpr u32 upper_halves = 0x07060302;
+    const auto tail = [&](int e) CK_INLINE { return bit_cast<u32>(values[e] - bit_cast<float>(values.word[e] & 0xffff0000)); };
+    Fragment parts;
+    UNROLL for (int w = 0; w < part_words; ++w) {
+      parts.word[w] = permute_bytes(values.word[2 * w + 1], values.word[2 * w], upper_halves);
+      parts.word[part_words + w] = permute_bytes(tail(2 * w + 1), tail(2 * w), upper_halves);
+    }
+    return parts;
+  }
+
+  template <int count> struct Parts {
+    Part heads[count], tails[count];
+    DEVICE explicit Parts(const Fragment (&fragments)[count]) {
+      UNROLL for (int i = 0; i < count; ++i)
+        UNROLL for (int w = 0; w < part_words; ++w) {
+          heads[i].word[w] = fragments[i].word[w];
+          tails[i].word[w] = fragments[i].word[part_words + w];
+        }
+    }
+  };
+
+  template <int m, int n>
+  static DEVICE void multiply(typename Bf16Op::Accumulators (&acc)[m][n], const Fragment (&a)[m], const Fragment (&b)[n]) {
+    const Parts<m> x(a);
+    const Parts<n> y(b);
+    Bf16Op::multiply(acc, x.tails, y.heads);
+    Bf16Op::multiply(acc, x.heads, y.tails);
+    Bf16Op::multiply(acc, x.heads, y.heads);
+  }
+};
+#endif

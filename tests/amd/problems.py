@@ -66,12 +66,15 @@ def implemented(fields, **how):
 
 
 def distinct_instructions(dtypes=DTYPES):
-    """Each matrix instruction for these types once, with the first architecture that has it."""
+    """Each matrix instruction for these types once, with the first architecture that has it.
+
+    Those that stand in for TF32 are bf16's over again.
+    """
     found = {}
     for arch in ("gfx942", "gfx90a", "gfx908", "gfx950", "gfx1100", "gfx1201"):
         for each in parse_target(arch).matrix:
             found.setdefault(each, arch)
-    return [(arch, each) for each, arch in found.items() if dtype_of(each.element) in dtypes]
+    return [(arch, each) for each, arch in found.items() if dtype_of(each.element) in dtypes and not each.splits]
 
 
 def using(instruction):

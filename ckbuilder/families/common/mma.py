@@ -61,6 +61,8 @@ def write_matrix_op(program: Program, instruction: MatrixInstruction) -> str:
         program.macros["CK_MMA_ARGUMENTS(a, b, c)"] = "a, b, c, 0, 0, 0" if instruction.lanes == "Cdna" else wmma
         program.macros["CK_MMA_WORD"] = instruction.word
     lanes = "CdnaFp64" if element is Element.FP64 else instruction.lanes
+    if instruction.splits:
+        return f"SplitOp<{lanes}<{instruction.size}>, {instruction.k}>"
     arguments = (
         f"{lanes}<{instruction.size}>",
         element.cpp,

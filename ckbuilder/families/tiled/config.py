@@ -124,8 +124,8 @@ class TiledConfig:
         """The bytes of K that a wave covers when each lane reads one fragment."""
         if instruction is None:
             return 16
-        if instruction.lanes == "Rdna3":
-            return 16 * self.element_bytes
+        if instruction.lanes == "Rdna3" or instruction.splits:
+            return instruction.k * self.element_bytes
         return 16 * self.target.wave_size // instruction.size
 
     @cached_property
@@ -223,7 +223,7 @@ class TiledConfig:
         accumulators = rows * cols // self.target.wave_size * self.accumulator_bytes // 4
         has_wide_fragments = self._lane_layout == "Rdna3" and self.element_bytes == 2
         fragments = rows // self.atom_shape[0] + cols // self.atom_shape[1]
-        operands = fragments * (8 if has_wide_fragments else 4)
+        operands = fragments * (8 if has_wide_fragments or (self.instruction and self.instruction.splits) else 4)
         if self.pipeline.interleaved:  # It holds all the fragments of a k-tile.
             operands *= self.tile_k_bytes // self._fragment_k_bytes(self.instruction)
         if self.instruction and self.instruction.converts_to:  # The converted operands are held beside the fragments.

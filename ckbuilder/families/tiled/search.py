@@ -45,6 +45,8 @@ class Search:
         # A tile twice as large as the problem never wins.
         fitting = [(m, n) for m, n in tiles if m < max(2 * sizes.m, 33) and n < max(2 * sizes.n, 33)]
         k_bytes = [size for size in _TILE_K_BYTES if size < 2 * sizes.k * element_bytes] or _TILE_K_BYTES[-1:]
+        if any(each.splits for each in self.instructions):  # The 16-row one takes 128 bytes of K at once.
+            k_bytes = list(_TILE_K_BYTES)
         tile_ks = [size // element_bytes for size in k_bytes]
         # Nor does one with under an eighth of the largest area that fills the chip, unless all larger are refused.
         splits = max(sizes.k // 512, 1)
