@@ -5,6 +5,8 @@ TORCH ?= torch==2.13.0
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 PYTEST_FLAGS ?=
 MACHINE ?= $(shell uname -m)
+# A checkout of github.com/tinygrad/tinygrad at a9069c177a9d, whose emulator executes AMD's ALU instructions.
+TINYGRAD ?=
 
 # The ends of the ranges that the manual promises. `rm -r .tools/torch-newest` makes way for a later release.
 TORCH_lowest ?= torch==2.9.0
@@ -24,7 +26,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # ROCm exists only for x86-64. Elsewhere the tests that need it are skipped.
 if_rocm = $(if $(filter x86_64,$(MACHINE)),$(1))
 
-.PHONY: test-torch-lowest test-torch-newest test-nvrtc12 test-rocm6
+.PHONY: test-torch-lowest test-torch-newest test-nvrtc12 test-rocm6 test-emulator
 .PHONY: demo test test-full test-gpu test-sanitizer lint tools clean
 
 demo: .venv/.minimal
@@ -37,6 +39,7 @@ test: lint
 
 test-full: override PYTEST_FLAGS += --full
 test-full: test test-torch-lowest test-torch-newest test-nvrtc12 $(call if_rocm,test-rocm6)
+test-full: $(if $(TINYGRAD),test-emulator)
 
 # `--full` is for the main environment. Other releases of PyTorch get the default tests.
 test-torch-lowest test-torch-newest: test-torch-%: .tools/torch-%/.installed
@@ -47,6 +50,10 @@ test-nvrtc12: .tools/nvrtc12/.installed
 
 test-rocm6: .tools/rocm-lowest/.installed
 	$(BIN)/pytest tests/backends/lowest_compilers.py -k hiprtc $(PYTEST_FLAGS)
+
+test-emulator: tools
+	TINYGRAD='$(or $(TINYGRAD),$(error test-emulator needs TINYGRAD=path, a checkout of tinygrad: see docs/amd.md))' \
+		$(BIN)/pytest tests/amd/executed.py -n auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
 
 # In the current environment, which needs the GPU's own PyTorch and CuPy. The large arrays go one test at a time.
 test-gpu:

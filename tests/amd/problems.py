@@ -40,6 +40,15 @@ DIRECT = {
     for direction in (["backward_data"] if "BwdData" in name else map(str, Direction))
 }
 DTYPES = ("fp32", "fp16", "bf16", "fp8", "int8")
+SCHEDULES = [*((f"v{n}", "intrawave") for n in range(1, 6)), ("v1", "interwave"), ("v2", "interwave")]
+REAL_TILES = [
+    ("gfx942", "backward_weight_xdl", [256, 256, 32], "v3"),
+    ("gfx942", "forward_xdl", [256, 128, 32], "v3"),
+    ("gfx942", "backward_data_xdl", [128, 128, 64], "v3"),
+    ("gfx1030", "forward_dl", [128, 128, 32], "v4"),
+    ("gfx1100", "backward_weight_xdl", [128, 128, 32], "v3"),
+    ("gfx1201", "grouped_gemm_xdl", [128, 128, 64], "v3"),
+]
 
 
 def dtype_of(element):
@@ -63,6 +72,12 @@ def direct_cases(archs):
 
 def implemented(fields, **how):
     return fields | {"implementation": fields.get("implementation", {}) | how}
+
+
+def with_real_tile(family, tile, pipeline):
+    """A convolution gets more channels than the widest tile has columns."""
+    fields = implemented(FAMILIES[family], tile=tile, pipeline=pipeline) | {"dtype": "bf16"}
+    return fields if "sizes" in fields else fields | {"out_channels": 272}
 
 
 def distinct_instructions(dtypes=DTYPES):

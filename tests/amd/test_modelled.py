@@ -12,12 +12,15 @@ from amd.problems import (
     DIRECT,
     DTYPES,
     FAMILIES,
+    REAL_TILES,
+    SCHEDULES,
     direct_cases,
     distinct_instructions,
     has_family,
     implemented,
     sampled,
     using,
+    with_real_tile,
 )
 from ckbuilder import ConvolutionBuilder, folders, parse_problem
 from ckbuilder.reference import check
@@ -25,7 +28,6 @@ from ckbuilder.reference import check
 INSTRUCTION_SETS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 # The host models every dot product by plain arithmetic, so without matrix cores only the wave's size matters.
 WAVE_SIZES = ("gfx906", "gfx1030")
-SCHEDULES = [*((f"v{n}", "intrawave") for n in range(1, 6)), ("v1", "interwave"), ("v2", "interwave")]
 
 
 def run(arch, fields):
@@ -92,24 +94,10 @@ def test_every_count_of_steps_round_a_pipeline(pipeline):
     passes("gfx1201", implemented(fields, tile=[16, 32, 32], pipeline=pipeline))
 
 
-@pytest.mark.parametrize(
-    ("arch", "family", "tile", "pipeline"),
-    sampled(
-        [
-            ("gfx942", "backward_weight_xdl", [256, 256, 32], "v3"),
-            ("gfx942", "forward_xdl", [256, 128, 32], "v3"),
-            ("gfx942", "backward_data_xdl", [128, 128, 64], "v3"),
-            ("gfx1030", "forward_dl", [128, 128, 32], "v4"),
-            ("gfx1100", "backward_weight_xdl", [128, 128, 32], "v3"),
-            ("gfx1201", "grouped_gemm_xdl", [128, 128, 64], "v3"),
-        ],
-        3,
-    ),
-)
+@pytest.mark.parametrize(("arch", "family", "tile", "pipeline"), sampled(REAL_TILES, 3))
 def test_the_tiles_of_real_layers(monkeypatch, arch, family, tile, pipeline):
     monkeypatch.setenv("CKBUILDER_HOST_ORDER", "shuffle")
-    fields = implemented(FAMILIES[family], tile=tile, pipeline=pipeline) | {"dtype": "bf16"}
-    passes(arch, fields if "sizes" in fields else fields | {"out_channels": 272})
+    passes(arch, with_real_tile(family, tile, pipeline))
 
 
 BARRIER = r"\bbarrier\(\);"

@@ -1,0 +1,197 @@
+"""The compilers' real machine code, executed by `amd.emulator` through an instance's own launches, against float64.
+
+`make test-emulator TINYGRAD=path` runs this file, which pytest does not collect by itself.
+"""
+
+import os
+import re
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from amd.emulator.alu import TESTED_COMMIT, Alu
+from amd.emulator.device import EmulatedGpu
+from amd.emulator.isa import ENCODINGS, KernelFault
+from amd.problems import (
+    DIRECT,
+    DTYPES,
+    FAMILIES,
+    REAL_TILES,
+    SCHEDULES,
+    direct_cases,
+    distinct_instructions,
+    has_family,
+    implemented,
+    using,
+    with_real_tile,
+)
+from ckbuilder import families, parse_problem
+from ckbuilder.backends import numpy_arrays
+from ckbuilder.instance import Instance
+from ckbuilder.reference import make_case
+from ckbuilder.reference.arrays import NumpyArrays
+from ckbuilder.tuning.declared import with_open_sizes
+
+ARCHS = tuple(ENCODINGS)
+
+
+@pytest.fixture(scope="session")
+def alu(needs, pytestconfig):
+    if not (checkout := os.environ.get("TINYGRAD")):
+        pytest.skip(f"needs tinygrad's emulator: set TINYGRAD to a checkout at commit {TESTED_COMMIT}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CC", str(needs("clang")))
+        patch.setenv("CACHELEVEL", "0")  # Otherwise tinygrad keeps a cache of its own in the home folder.
+        yield Alu(Path(checkout).expanduser().resolve(), pytestconfig.cache.mkdir("amd-routines"))
+
+
+@pytest.fixture
+def emulate(alu, compile_for, monkeypatch):
+    """Makes a GPU of this architecture, on which NumPy's arrays then count as lying."""
+
+    def emulate_(arch):
+        gpu = EmulatedGpu(alu, arch, compile_for)
+        monkeypatch.setattr(numpy_arrays, "CPU", gpu)
+        return gpu
+
+    return emulate_
+
+
+def instance_on(gpu, problem):
+    """This skips the builder, which would compile ahead with hiprtc even for gfx950."""
+    return Instance(problem, gpu.target, None)
+
+
+def check(gpu, instance, problem, form="list"):
+    case = make_case(problem, gpu.target.name, arrays=NumpyArrays(), form=form)
+    out = case.blank()
+    workspace = np.full(instance.workspace_size(*case.operands, out=out, **case.arguments), 0xFF, np.uint8)
+    given = [*case.operands, *case.arguments.values(), out, workspace]
+    listed = [each for argument in given for each in (argument if isinstance(argument, list) else [argument])]
+    gpu.arrays = [each for each in listed if isinstance(each, np.ndarray)]
+    case.run(instance, out=out, workspace=workspace)
+    return case.compare(out)
+
+
+def verdict(gpu, fields):
+    problem = parse_problem(fields)
+    return check(gpu, instance_on(gpu, problem), problem)
+
+
+def passes(gpu, fields, sizes="declared", form="list"):
+    problem = parse_problem(fields)
+    instance = instance_on(gpu, with_open_sizes(problem) if sizes == "open" else problem)
+    found = check(gpu, instance, problem, form)
+    assert found, f"{instance.kernel_names()}: {found.complaint}"
+    return instance
+
+
+GENERATIONS = ("gfx942", "gfx1100", "gfx1201")
+# A dot product does a small part of an MFMA's work and takes as long to emulate, so the DL families get fewer pixels.
+PROBLEMS = {
+    name: fields | {"input_size": [5, 7]} if fields.get("gemm") == "dl" and "input_size" in fields else fields
+    for name, fields in (FAMILIES | DIRECT).items()
+}
+TYPED = [
+    *direct_cases(ARCHS),
+    *(
+        (arch, name, dtype)
+        for arch, name, dtype in product(ARCHS, FAMILIES, DTYPES)
+        if has_family(arch, name, dtype) and (name.endswith("xdl") or arch in GENERATIONS or dtype in ("fp16", "bf16"))
+    ),
+]
+# Neighbouring types and architectures take turns, so a family meets both kinds of sizes on each and in each.
+EVERY_FAMILY = [
+    (arch, name, dtype, ("declared", "open")[(ARCHS.index(arch) + DTYPES.index(dtype)) % 2])
+    for arch, name, dtype in TYPED
+]
+SMALL = implemented(FAMILIES["forward_xdl"], tile=[64, 64, 32]) | {"dtype": "fp16", "batch": 1, "out_channels": 64}
+
+
+@pytest.mark.parametrize("arch", GENERATIONS)
+def test_a_barrier_that_does_not_wait_for_the_lds_fails(emulate, edit_header, arch):
+    passes(emulate(arch), SMALL)
+    edit_header("arch/amd.hpp", r"s_wait_dscnt 0" if arch == "gfx1201" else r"s_waitcnt lgkmcnt\(0\)", "s_nop 0")
+    with pytest.raises(KernelFault, match="a barrier with LDS accesses in flight"):
+        verdict(emulate(arch), SMALL)
+
+
+@pytest.mark.parametrize("waits", [True, False])
+@pytest.mark.parametrize("arch", GENERATIONS)
+def test_a_load_fails_unless_it_is_waited_for(emulate, edit_header, arch, waits):
+    """The compiler does not count a load in inline assembly, so it adds no wait of its own."""
+    load = "global_load_dwordx4" if arch == "gfx942" else "global_load_b128"
+    wait = "s_wait_loadcnt 0" if arch == "gfx1201" else "s_waitcnt vmcnt(0)"
+    in_assembly = f"""
+      Access<16> v;
+      const void* from = valid ? static_cast<const void*>(data + offset) : &ck_zeros;
+      asm volatile("{load} %0, %1, off\\n {wait if waits else ""}" : "=&v"(v) : "v"(from) : "memory");
+      return to_words<16>(v);
+    """
+    edit_header("arch/amd.hpp", r"return to_words<bytes>\(buffer_load.*", in_assembly)
+    assert bool(verdict(emulate(arch), SMALL).wrong) != waits
+
+
+@pytest.mark.parametrize("arch", GENERATIONS)
+def test_swapped_operands_of_a_matrix_instruction_fail(emulate, edit_header, arch):
+    passes(emulate(arch), SMALL)
+    edit_header("common/mma.hpp", r"CK_MMA_ARGUMENTS\(x, y, d\)", "CK_MMA_ARGUMENTS(y, x, d)")
+    assert verdict(emulate(arch), SMALL).wrong
+
+
+@pytest.mark.parametrize("arch", GENERATIONS)
+def test_a_buffer_without_its_range_check_fails(emulate, edit_header, arch):
+    passes(emulate(arch), SMALL)
+    edit_header("arch/amd.hpp", r"data, end - 1,", "data, ~0u,")
+    with pytest.raises(KernelFault, match="outside the arrays"):
+        verdict(emulate(arch), SMALL)
+
+
+@pytest.mark.parametrize(("arch", "instruction"), distinct_instructions(), ids=lambda x: getattr(x, "name", x))
+def test_every_matrix_instruction(emulate, arch, instruction):
+    gpu = emulate(arch)
+    assert passes(gpu, using(instruction) | {"batch": 1}).configuration["instruction"] == instruction.name
+    shape = f"{instruction.size}X{instruction.size}X{instruction.k}_"
+    assert any(re.match(rf"V_(MFMA|WMMA)_.32_{shape}", mnemonic) for mnemonic in gpu.executed)
+
+
+@pytest.mark.parametrize(("pipeline", "scheduler"), SCHEDULES)
+@pytest.mark.parametrize("arch", GENERATIONS)
+def test_every_pipeline(emulate, arch, pipeline, scheduler):
+    passes(emulate(arch), implemented(SMALL, pipeline=pipeline, scheduler=scheduler))
+
+
+@pytest.mark.parametrize(("arch", "name", "tile", "pipeline"), [x for x in REAL_TILES if x[0] in ARCHS])
+def test_the_tiles_of_real_layers(emulate, arch, name, tile, pipeline):
+    passes(emulate(arch), with_real_tile(name, tile, pipeline))
+
+
+@pytest.mark.parametrize("form", ["packed", "ragged"])
+@pytest.mark.parametrize("arch", GENERATIONS)
+def test_groups_whose_offsets_are_on_the_device(emulate, arch, form):
+    sizes = [[count, 48, 32] if form == "packed" else [48, 32, count] for count in (3, 0, 70)]
+    layout = "RCR" if form == "packed" else "CRR"
+    passes(emulate(arch), {"op": "grouped_gemm", "layout": layout, "dtype": "bf16", "sizes": sizes}, form=form)
+
+
+@pytest.mark.parametrize("name", ["forward_xdl", "backward_data_xdl", "backward_weight_xdl"])
+@pytest.mark.parametrize("arch", GENERATIONS)
+def test_an_instance_with_open_sizes_takes_others_channels_first(emulate, arch, name):
+    gpu, fields = emulate(arch), FAMILIES[name] | {"dtype": "bf16", "layout": "NCHW", "out_channels": 16}
+    instance, other = passes(gpu, fields, "open"), parse_problem(fields | {"input_size": [9, 10]})
+    found = check(gpu, instance, other)
+    assert found, found.complaint
+
+
+def test_the_problems_reach_every_portable_family(emulate):
+    gpu = emulate("gfx942")
+    problems = [parse_problem(fields | {"dtype": "fp16"}) for fields in PROBLEMS.values()]
+    reached = {instance_on(gpu, problem).configuration["family"] for problem in problems}
+    assert reached == {family.name for family in families.FAMILIES if "Wgmma" not in family.name}
+
+
+@pytest.mark.parametrize(("arch", "name", "dtype", "sizes"), EVERY_FAMILY)
+def test_every_family_and_type(emulate, arch, name, dtype, sizes):
+    passes(emulate(arch), PROBLEMS[name] | {"dtype": dtype}, sizes)
