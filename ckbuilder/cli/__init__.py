@@ -20,6 +20,7 @@ from ckbuilder.cli.output import complain, say
 from ckbuilder.cli.report import report
 from ckbuilder.cli.run import run
 from ckbuilder.cli.schema import schema
+from ckbuilder.cli.survey import survey
 from ckbuilder.cli.tune import compile_bundle, tune
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem import SkippedLineWarning
@@ -37,7 +38,7 @@ app.command()(with_variation(run))
 app.command()(with_variation(bench))
 app.command()(with_variation(tune))
 app.command("compile")(with_variation(compile_bundle))
-for _command in (calibrate, report, doctor, cache, schema):
+for _command in (calibrate, report, doctor, survey, cache, schema):
     app.command()(_command)
 
 
