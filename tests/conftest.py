@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 from functools import cache
@@ -38,6 +39,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell starts its background jobs with SIGINT ignored, and so would the tests of Ctrl-C and their processes be.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # xdist's workers, and the processes that tests start, inherit both variables.
     if "CKBUILDER_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="ckbuilder-test-cache-")

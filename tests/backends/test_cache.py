@@ -55,8 +55,11 @@ def test_a_cached_build_in_a_fresh_process_is_light(needs, target, tool):
         print(time.thread_time() - start, len(events), code.resources)
     """
     resources_here = compile_kernel(tiny.kernel(), parse_target(target)).resources
-    seconds, events, resources = tiny.python(script, target).split(maxsplit=2)
-    assert (events, resources) == ("0", str(resources_here))
+    for _ in range(3):  # A busy machine slows even a thread's own time.
+        seconds, events, resources = tiny.python(script, target).split(maxsplit=2)
+        assert (events, resources) == ("0", str(resources_here))
+        if float(seconds) < 0.005:
+            break
     assert float(seconds) < 0.005
 
 

@@ -81,7 +81,6 @@ def test_ctrl_c_stops_a_long_launch():
         import threading
         from backends import tiny
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
         try:
             tiny.run(tiny.kernel('if (block == 300) write(1, "running\\\\n", 8); usleep(1000);', "{UNISTD}"), 10**6)
         except KeyboardInterrupt:

@@ -1,10 +1,7 @@
 """What depends on the machine: TF32's default on each vendor's build."""
 
-import signal
 import subprocess
 import sys
-
-import pytest
 
 # PyTorch's precision flags are global and cannot be put back to their defaults, so each case gets a forked process.
 TF32_SCRIPT = """
@@ -32,11 +29,3 @@ def test_rocm_gets_tf32_only_on_request():
     }
     output = subprocess.check_output([sys.executable, "-c", TF32_SCRIPT, *expected], text=True)
     assert output.splitlines() == list(map(str, expected.values()))
-
-
-@pytest.fixture
-def ctrl_c():
-    """A shell starts its background jobs with SIGINT ignored, and Python then installs no handler."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
