@@ -11,6 +11,8 @@ TINYGRAD ?=
 # The ends of the ranges that the manual promises. `rm -r .tools/torch-newest` makes way for a later release.
 TORCH_lowest ?= torch==2.9.0
 TORCH_newest ?= torch
+EXTRAS_lowest := test
+EXTRAS_newest := test,test-models
 NVRTC_LOWEST := nvidia-cuda-nvrtc-cu12==12.4.127
 # comgr holds the compiler that hiprtc calls. conda-forge's hiprtc 6.0 and comgr 6.1 both abort on any
 # program, so the two are paired across releases.
@@ -105,7 +107,7 @@ endif
 
 .tools/torch-%/.installed: pyproject.toml | .venv/.test
 	$(PYTHON) -m venv --without-pip $(@D)
-	$(BIN)/pip --python $(@D)/bin/python $(INSTALL) --no-compile --editable '.[test]' '$(TORCH_$*)'
+	$(BIN)/pip --python $(@D)/bin/python $(INSTALL) --no-compile --editable '.[$(EXTRAS_$*)]' '$(TORCH_$*)'
 	@touch $@
 
 .tools/nvrtc12/.installed: | .venv/.test

@@ -16,12 +16,11 @@ from ckbuilder.errors import ArgumentError, DeviceError
 
 
 class PyTorch(Library):
-    """It uses the private calls that `torch.compile`'s generated code uses. Public ones cost microseconds more."""
-
     name = "PyTorch"
 
     def __init__(self) -> None:
         self._torch = import_module("torch")
+        self._private = import_module("ckbuilder.backends.torch_private")
         self.backend = "hip" if self._torch.version.hip else "cuda"
         self._gpu = hip.device if self.backend == "hip" else cuda.device
 
@@ -80,14 +79,14 @@ class PyTorch(Library):
     ) -> Callable[[], Any]:
         torch = self._torch
         if not device.is_host and self._has_one_gpu:  # It allocates on the current device.
-            return partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)
+            return partial(self._private.empty_on_current_gpu, shape, strides, dtype)
         where = torch.device("cpu") if device.is_host else torch.device("cuda", device.index)
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=where)
 
     def current_stream(self, device: Device) -> Callable[[], int]:
         if device.is_host:
             return super().current_stream(device)
-        return partial(self._torch._C._cuda_getCurrentRawStream, device.index)
+        return partial(self._private.current_stream, device.index)
 
     def on_stream(self, stream: int, device: Device) -> AbstractContextManager[Any]:
         if device.is_host:
@@ -100,4 +99,4 @@ class PyTorch(Library):
 
     def mark_written(self, array: Any) -> None:
         """Bumps the tensor's version, so that autograd notices if it had saved the old values."""
-        self._torch._C._increment_version((array,))
+        self._private.increment_version((array,))

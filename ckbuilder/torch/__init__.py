@@ -1,6 +1,6 @@
 """PyTorch's convolutions, fold, unfold and grouped matrix product on our kernels."""
 
-from ckbuilder.torch.conversion import convert, report
+from ckbuilder.torch.conversion import convert, report, revert
 from ckbuilder.torch.enabling import disable, enable
 from ckbuilder.torch.functional import (
     conv1d,
@@ -30,5 +30,6 @@ __all__ = [
     "precompile",
     "problems",
     "report",
+    "revert",
     "unfold",
 ]

@@ -15,6 +15,7 @@ PerAxis: TypeAlias = int | Sequence[int]
 
 PYTORCH = PyTorch()
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+DEVICES = ("cpu", "cuda", "meta")
 
 
 def is_whole(value: Any) -> bool:

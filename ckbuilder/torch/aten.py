@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ckbuilder.torch import geometry, private
+from ckbuilder.backends import torch_private as private
+from ckbuilder.torch import geometry
 from ckbuilder.torch.arguments import DTYPES, places
 from ckbuilder.torch.calls import Form, Sizes, Tensors, permits_tf32
 from ckbuilder.torch.functional import window_of

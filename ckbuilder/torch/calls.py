@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ckbuilder.backends import current_device, start_kernels
+from ckbuilder.backends import torch_private as private
 from ckbuilder.instance import Instance
 from ckbuilder.problem import Direction, Problem, parse_problem
 from ckbuilder.problem.expression import parse_expression
@@ -144,7 +145,7 @@ def permits_tf32(tensor: Tensor) -> tuple[bool, bool]:
     """
     if tensor.dtype is not torch.float32 or not tensor.is_cuda:
         return False, False
-    precision = torch._C._get_fp32_precision_getter
+    precision = private.fp32_precision
     in_convolutions = precision("cuda", "conv") == "tf32"
     if torch.version.hip:
         # The convolutions' flag is on by default for cuDNN's sake, while stock PyTorch on ROCm computes in true fp32.

@@ -1,15 +1,19 @@
-"""Moves a model's layers onto our kernels, and reports on them."""
+"""Moves a model's layers onto our kernels and back, and reports on them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, TypeVar, overload
+from typing import TypeVar, overload
 
 from torch import nn
 
+from ckbuilder.backends import torch_private as private
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem.spelling import printable
 from ckbuilder.torch import fusion, usage
-from ckbuilder.torch.arguments import DTYPES
-from ckbuilder.torch.modules import MIXINS, Layer, extend
+from ckbuilder.torch.arguments import DEVICES, DTYPES
+from ckbuilder.torch.modules import MIXINS, Layer, Mixin, extend, restore
+from ckbuilder.torch.outcomes import CONVERTED, RECORDS, Result, Status, note_first_call
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -23,18 +27,41 @@ def _kind(module: nn.Module) -> type[nn.Module] | None:
     return next((kind for kind in MIXINS if isinstance(module, kind)), None)
 
 
-def _why_not(module: nn.Module, kind: type[nn.Module]) -> str | None:
-    for method in ("forward", "_conv_forward"):
-        if method in vars(module) or getattr(type(module), method, None) is not getattr(kind, method, None):
-            return f"it has a {method} of its own"
+def _why_not(module: nn.Module) -> str | None:
+    if "forward" in vars(module) and not isinstance(module, Layer):
+        return "it has a forward of its own"
+    if getattr(module, "qconfig", None) is not None:
+        return "it is set up for quantisation"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy: run the model once, then convert it"
     for parameter in module.parameters():
         if parameter.dtype not in DTYPES:
             return f"its parameters are {parameter.dtype}; the kernels take float32, float16 and bfloat16"
-        if parameter.device.type not in ("cpu", "cuda", "meta"):
+        if parameter.device.type not in DEVICES:
             return f"its parameters are on {parameter.device}; the kernels run on the CPU, CUDA and ROCm"
     return None
+
+
+def _convert_layers(model: nn.Module) -> list[nn.Module]:
+    """Returns those that were not converted before."""
+    layers = []
+    for module in model.modules():
+        kind = _kind(module)
+        if kind and not isinstance(module, Layer) and _why_not(module) is None:
+            extend(module, MIXINS[kind])
+            layers.append(module)
+    return layers
+
+
+@contextmanager
+def converted(model: nn.Module) -> Iterator[None]:
+    """The model's layers are converted meanwhile."""
+    layers = _convert_layers(model)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            restore(layer)
 
 
 def convert(model: M, fuse: bool = False) -> M:
@@ -44,12 +71,32 @@ def convert(model: M, fuse: bool = False) -> M:
     `report(model)` tells what became of each layer.
     """
     check_model(model)
+    _convert_layers(model)
     for module in model.modules():
-        kind = _kind(module)
-        if kind and not isinstance(module, Layer) and _why_not(module, kind) is None:
-            extend(module, MIXINS[kind])
+        RECORDS.pop(module, None)
+        fusion.CAPTURES.pop(module, None)
     if fuse:
         fusion.fuse(model)
+    private.remove_forward_pre_hook(model, note_first_call)
+    if not isinstance(model, Mixin) and any(map(_may_bypass_a_layer, model.modules())):
+        model.register_forward_pre_hook(note_first_call)
+    return model
+
+
+def _may_bypass_a_layer(module: nn.Module) -> bool:
+    is_pytorchs = type(module).__module__.startswith("torch.")
+    return not is_pytorchs and any(isinstance(each, Layer) for each in module.children())
+
+
+def revert(model: M) -> M:
+    """Undo `convert`, in place, and return the model."""
+    check_model(model)
+    for module in model.modules():
+        if isinstance(module, Mixin):
+            restore(module)
+        private.remove_forward_pre_hook(module, note_first_call)
+        RECORDS.pop(module, None)
+        fusion.CAPTURES.pop(module, None)
     return model
 
 
@@ -57,7 +104,7 @@ def convert(model: M, fuse: bool = False) -> M:
 class Outcome:
     name: str
     """The module's, as in `named_modules`."""
-    status: Literal["converted", "fused", "left", "not fused"]
+    status: Status
     detail: str = ""
     """What was fused, or the reason."""
 
@@ -79,23 +126,28 @@ def report(model: nn.Module) -> Report: ...
 def report(model: nn.Module | None = None) -> Report | usage.Usage:
     """With no model, the calls that `enable` has seen: for each shape, whose kernel served how many, and why.
 
-    With a model, each layer that `convert` looks at, and each module whose `forward` it could not fuse.
+    With a model, what the last call of each layer ran on, and each module whose `forward` could not be fused. Until the
+    model has been called, it is a forecast.
     """
     if model is None:
         return usage.snapshot()
     check_model(model)
-    steps: dict[nn.Module, list[str]] = {}
-    for module in model.modules():  # Parents come first, and their chains are the longer ones.
-        if isinstance(module, fusion.Fusing) and module._fusion:
-            steps = module._fusion.steps | steps
+    records = {module: RECORDS[module] for module in model.modules() if module in RECORDS}
+    has_run = any(record.was_called or record.last for record in records.values())
+    results = {module: record.last for module, record in records.items()} if has_run else fusion.forecast(model)
     outcomes = []
     for name, module in model.named_modules():
-        if module in steps:
-            outcomes.append(Outcome(name, "fused", ", ".join(steps[module])))
-        elif isinstance(module, Layer):
-            outcomes.append(Outcome(name, "converted"))
-        elif kind := _kind(module):
-            outcomes.append(Outcome(name, "left", _why_not(module, kind) or "convert has not been called on it"))
-        elif module in fusion.REFUSALS:
-            outcomes.append(Outcome(name, "not fused", fusion.REFUSALS[module]))
+        result = results.get(module)
+        if result is None and _kind(module):
+            result = _result_without_a_call(module, has_run)
+        if result:
+            outcomes.append(Outcome(name, *result))
     return Report(outcomes)
+
+
+def _result_without_a_call(layer: nn.Module, model_has_run: bool) -> Result:
+    if reason := _why_not(layer):
+        return "left", reason
+    if not isinstance(layer, Layer):
+        return "left", "convert has not been called on it"
+    return ("left", "the model has run without calling it") if model_has_run else CONVERTED

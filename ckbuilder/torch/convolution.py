@@ -9,19 +9,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckbuilder.backends import torch_private as private
+from ckbuilder.backends.torch_private import is_transformed
 from ckbuilder.torch.arguments import PYTORCH, check_axes, check_dtype, product_dtype
 from ckbuilder.torch.calls import Form, Tensors
 from ckbuilder.torch.geometry import Geometry
-from ckbuilder.torch.kinds import Kinds, is_transformed
+from ckbuilder.torch.kinds import Kinds
 from ckbuilder.torch.lookahead import start_training_kernels
 from ckbuilder.torch.operators import adjoints_of, arranged, convolve, memory_format, summed_axes
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
-    strides = tensor.stride()
-    if len(strides) > 3 and 0 < strides[1] < strides[-2]:  # noqa: SIM103 (under torch.compile this is no bool)
-        return True
-    return False
+    """PyTorch's rule: from the channels through the image to the batch, each stride spans all that came before it."""
+    shape, strides = tensor.shape, tensor.stride()
+    if len(shape) < 4 or strides[1] == 0:
+        return False
+    span = strides[1]
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[axis] < span or (axis == 0 and span == strides[1]):
+            return False
+        span = strides[axis] * shape[axis]
+    return True
 
 
 class Staging:
@@ -139,7 +147,7 @@ def convolution(tensors: Tensors, *settings: Any) -> Tensor:
     if not layer.input_is_ready:
         input = layer.input(input)
     result: Tensor
-    if torch.is_grad_enabled() and (weight.requires_grad or torch._C._any_requires_grad(input, bias)):
+    if torch.is_grad_enabled() and (weight.requires_grad or private.any_requires_grad(input, bias)):
         result = layer.record(input, weight, bias, layer)
     else:
         result = layer.forward((input, weight if layer.weight_is_ready else layer.weight(weight), bias))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ckbuilder.backends import torch_private as private
 from ckbuilder.errors import ArgumentError, CkBuilderError
 from ckbuilder.torch import aten, usage
 from ckbuilder.torch.calls import Tensors, Visitor
@@ -99,7 +100,7 @@ class _Kernel:
 
     def __init__(self, name: str, dispatch_key: str, waits: bool) -> None:
         overload = getattr(torch.ops.aten, name).default
-        self._waits, self._operator, self._parameters = waits, aten.OPERATORS[name], overload._schema.arguments
+        self._waits, self._operator, self._parameters = waits, aten.OPERATORS[name], private.parameters_of(overload)
         self._pytorch = torch.library.get_kernel(overload, dispatch_key)
         self._routes = Kinds(self._prepare, is_above_dispatcher=False)
 
@@ -161,7 +162,7 @@ class _Registration:
         self.options = options
         library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
         has_gpus = bool(torch.version.cuda or torch.version.hip)  # ROCm's tensors have CUDA's dispatch key.
-        dispatch_keys = ["CUDA"] * has_gpus + ["CPU"] * options.cpu
+        dispatch_keys = ["CUDA"] * has_gpus + ["CPU"] * options.cpu if private.HAS_SCHEMAS else []
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for key in dispatch_keys:

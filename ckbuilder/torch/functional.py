@@ -15,7 +15,9 @@ from ckbuilder.torch.kinds import Kinds, Run
 from ckbuilder.torch.operators import multiply_groups, rearrange
 
 
-def _conv_of_rank(rank: int) -> Callable[..., Tensor]:
+def _conv_of_rank(axes: str) -> Callable[..., Tensor]:
+    """The rank is the length of `axes`, since Dynamo would make a number in a closure dynamic."""
+
     def function(
         input: Tensor,
         weight: Tensor,
@@ -25,12 +27,12 @@ def _conv_of_rank(rank: int) -> Callable[..., Tensor]:
         dilation: PerAxis = 1,
         groups: int = 1,
     ) -> Tensor:
-        return convolution((input, weight, bias), geometry.forward, rank, groups, stride, padding, dilation)
+        return convolution((input, weight, bias), geometry.forward, len(axes), groups, stride, padding, dilation)
 
-    return _named(function, f"conv{rank}d")
+    return _named(function, f"conv{len(axes)}d")
 
 
-def _conv_transpose_of_rank(rank: int) -> Callable[..., Tensor]:
+def _conv_transpose_of_rank(axes: str) -> Callable[..., Tensor]:
     def function(
         input: Tensor,
         weight: Tensor,
@@ -42,9 +44,9 @@ def _conv_transpose_of_rank(rank: int) -> Callable[..., Tensor]:
         dilation: PerAxis = 1,
     ) -> Tensor:
         settings = groups, stride, padding, dilation, output_padding
-        return convolution((input, weight, bias), geometry.transposed, rank, *settings)
+        return convolution((input, weight, bias), geometry.transposed, len(axes), *settings)
 
-    return _named(function, f"conv_transpose{rank}d")
+    return _named(function, f"conv_transpose{len(axes)}d")
 
 
 def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
@@ -53,8 +55,8 @@ def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
     return function
 
 
-conv1d, conv2d, conv3d = map(_conv_of_rank, (1, 2, 3))
-conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_conv_transpose_of_rank, (1, 2, 3))
+conv1d, conv2d, conv3d = map(_conv_of_rank, ("W", "HW", "DHW"))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_conv_transpose_of_rank, ("W", "HW", "DHW"))
 
 
 def window_of(

@@ -1,133 +1,127 @@
-"""Gives modules a second `forward` for inference, in which each chain is one kernel."""
+"""Fused modules: which ones they are, and when a call of one runs a captured graph."""
 
-import operator
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any
+import inspect
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from ckbuilder.torch.chains import find_chains
-from ckbuilder.torch.fused import Fused
-from ckbuilder.torch.kinds import is_transformed
-from ckbuilder.torch.modules import Layer, Mixin, extend, has_conv
-from ckbuilder.torch.tracing import Assumption, Trace, Untraceable
+from ckbuilder.backends import torch_private as private
+from ckbuilder.torch import interception
+from ckbuilder.torch.modules import Conv, Layer, Mixin, extend
+from ckbuilder.torch.outcomes import Result, record_of
 
-_TRACED_LAYERS = (
-    *(nn.Sequential, nn.ReLU, nn.Hardtanh, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU),
-    *(nn.Hardswish, nn.Hardsigmoid, nn.Sigmoid, nn.Tanh),
-)
+if TYPE_CHECKING:
+    from ckbuilder.torch.capture import Capture
 
-REFUSALS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
-"""Why a module's `forward` was not looked into."""
+_MAX_MODULES = 512
+"""A larger module is captured part by part, so that a part which Dynamo refuses costs less."""
+_FORECAST_IMAGE = 16, 64, 64
 
-
-@dataclass(frozen=True)
-class Plan:
-    module: nn.Module
-    arity: int
-    assumptions: tuple[Assumption, ...]
-    function: Callable[..., Any]
-    fused: tuple[Fused, ...]
-    steps: dict[nn.Module, list[str]]
-    """What each layer takes into its epilogue."""
-
-    def fits(self, module: nn.Module, arguments: tuple[Any, ...]) -> bool:
-        if module is not self.module or len(arguments) != self.arity or torch.is_grad_enabled():
-            return False
-        if not torch.compiler.is_compiling() and is_transformed():
-            return False
-        return all(isinstance(each, Tensor) for each in arguments) and all(each.holds() for each in self.assumptions)
+CAPTURES: "WeakKeyDictionary[nn.Module, Capture]" = WeakKeyDictionary()
 
 
 class Fusing(Mixin):
-    _fusion: Plan | None = None
-
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        plan = self._fusion
-        if plan is not None and not keywords and plan.fits(self, arguments):
-            return plan.function(_Holder(self), plan.fused, arguments)
-        return super().forward(*arguments, **keywords)  # type: ignore[misc]
-
-    def __getstate__(self) -> dict[str, Any]:
-        state: Any = super().__getstate__()
-        return {name: value for name, value in state.items() if name != "_fusion"}
+        if torch.compiler.is_compiling():
+            return super().forward(*arguments, **keywords)
+        return _call(self, arguments, keywords)
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
-        self._fusion = _plans(self).get(self)
+        _prepare(self)
 
 
-class _Holder:
-    """The traced paths all start at `.module`."""
+def _call(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    from ckbuilder.torch.capture import MISSED, Capture
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-
-
-def _plan(module: nn.Module, whole: Trace, traceable: Collection[nn.Module]) -> Plan | None:
-    """A chain belongs to the smallest module that holds all of it, and only what it passes through is inlined."""
-    crossed: set[nn.Module] = set()
-    is_owner = False
-    for chain in find_chains(whole):
-        stacks = [whole.stacks[node] for node in (chain.origin, *chain.nodes)]
-        if not stacks[0] or any(stack[:1] != stacks[0][:1] for stack in stacks):
-            crossed.update(*stacks)
-            is_owner = True
-    if not is_owner:
-        return None
-    trace = Trace(module, [each for each in traceable if each in crossed or not has_conv(each)])
-    graph, chains = trace.graph, find_chains(trace)
-    assumptions = [Assumption.about(each, with_settings=True) for each in trace.entered]
-    assumptions += [Assumption.about(chain.layer, with_settings=False) for chain in chains]
-    fused = tuple(chain.fused() for chain in chains)
-    with graph.inserting_before(None):
-        table = graph.placeholder("fused")
-    calls = []
-    for index, chain in enumerate(chains):
-        with graph.inserting_before(chain.nodes[-1]):
-            entry = graph.call_function(operator.getitem, (table, index))
-            calls.append(graph.call_method("run", (entry, *chain.arguments())))
-    for chain, call in zip(chains, calls, strict=True):  # Only now, since one chain's value may be another's array.
-        chain.nodes[-1].replace_all_uses_with(call)
-        for node in reversed(chain.nodes):
-            graph.erase_node(node)
-    function = type(fx.GraphModule(trace.root, graph)).forward
-    return Plan(module, trace.arity, tuple(assumptions), function, fused, {each.layer: each.names for each in chains})
+    forward, record = module._extends[1].forward, record_of(module)
+    capture = CAPTURES.get(module) or CAPTURES.setdefault(module, Capture(module))
+    record.was_called, record.last = True, None
+    values = (*arguments, *keywords.values())
+    first = next((each for each in values if isinstance(each, Tensor)), None)
+    if first is not None and not module.training and not torch.is_grad_enabled():
+        if not (reason := interception.why_pytorchs(values) or _why_not_captured(module)):
+            result, reason = capture.run(forward, arguments, keywords, first)
+            if result is not MISSED:
+                return result
+        if reason:
+            record.last = "not fused", reason
+    capture.forget_results()
+    try:
+        return forward(module, *arguments, **keywords)
+    except Exception:
+        capture.forgive()
+        raise
 
 
-def _plans(model: nn.Module) -> dict[nn.Module, Plan]:
-    plans: dict[nn.Module, Plan] = {}
-    traceable: list[nn.Module] = []
-    seen: set[nn.Module] = set()
+def _why_not_captured(module: nn.Module) -> str | None:
+    """Dynamo does not notice a new hook. And hooks, like offloading tools, expect to run as Python at every call."""
+    if private.is_transformed():
+        return "it ran under torch.func"
+    if private.is_replica(module):
+        return "DataParallel makes a new copy of it for each call"
+    if private.may_have_global_hooks():
+        return "all modules have a forward hook"
+    if (found := private.first_instrumented(module)) is not None:
+        name = next(name for name, each in module.named_modules() if each is found)
+        return f"{name} has a forward hook, or its forward was replaced"
+    return None
 
-    def visit(module: nn.Module) -> None:
-        seen.add(module)
-        for child in module.children():
-            if child not in seen:
-                visit(child)
-        if isinstance(module, nn.ModuleList | nn.ModuleDict):
-            return
-        is_layer = type(module).__module__.startswith("torch.nn") and not isinstance(module, _TRACED_LAYERS)
-        if is_layer or isinstance(module, Layer):
-            return
-        try:
-            whole = Trace(module, traceable)
-            traceable.append(module)
-            if plan := _plan(module, whole, traceable):
-                plans[module] = plan
-        except Untraceable as reason:
-            if has_conv(module):
-                REFUSALS[module] = str(reason)
 
-    visit(model)
-    return plans
+def _is_worth_capturing(module: nn.Module) -> bool:
+    """A capture takes seconds, which a transformer with a few convolutions would not repay. Its blocks may."""
+    if isinstance(module, Layer) or type(module).forward is nn.Module.forward:
+        return False
+    inside = list(module.modules())
+    convolutions, products = (sum(isinstance(each, kind) for each in inside) for kind in (Conv, nn.Linear))
+    # A layer in a graph is known by its weight, which these have none of.
+    has_rearrangements = any(isinstance(each, nn.Fold | nn.Unfold) for each in inside)
+    return 0 < convolutions >= products / 2 and len(inside) <= _MAX_MODULES and not has_rearrangements
+
+
+def _prepare(module: nn.Module) -> None:
+    from ckbuilder.torch.capture import fuse_in_compiled_graphs
+
+    fuse_in_compiled_graphs()
+    for each in module.modules():
+        if isinstance(each, Layer):
+            vars(each)["_fuses"] = True
 
 
 def fuse(model: nn.Module) -> None:
-    for module, plan in _plans(model).items():
-        if not isinstance(module, Fusing):
-            extend(module, Fusing)
-        vars(module)["_fusion"] = plan
+    """The outermost module that is called captures all that it calls. The inner ones wait for a call of their own."""
+    for module in model.modules():
+        if not isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule) and _is_worth_capturing(module):
+            if not isinstance(module, Fusing):
+                extend(module, Fusing)
+            _prepare(module)
+
+
+def forecast(module: nn.Module) -> dict[nn.Module, Result]:
+    """What inference would fuse, if each module that takes one tensor were given what its first convolution takes."""
+    results = _forecast_whole(module) if isinstance(module, Fusing) else None
+    if results is None:
+        results = {layer: result for child in module.children() for layer, result in forecast(child).items()}
+    return results
+
+
+def _forecast_whole(module: Any) -> dict[nn.Module, Result] | None:
+    from ckbuilder.torch import capture
+
+    forward = module._extends[1].forward
+    layer: Any = next((each for each in module.modules() if isinstance(each, Conv)), None)
+    weight = next(layer.parameters(), None) if layer else None
+    if weight is None or not _takes_one_argument(forward) or _why_not_captured(module):
+        return None
+    input = weight.new_empty(2, layer.in_channels, *_FORECAST_IMAGE[-len(layer.kernel_size) :])
+    return capture.forecast(module, forward, input)
+
+
+def _takes_one_argument(forward: Any) -> bool:
+    try:
+        inspect.signature(forward).bind("self", "input")
+    except TypeError:
+        return False
+    return True

@@ -11,17 +11,13 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _get_tracing_state,
-    _is_torch_function_mode_enabled,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from ckbuilder.backends import torch_private as private
+from ckbuilder.backends.torch_private import has_function_modes, is_transformed
 from ckbuilder.bounded import put_bounded
 from ckbuilder.runtime.call import Call
+from ckbuilder.torch import modes
 from ckbuilder.torch.arguments import PYTORCH, autocast_dtype
 from ckbuilder.torch.calls import Request, Tensors, permits_tf32, with_fixed_sizes
 
@@ -39,30 +35,25 @@ _ABSENT = torch.empty(0, device="meta")
 _numel = Tensor.numel
 
 
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def _is_plain(tensor: Any) -> bool:
-    if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided or not torch._C._has_storage(tensor):
+    if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided:
         return False
-    return not (tensor.is_meta or tensor.is_nested or tensor.is_neg()) and bool(tensor.data_ptr())
+    return not (tensor.is_meta or tensor.is_nested or tensor.is_neg()) and bool(PYTORCH.inspect(tensor)[0])
 
 
 def _is_watched() -> bool:
-    return bool(_len_torch_dispatch_stack() or _get_tracing_state() or is_transformed())
+    return bool(private.has_dispatch_modes() or private.is_jit_tracing() or is_transformed())
 
 
 def _are_plain(tensors: Tensors) -> bool:
     return tensors[0] is not None and all(tensor is None or _is_plain(tensor) for tensor in tensors)
 
 
-def _guard(tensors: Tensors, casts: bool) -> Callable[..., bool]:
+def _guard(tensors: Tensors, casts: bool) -> Callable[..., bool] | None:
     """Tells whether other tensors are of these ones' kind."""
-    # One call compares types, sizes, strides, devices, and the dispatch keys of the tensors and of the thread.
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    fits: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    fits = private.guard_for(tensors)
+    if fits is None:
+        return None
     dtype, device = casts and autocast_dtype(tensors[0]), tensors[0].device.type
     if dtype:
         return lambda *others: fits(*others) and torch.get_autocast_dtype(device) is dtype
@@ -102,7 +93,7 @@ class Kinds(Generic[T]):
         The kind that a `site`, such as a layer, had last is tried first.
         """
         if self._is_above_dispatcher and (
-            is_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0
+            is_compiling() or (has_function_modes() and modes.active()) or is_transformed()
         ):
             return None
         given = [_ABSENT if tensor is None else tensor for tensor in tensors]
@@ -120,8 +111,10 @@ class Kinds(Generic[T]):
         if entry is None:
             if not _are_plain(tensors) or (self._is_above_dispatcher and _is_watched()):
                 return None
+            if (guard := _guard(given, self._casts)) is None:
+                return None
             constants = _copied(constants)
-            entry = constants, _guard(given, self._casts), self._prepare(tensors, *constants)
+            entry = constants, guard, self._prepare(tensors, *constants)
             entries = [entry, *self._by_size.get(sizes, ())][:_MAX_KINDS_OF_ONE_SIZE]
             if len(entries) == 1:
                 self._expire_unless_repeated(sizes)

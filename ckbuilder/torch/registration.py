@@ -1,15 +1,18 @@
 """Registers an operator with PyTorch, and gives each call the shortest path that is correct for it."""
 
-import sys
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _any_requires_grad
 
+from ckbuilder.backends import torch_private as private
+from ckbuilder.backends.torch_private import any_requires_grad, is_transformed
+from ckbuilder.errors import ArgumentError
+from ckbuilder.torch import lowering
 from ckbuilder.torch.calls import Request, Tensors
-from ckbuilder.torch.kinds import Kinds, Launcher, Run, is_transformed
+from ckbuilder.torch.kinds import Kinds, Launcher, Run
 
 _LIBRARY = torch.library.Library("ckbuilder", "DEF")  # type: ignore[no-untyped-call]
 
@@ -41,9 +44,9 @@ class Operator:
         self.op: Any = getattr(torch.ops.ckbuilder, name).default
         # The dispatcher costs more than a launch. Compiled code calls the overload, so that gets the shortcut too.
         # This changes the overload's hash, so it has to come before anything takes it for a key.
-        self._dispatch, self.op._op = self.op._op, self._shortcut
+        self._dispatch = private.bypass_dispatcher(self.op, self._shortcut)
         OPERATORS[self.op] = self
-        self._names = tuple(argument.name for argument in self.op._schema.arguments)
+        self._names = tuple(re.findall(r"(\w+)(?:=\w+)?[,)]", schema))
         library.impl(name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, self._fake, lib=library)
         self._recorded = self._transformed = self._dispatch
@@ -51,16 +54,20 @@ class Operator:
             self._differentiate(name, backward, tangent)
 
     def __call__(self, *arguments: Any) -> Tensor:
-        is_wrapped = not torch.compiler.is_compiling() and is_transformed()
-        result: Tensor = (self._transformed if is_wrapped else self.op)(*arguments)
-        return result
+        call: Callable[..., Tensor] = self.op
+        if torch.compiler.is_dynamo_compiling():
+            if is_transformed():  # A graph would lose the tangent, so this breaks the graph.
+                call = torch.compiler.disable(self._transformed)  # type: ignore[no-untyped-call]
+        elif private.is_jit_tracing():
+            raise ArgumentError("torch.jit.trace cannot record ckbuilder's functions: use enable(), or torch.export")
+        elif is_transformed():
+            call = self._transformed
+        return call(*arguments)
 
     def _fake(self, *arguments: Any) -> Tensor:
         # Inductor takes seconds to import, and asks for an operator's shapes before it lowers it.
-        if "channels_last" in self._names and "torch._inductor.lowering" in sys.modules:
-            from ckbuilder.torch import lowering
-
-            lowering.register(self.op)
+        if "channels_last" in self._names:
+            lowering.register(self.op, self._names)
         return self.empty(arguments[: self._count], *arguments[self._count :])
 
     def _shortcut(self, *arguments: Any, **keywords: Any) -> Any:
@@ -69,7 +76,7 @@ class Operator:
         if not keywords and len(arguments) > self._count:
             tensors, constants = self.split(arguments)
             if launcher := self._launchers.find(tensors, constants):
-                if torch.is_grad_enabled() and _any_requires_grad(*tensors):
+                if torch.is_grad_enabled() and any_requires_grad(*tensors):
                     return self._recorded(*arguments)
                 return launcher(tensors)
         return self._dispatch(*arguments, **keywords)

@@ -5,27 +5,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ckbuilder.backends import compile_kernels
-from ckbuilder.errors import ArgumentError
+from ckbuilder.backends import torch_private as private
+from ckbuilder.errors import ArgumentError, CkBuilderError
 from ckbuilder.kernel import Kernel
 from ckbuilder.problem import GroupedGemmDescriptor, Problem, ProblemDescriptor
 from ckbuilder.targets import Target
 from ckbuilder.torch import enabling
 from ckbuilder.torch.calls import Request, Visitor, image_shape, start_compiling
-from ckbuilder.torch.conversion import check_model, convert
+from ckbuilder.torch.conversion import check_model, converted
+from ckbuilder.torch.modes import OwnMode
 from ckbuilder.torch.registration import OPERATORS
 from ckbuilder.torch.undo import undone
 from ckbuilder.tuning.declared import even_shares
 
 
-class _Rehearsal(TorchDispatchMode):
+class _Rehearsal(OwnMode, private.TorchDispatchMode):  # type: ignore[misc]
     """A dispatch mode follows the backward pass into autograd's threads."""
 
     def __init__(self, visit: Visitor) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._visit = visit
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,7 +40,7 @@ class _Rehearsal(TorchDispatchMode):
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+    return [each for each in private.tree_leaves(value) if isinstance(each, Tensor)]
 
 
 def _rehearse(
@@ -66,6 +66,8 @@ def precompile(model: Callable[..., Any], example_input: Any = (), *more_example
     """
     if not callable(model):
         raise ArgumentError(f"model: expected a torch.nn.Module or another callable; got {type(model).__name__}")
+    if not private.CAN_REHEARSE:  # The kernels then compile when they are first called.
+        return
     needed: dict[Target, list[Kernel]] = {}
 
     def visit(request: Request, out: Tensor) -> None:
@@ -104,12 +106,9 @@ def problems(model: nn.Module, example_input: Any, *, backward: bool = False) ->
     The model need not be converted, and is left as it was. Nothing is compiled.
     """
     check_model(model)
+    if not private.CAN_REHEARSE:
+        raise CkBuilderError(f"PyTorch {torch.__version__} lacks the dispatch modes with which calls are listed")
     found: list[Problem] = []
-    classes = {module: type(module) for module in model.modules()}
-    try:
-        with torch.enable_grad():  # Which also lists a fused model's layers one by one.
-            _rehearse(convert(model), example_input, {}, backward, lambda *call: found.append(_declared(*call)))
-    finally:
-        for module, own in classes.items():
-            module.__class__ = own
+    with converted(model), torch.enable_grad():  # Gradients make a fused model call its layers one by one.
+        _rehearse(model, example_input, {}, backward, lambda *call: found.append(_declared(*call)))
     return found

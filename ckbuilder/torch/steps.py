@@ -1,4 +1,4 @@
-"""The traced operations that an epilogue can take, each as a `Step` and the values that are its arrays."""
+"""The operations in Dynamo's graphs that an epilogue can take."""
 
 import inspect
 import math
@@ -10,16 +10,14 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
-from ckbuilder.torch.calls import Sizes
-from ckbuilder.torch.fused import Step
+from ckbuilder.backends import torch_private as private
+from ckbuilder.torch.arguments import DTYPES
 
-# For each traced function or method: from its arguments after the first, to an expression around `{}`.
+# For each function or method: from its arguments after the first, to an expression around `{}`.
 ACTIVATIONS: dict[Any, Any] = {
     **dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), lambda inplace=False: "relu({})"),
-    torch.sigmoid: lambda: "sigmoid({})",
-    "sigmoid": lambda: "sigmoid({})",
-    torch.tanh: lambda: "tanh({})",
-    "tanh": lambda: "tanh({})",
+    **dict.fromkeys((torch.sigmoid, "sigmoid"), lambda: "sigmoid({})"),
+    **dict.fromkeys((torch.tanh, "tanh"), lambda: "tanh({})"),
     F.relu6: lambda inplace=False: "relu6({})",
     F.silu: lambda inplace=False: "silu({})",
     F.hardswish: lambda inplace=False: "hardswish({})",
@@ -29,87 +27,106 @@ ACTIVATIONS: dict[Any, Any] = {
     F.leaky_relu: lambda negative_slope=0.01, inplace=False: f"leaky_relu({{}}, {negative_slope})",
     F.hardtanh: lambda min_val=-1.0, max_val=1.0, inplace=False: f"clamp({{}}, {min_val}, {max_val})",
 }
-RESHAPES = ("reshape", "view")
-_ADDITIONS = (operator.add, operator.iadd, torch.add)
-_PRODUCTS = (operator.mul, torch.mul, "mul")
+_ARITHMETIC: dict[Any, str] = {
+    **dict.fromkeys((operator.add, operator.iadd, torch.add, "add", "add_"), "+"),
+    **dict.fromkeys((operator.mul, operator.imul, torch.mul, "mul", "mul_"), "*"),
+    **dict.fromkeys((operator.truediv, operator.itruediv), "/"),
+}
+_COMMUTATIVE = (operator.add, torch.add, "add", operator.mul, torch.mul, "mul")  # `other += value` changes `other`.
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _NORM_ARRAYS = ("running_mean", "running_var", "weight", "bias")
+_LARGEST_CONSTANT = 1e38  # An epilogue computes in fp32.
 
 
-class Match(NamedTuple):
+class Step(NamedTuple):
     name: str
-    step: Step
-    arrays: list[Any]
+    """As a report shows it. A step that does nothing has none."""
+    text: str
+    """An expression around `{}`, with a name for each of its arrays."""
+    arrays: Sequence[fx.Node] = ()
 
 
-def match(node: fx.Node, value: fx.Node, channels_first: bool) -> Match | None:
+def example(value: Any) -> Any:
+    """The fake tensor that Dynamo computed for a node. None if the node is no plain tensor."""
+    found = value.meta.get("example_value") if isinstance(value, fx.Node) else None
+    return found if type(found) in private.TRACING_TYPES and found is not None else None
+
+
+def arguments_of(function: Any, node: fx.Node, skipped: int = 0) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*node.args[skipped:], **node.kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def match(node: fx.Node, value: fx.Node, channels_first: bool) -> Step | None:
     """What `node` does to `value`, whose channels are its second axis or else its last."""
-    if node.op == "call_module":
+    if not _are_alike(example(node), example(value)):
         return None
     if node.target in ACTIVATIONS:
         return _activation(node)
     if node.target is F.batch_norm:
-        return _batch_norm(node, value) if channels_first else None
-    if node.kwargs or len(node.args) != 2 or node.args[0] is node.args[1]:
-        return None
-    function, is_first = _function(node), node.args[0] is value
-    other = node.args[is_first]
-    traced = function if is_first else lambda y, array: function(array, y)
-    # `other += value` must change `other`.
-    if node.target in _ADDITIONS and channels_first and (is_first or function is not operator.iadd):
-        return Match("residual", Step("{} + residual", traced, 1, _is_residual), [other])
-    if node.target in _PRODUCTS and _is_stored(other):
-        fits = _is_first_scale if channels_first else _is_last_scale
-        return Match("scale", Step("({}) * scale", traced, 1, fits), [other])
+        return _batch_norm(arguments_of(F.batch_norm, node), value) if channels_first else None
+    if node.target in _DROPOUTS:
+        return Step("", "{}") if arguments_of(node.target, node)["training"] is False else None
+    if node.target in _ARITHMETIC and not node.kwargs and len(node.args) == 2:
+        first, second = node.args
+        if first is not second and (first is value or node.target in _COMMUTATIVE):
+            return _arithmetic(
+                _ARITHMETIC[node.target], example(value), second if first is value else first, channels_first
+            )
     return None
 
 
-def _function(node: fx.Node) -> Any:
-    return getattr(Tensor, node.target, None) if isinstance(node.target, str) else node.target
+def _are_alike(after: Any, before: Tensor) -> bool:
+    """A step that broadcasts, promotes or changes the memory format needs a result of its own."""
+    if after is None or after.dtype is not before.dtype or after.requires_grad:
+        return False
+    if after.dim() != before.dim() or after.shape != before.shape:
+        return False
+    return bool(after.movedim(1, -1).is_contiguous() == before.movedim(1, -1).is_contiguous())
 
 
 def _are_constants(values: Sequence[Any]) -> bool:
-    return all(isinstance(value, str) or (isinstance(value, int | float) and math.isfinite(value)) for value in values)
+    return all(
+        isinstance(each, str) or (isinstance(each, int | float) and math.fabs(each) < _LARGEST_CONSTANT)
+        for each in values
+    )
 
 
-def _activation(node: fx.Node) -> Match | None:
-    function, constants, options = _function(node), node.args[1:], dict(node.kwargs)
+def _is_array(value: Any, result: Tensor) -> bool:
+    array = example(value)
+    return array is not None and array.dtype in DTYPES and array.device == result.device
+
+
+def _activation(node: fx.Node) -> Step | None:
+    constants, options = node.args[1:], node.kwargs
     if not node.args or not _are_constants([*constants, *options.values()]):
         return None
-    step = Step(ACTIVATIONS[node.target](*constants, **options), lambda y: function(y, *constants, **options))
-    return Match(function.__name__.rstrip("_"), step, [])
+    name = node.target if isinstance(node.target, str) else node.target.__name__
+    return Step(name.rstrip("_"), ACTIVATIONS[node.target](*constants, **options))
 
 
-def _batch_norm(node: fx.Node, value: fx.Node) -> Match | None:
-    bound = inspect.signature(F.batch_norm).bind(*node.args, **node.kwargs)
-    bound.apply_defaults()
-    given = bound.arguments
-    if given["input"] is not value or given["training"] is not False or not _are_constants([given["eps"]]):
+def _batch_norm(given: dict[str, Any], value: fx.Node) -> Step | None:
+    names, eps = [name for name in _NORM_ARRAYS if name.startswith("running") or given[name] is not None], given["eps"]
+    if given["input"] is not value or given["training"] is not False or not _are_constants([eps]):
         return None
-    names = [name for name in _NORM_ARRAYS if name.startswith("running") or given[name] is not None]
-    eps = given["eps"]
-
-    def traced(y: Tensor, *arrays: Any) -> Tensor:
-        return F.batch_norm(y, **dict(zip(names, arrays, strict=True)), eps=eps)
-
+    if not all(_is_array(given[name], example(value)) for name in names):
+        return None
     text = f"({{}} - mean) * (rsqrt(variance + {eps}){' * gamma' * ('weight' in names)}){' + beta' * ('bias' in names)}"
-    return Match("batch norm", Step(text, traced, len(names)), [given[name] for name in names])
+    return Step("batch norm", text, [given[name] for name in names])
 
 
-def _is_stored(value: Any) -> bool:
-    """Whether it is a parameter or a buffer, perhaps reshaped."""
-    if isinstance(value, fx.Node) and value.op == "call_method" and value.target in RESHAPES:
-        value = value.args[0]
-    return isinstance(value, fx.Node) and value.op == "get_attr"
-
-
-def _is_residual(array: Tensor, shape: Sizes, dtype: torch.dtype) -> bool:
-    return array.dtype == dtype and array.shape == shape
-
-
-def _is_first_scale(array: Tensor, shape: Sizes, dtype: torch.dtype) -> bool:
-    column = shape[1], *[1] * (len(shape) - 2)
-    return array.dtype == dtype and tuple(array.shape) in (column, (1, *column))
-
-
-def _is_last_scale(array: Tensor, shape: Sizes, dtype: torch.dtype) -> bool:
-    return array.dtype == dtype and array.shape == (shape[1],)
+def _arithmetic(sign: str, result: Tensor, other: Any, channels_first: bool) -> Step | None:
+    name = "shift" if sign == "+" else "scale"
+    if type(other) in (int, float) and _are_constants([other]) and other != 0:
+        return Step("", "{}") if other == 1 and sign != "+" else Step(name, f"(({{}}) {sign} {float(other)})")
+    if not _is_array(other, result) or sign == "/":
+        return None
+    shape = tuple(example(other).shape)
+    column = (result.shape[1], *[1] * (result.dim() - 2)) if channels_first else (result.shape[-1],)
+    # Comparing the sizes of axes that do not correspond would tie the graph to them.
+    if (len(shape) == len(column) and shape == column) or (channels_first and shape == (1, *column)):
+        return Step(name, "({}) * scale" if sign == "*" else "{} + shift", [other])
+    if sign == "+" and channels_first and len(shape) == result.dim() and shape == result.shape:
+        return Step("residual", "{} + residual", [other])
+    return None

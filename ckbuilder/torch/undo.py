@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from ckbuilder.backends import torch_private as private
+from ckbuilder.torch.modes import OwnMode
 
 _STATISTICS = ("running_mean", "running_var")  # The schemas of batch norm do not say that it writes them.
 _BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -30,8 +32,10 @@ def _flat(*arguments: Any) -> Iterator[Any]:
 
 def _address(tensor: Any) -> int | None:
     """Of the storage, which views share. None for all but a plain tensor."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
-    return tensor.untyped_storage().data_ptr() if is_plain else None
+    try:
+        return tensor.untyped_storage().data_ptr() if type(tensor) in (Tensor, nn.Parameter) else None
+    except RuntimeError:  # It has no storage.
+        return None
 
 
 @cache
@@ -41,7 +45,7 @@ def _written(operator: Any) -> list[tuple[int, str]]:
         return []
     return [
         (position, each.name)
-        for position, each in enumerate(operator._schema.arguments)
+        for position, each in enumerate(private.parameters_of(operator))
         if each.name in _STATISTICS or (each.alias_info and each.alias_info.is_write)
     ]
 
@@ -51,11 +55,11 @@ def _copy_back(tensor: Tensor, values: Tensor) -> None:
         tensor.copy_(values)
 
 
-class _Writes(TorchDispatchMode):
+class _Writes(OwnMode, private.TorchDispatchMode):  # type: ignore[misc]
     """Copies a tensor before it is first written, unless it was made inside the mode."""
 
     def __init__(self, on_exit: Callable[..., object]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._on_exit = on_exit
         self._new: set[int | None] = set()
         self._copied: dict[int, Tensor] = {}
@@ -78,7 +82,7 @@ class _Writes(TorchDispatchMode):
         return result
 
 
-class Leaves(TorchFunctionMode):
+class Leaves(OwnMode, TorchFunctionMode):
     """Notes each leaf's gradient when the leaf is first used. Only this kind of mode sees `tensor.grad = None`."""
 
     def __init__(self, on_exit: Callable[..., object]) -> None:

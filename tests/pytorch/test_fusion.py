@@ -1,16 +1,22 @@
 """`convert(model, fuse=True)`: what it fuses, and that it never changes what a model computes."""
 
 import copy
+import gc
 import pickle
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import parametrize, prune
 
 import ckbuilder.torch as ck
+from ckbuilder.runtime.call import Call
+from ckbuilder.torch import fusion
 
-from .nets import Block, ResNet18, assert_close, image, in_float64, with_statistics
+from .nets import Block, ResNet18, assert_close, image, in_float64, layout_of, with_statistics
 
 
 def fused_and_exact(model):
@@ -21,11 +27,17 @@ def fused_and_exact(model):
 def assert_same_inference(model, exact, x=None):
     x = image() if x is None else x
     with torch.no_grad():
-        assert_close(model(x.clone()), exact(x.double()))
+        got, expected = model(x.clone()), exact(x.double())
+    assert_close(got, expected)
+    assert layout_of(got)[1:] == layout_of(expected)[1:]
 
 
 def details(model):
     return {each.name: each.detail for each in ck.report(model)}
+
+
+def statuses(model):
+    return {each.name: each.status for each in ck.report(model)}
 
 
 class Custom(nn.Module):
@@ -42,7 +54,8 @@ def test_a_block_is_two_launches(launches):
     assert launches[1].epilogue.endswith("+ residual)")
 
 
-def test_every_layer_of_a_resnet_is_fused():
+@pytest.mark.full
+def test_the_forecast_for_a_resnet_has_every_layer_fused():
     with torch.device("meta"):
         found = details(ck.convert(ResNet18(), fuse=True))
     assert len(found) == 20
@@ -67,22 +80,76 @@ def test_training_and_new_weights_are_followed(launches):
     assert model(image()).requires_grad
 
 
+class Configured(Block):
+    def __init__(self):
+        super().__init__()
+        self.config, self.gains, self.last = SimpleNamespace(gain=1.5), [1.0, 2.0], torch.relu
+
+    def forward(self, x):
+        return self.last(super().forward(x) * self.config.gain) * self.gains[-1] + OFFSET
+
+
+OFFSET = 0.25
+
+
+def negated(function):
+    return lambda *arguments: -function(*arguments)
+
+
+CHANGES = {
+    "a norm's mode": lambda net: net.bn2.train(),
+    "a float": lambda net: setattr(net.bn1, "eps", 0.5),
+    "a child": lambda net: setattr(net, "act", nn.Tanh()),
+    "a new child": lambda net: setattr(net, "downsample", nn.Sigmoid()),
+    "a function": lambda net: setattr(net, "last", torch.tanh),
+    "a config": lambda net: setattr(net.config, "gain", -1.0),
+    "a list": lambda net: net.gains.append(3.0),
+    "a hook": lambda net: net.conv1.register_forward_hook(lambda module, inputs, y: -y),
+    "a pre-hook": lambda net: net.bn2.register_forward_pre_hook(lambda module, inputs: -inputs[0]),
+    "a forward": lambda net: setattr(net.bn1, "forward", negated(net.bn1.forward)),
+    "its own forward": lambda net: setattr(net, "forward", negated(net.forward)),
+    "_conv_forward": lambda net: setattr(net.conv1, "_conv_forward", negated(net.conv1._conv_forward)),
+    "a padding mode": lambda net: setattr(net.conv1, "padding_mode", "circular"),
+    "a dilation": lambda net: vars(net.conv1).update(dilation=(2, 2), padding=(2, 2)),
+    "a new bias": lambda net: setattr(net.conv2, "bias", nn.Parameter(torch.ones_like(net.bn1.bias))),
+    "a parametrization": lambda net: parametrize.register_parametrization(net.conv1, "weight", nn.Tanh()),
+    "pruning": lambda net: prune.l1_unstructured(net.conv1, "weight", 0.5),
+    "no statistics": lambda net: net.bn1._buffers.update(running_mean=None, running_var=None),
+}
+SHARED_CHANGES = {
+    "a global": lambda patch: patch.setitem(globals(), "OFFSET", 4.0),
+    "Conv2d.forward": lambda patch: patch.setattr(nn.Conv2d, "forward", negated(nn.Conv2d.forward)),
+    "Conv2d._conv_forward": lambda patch: patch.setattr(nn.Conv2d, "_conv_forward", negated(nn.Conv2d._conv_forward)),
+    "ReLU.forward": lambda patch: patch.setattr(nn.ReLU, "forward", negated(nn.ReLU.forward)),
+    "Block.forward": lambda patch: patch.setattr(Block, "forward", negated(Block.forward)),
+    "Configured.forward": lambda patch: patch.setattr(Configured, "forward", negated(Configured.forward)),
+    "F.relu": lambda patch: patch.setattr(F, "relu", lambda x, inplace: x.tanh()),
+    "F.conv2d": lambda patch: patch.setattr(F, "conv2d", negated(F.conv2d)),
+}
+IN_CI = ("a float", "a function", "a list", "a hook", "_conv_forward", "Conv2d.forward")
+
+
 @pytest.mark.parametrize(
-    "change",
-    [
-        lambda net: net.bn2.train(),
-        lambda net: setattr(net.bn1, "eps", 0.5),
-        lambda net: setattr(net, "act", nn.Tanh()),
-        lambda net: setattr(net, "downsample", nn.Sigmoid()),
-        lambda net: net.conv1.register_forward_hook(lambda module, inputs, y: -y),
-        lambda net: net.bn2.register_forward_pre_hook(lambda module, inputs: -inputs[0]),
-    ],
+    "name", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.full) for name in CHANGES | SHARED_CHANGES]
 )
-def test_later_changes_are_followed(change):
+def test_later_changes_are_followed(name, monkeypatch):
+    (model, exact), x = fused_and_exact(Configured()), image()
+    assert_same_inference(model, exact, x)
+    assert set(statuses(model).values()) == {"fused"}
+    before = exact(x.double())
+    if name in CHANGES:
+        CHANGES[name](model), CHANGES[name](exact)
+    else:
+        SHARED_CHANGES[name](monkeypatch)
+    assert_same_inference(model, exact, x)
+    assert not torch.allclose(exact(x.double()), before)
+
+
+def test_a_hook_on_all_modules_is_followed():
     nets = fused_and_exact(Block())
-    for net in nets:
-        change(net)
     assert_same_inference(*nets)
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, y: y + 1):
+        assert_same_inference(*nets)
 
 
 def test_copies_are_fused_with_their_own_weights(launches):
@@ -95,12 +162,25 @@ def test_copies_are_fused_with_their_own_weights(launches):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
-def test_compiled(backend, launches):
+def test_compiled_code_is_fused_by_inductor(backend, launches):
     model, exact = fused_and_exact(nn.Sequential(Block()))
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     assert_same_inference(compiled, exact)
-    assert [each.epilogue is not None for each in launches] == [True] * 2
+    assert [each.epilogue is not None for each in launches] == [backend == "inductor"] * 2
     assert_same_inference(compiled.train(), exact.train())
+
+
+def users_pass(graph):
+    print("the user's pass ran")
+
+
+@pytest.mark.full
+def test_the_users_own_inductor_pass_still_runs(launches, capsys):
+    with torch._inductor.config.patch(pre_grad_custom_pass=users_pass):
+        model, exact = fused_and_exact(Block())
+        assert_same_inference(torch.compile(model), exact)
+    assert "the user's pass ran" in capsys.readouterr().out
+    assert [each.epilogue is not None for each in launches] == [True] * 2
 
 
 def test_chains_cross_containers_and_subclassed_norms():
@@ -152,12 +232,17 @@ class Mixer(nn.Module):
         return self.mlp(self.norm(self.conv(x).permute(0, 2, 3, 1)))
 
     def forward(self, x):
-        return x + torch.permute(self.branch(x), [0, 3, 1, 2]).mul(self.scale.view(self.shape))
+        return torch.permute(self.branch(x), [0, 3, 1, 2]).mul(self.scale.view(self.shape)) + x
 
 
 class ScalesFirst(Mixer):
     def forward(self, x):
         return (self.scale.view(self.shape) * self.branch(x)).permute(0, 3, 1, 2) + x
+
+
+class AddsToTheInput(Mixer):
+    def forward(self, x):
+        return x + self.branch(x).permute(0, 3, 1, 2)
 
 
 GELU, WHOLE = "gelu(acc + bias)", "(acc + bias) * scale + residual"
@@ -169,16 +254,17 @@ GELU, WHOLE = "gelu(acc + bias)", "(acc + bias) * scale + residual"
         (lambda: Mixer((4, 1, 1)), WHOLE),
         (lambda: Mixer((1, 4, 1, 1)), WHOLE),
         (lambda: ScalesFirst((4,)), WHOLE),
-        (lambda: Mixer((4,)), "acc + bias"),  # These run along the width.
-        (lambda: ScalesFirst((4, 1)), "acc + bias"),
-        (lambda: ScalesFirst((1, 4, 1, 1)), "acc + bias"),  # And this along the height.
+        (lambda: Mixer((4,)), None),  # These run along the width.
+        (lambda: ScalesFirst((4, 1)), None),
+        (lambda: ScalesFirst((1, 4, 1, 1)), None),  # And this along the height.
+        (AddsToTheInput, None),  # The sum has the input's memory format.
     ],
 )
 def test_linear_layers_on_pixels_are_pointwise_convolutions(model, last, launches):
     model, exact = fused_and_exact(model().half())
-    assert details(model) == {"conv": "", "mlp.0": "gelu", "mlp.2": "scale, residual"}
     assert_same_inference(model, exact, image(size=(4, 4)).half())
-    assert [each.epilogue for each in launches] == ["acc + bias", GELU, last]
+    assert details(model) == {"conv": "", "mlp.0": "gelu"} | ({"mlp.2": "scale, residual"} if last else {})
+    assert [each.epilogue for each in launches] == ["acc + bias", GELU, *filter(None, [last])]
 
 
 def test_linear_layers_in_fp32_stay_pytorchs(launches):
@@ -194,13 +280,13 @@ def test_a_scale_that_promotes_stays_pytorchs(launches):
         y = model(x)
     assert y.dtype == torch.float32
     assert_close(y, exact(x.double()), torch.float16)
-    assert [each.epilogue for each in launches[1:]] == [GELU, "acc + bias"]
+    assert [each.epilogue for each in launches[1:]] == [GELU]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
-def test_compiled_linear_layers(backend, launches):
+@pytest.mark.full
+def test_compiled_linear_layers(launches):
     model, exact = fused_and_exact(Mixer().half())
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
     assert_same_inference(compiled, exact, image().half())
     assert [each.epilogue for each in launches[1:]] == [GELU, WHOLE]
 
@@ -259,6 +345,36 @@ class Remembers(Custom):
         return self.last
 
 
+class Prints(Custom):
+    def forward(self, x):
+        print(end="")
+        return self.bn(self.conv(x))
+
+
+class Frozen(Custom):
+    """A batch norm as detection models write it."""
+
+    def forward(self, x):
+        y = self.conv(x)
+        scale = (self.bn.weight * (self.bn.running_var + 1e-5).rsqrt()).reshape(1, -1, 1, 1)
+        return (
+            y * scale + (self.bn.bias.reshape(1, -1, 1, 1) - self.bn.running_mean.reshape(1, -1, 1, 1) * scale)
+        ).relu()
+
+
+class Halves(Custom):
+    def forward(self, x, time=None):
+        y = self.conv(x)
+        return (x + (y if time is None else y * time)) / 2
+
+
+class LeavesAutocast(Custom):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.float16, enabled=False):
+            y = self.conv(x)
+        return y.relu()
+
+
 class AsksTheType(Custom):
     def forward(self, x):
         return self.bn(self.conv(x if isinstance(x, torch.Tensor) else x[0]))
@@ -269,23 +385,124 @@ class AsksTheType(Custom):
     [
         (InAnotherOrder, "conv", "relu, residual, batch norm, tanh"),
         (Broadcasts, "conv", "batch norm, relu"),
-        (AddsANumber, "conv", "batch norm, relu, residual"),
+        (AddsANumber, "conv", "batch norm, relu, shift"),
         (ReadsTwice, "conv", ""),
         (ChangesTheInput, "conv", ""),
         (AddsInto, "conv", "batch norm, relu"),
-        (
-            Branches,
-            "",
-            "torch.fx cannot trace it: symbolically traced variables cannot be used as inputs to control flow",
-        ),
-        (Remembers, "", "its forward sets an attribute"),
-        (AsksTheType, "", "its forward uses `isinstance`"),
+        (Remembers, "conv", "batch norm"),
+        (AsksTheType, "conv", "batch norm"),
+        (Frozen, "conv", "scale, shift, relu"),
+        (Halves, "conv", "residual, scale"),
+        (LeavesAutocast, "conv", ""),
     ],
 )
-def test_awkward_forwards_keep_their_meaning(kind, name, detail):
+def test_awkward_forwards_keep_their_meaning(kind, name, detail, launches):
     model, exact = fused_and_exact(kind())
-    assert details(model)[name] == detail
     assert_same_inference(model, exact)
+    assert details(model)[name] == detail
+    assert [bool(each.epilogue) for each in launches] == [bool(detail)]
+
+
+@pytest.mark.parametrize("kind", [Branches, Prints])
+def test_what_dynamo_refuses_runs_as_it_is_and_its_parts_are_fused(kind, launches):
+    model, exact = fused_and_exact(nn.Sequential(kind(), Block()))
+    for _ in range(2):
+        assert_same_inference(model, exact)
+    assert statuses(model) == {
+        "": "not fused",
+        "0": "not fused",
+        "0.conv": "converted",
+        "1.conv1": "fused",
+        "1.conv2": "fused",
+    }
+    assert details(model)["0"].startswith("Dynamo cannot capture it: ")
+    assert [bool(each.epilogue) for each in launches] == [False, True, True] * 2
+
+
+def test_a_mistaken_call_raises_and_leaves_the_model_fused():
+    model, exact = fused_and_exact(Block())
+    with torch.no_grad(), pytest.raises(RuntimeError, match="expected 4 channels"):
+        model(torch.ones(2, 3, 7, 5))
+    assert_same_inference(model, exact)
+    assert set(statuses(model).values()) == {"fused"}
+
+
+def test_new_sizes_need_no_new_graph():
+    model, exact = fused_and_exact(Block())
+    for batch, size in ((4, (4, 4)), (2, (7, 5)), (3, (9, 11))):
+        assert_same_inference(model, exact, image(batch, size))
+    assert fusion.CAPTURES[model]._graphs == 1
+
+
+@pytest.mark.full
+def test_a_forward_that_never_repeats_itself_ends_up_unfused():
+    class Counts(Custom):
+        calls = "."
+
+        def forward(self, x):
+            self.calls += "."
+            return self.bn(self.conv(x))
+
+    model, exact = fused_and_exact(Counts())
+    for _ in range(10):
+        assert_same_inference(model, exact)
+    assert model.calls == exact.calls
+    assert details(model)[""] == "its arguments or attributes have called for more than 8 graphs"
+
+
+@torch.no_grad()
+def test_an_error_in_a_graph_is_raised_once(monkeypatch):
+    def fail(*_):
+        calls.append(1)
+        raise torch.OutOfMemoryError
+
+    calls, (model, _) = [], fused_and_exact(Block())
+    monkeypatch.setattr(Call, "launch", fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        model(image())
+    assert calls == [1]
+
+
+@torch.no_grad()
+def test_a_replica_or_a_stance_captures_nothing():
+    model, exact = fused_and_exact(Block())
+    replica = model._replicate_for_data_parallel()
+    assert_same_inference(replica, exact)
+    assert details(replica)[""] == "DataParallel makes a new copy of it for each call"
+    with torch.compiler.set_stance("force_eager"):
+        assert_same_inference(model, exact)
+    assert statuses(model)[""] == "not fused"
+    assert_same_inference(model, exact)
+    assert set(statuses(model).values()) == {"fused"}
+
+
+def test_the_forecast_runs_nothing(launches):
+    model = ck.convert(Remembers(), fuse=True)
+    assert details(model) == {"conv": "batch norm"}
+    assert (hasattr(model, "last"), model.bn.training, launches) == (False, True, [])
+
+
+def test_the_report_follows_the_last_call():
+    model, exact = fused_and_exact(Mixer().half())
+    x = image(size=(4, 4)).half()
+    assert_same_inference(model, exact, x)
+    model(x)
+    assert statuses(model) == {"conv": "converted"}
+    with model.norm.register_forward_hook(lambda *_: None):
+        assert_same_inference(model, exact, x)
+        assert details(model)[""] == "norm has a forward hook, or its forward was replaced"
+    assert_same_inference(model, exact, x)
+    assert statuses(model) == {"conv": "converted", "mlp.0": "fused", "mlp.2": "fused"}
+
+
+def test_a_fused_model_is_freed_without_the_garbage_collector():
+    model, exact = fused_and_exact(Block())
+    assert_same_inference(model, exact)
+    gc.collect()  # Capturing leaves cycles of its own.
+    assert_same_inference(model, exact)
+    weight = weakref.ref(model.conv1.weight)
+    del model
+    assert weight() is None
 
 
 @pytest.mark.full

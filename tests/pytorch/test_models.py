@@ -82,7 +82,7 @@ def test_the_report_says_what_was_left_and_why():
     assert str(ck.report(ck.convert(nn.ModuleDict(layers)))).splitlines() == [
         "plain  converted",
         "wide   left       its parameters are torch.float64; the kernels take float32, float16 and bfloat16",
-        "own    left       it has a forward of its own",
+        "own    converted",
         "lazy   left       it is lazy: run the model once, then convert it",
     ]
     assert type(layers["wide"]) is nn.Conv2d
