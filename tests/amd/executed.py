@@ -18,6 +18,7 @@ from amd.problems import (
     DIRECT,
     DTYPES,
     FAMILIES,
+    FURTHER_DTYPES,
     REAL_TILES,
     SCHEDULES,
     direct_cases,
@@ -149,12 +150,41 @@ def test_a_buffer_without_its_range_check_fails(emulate, edit_header, arch):
         verdict(emulate(arch), SMALL)
 
 
-@pytest.mark.parametrize(("arch", "instruction"), distinct_instructions(), ids=lambda x: getattr(x, "name", x))
+@pytest.mark.parametrize(
+    ("arch", "instruction"), distinct_instructions(DTYPES + FURTHER_DTYPES), ids=lambda x: getattr(x, "name", x)
+)
 def test_every_matrix_instruction(emulate, arch, instruction):
     gpu = emulate(arch)
     assert passes(gpu, using(instruction) | {"batch": 1}).configuration["instruction"] == instruction.name
     shape = f"{instruction.size}X{instruction.size}X{instruction.k}_"
-    assert any(re.match(rf"V_(MFMA|WMMA)_.32_{shape}", mnemonic) for mnemonic in gpu.executed)
+    assert any(re.match(rf"V_(MFMA|WMMA)_..._{shape}", mnemonic) for mnemonic in gpu.executed)
+
+
+# The three types move along the families from one architecture to the next.
+@pytest.mark.parametrize(
+    ("arch", "name", "dtype"),
+    [
+        (arch, name, dtype)
+        for (i, arch), (j, name) in product(enumerate(("gfx942", "gfx1100", "gfx1201", "gfx950")), enumerate(FAMILIES))
+        if has_family(arch, name, dtype := FURTHER_DTYPES[(i + j) % 3]) and (arch != "gfx950" or name.endswith("xdl"))
+    ],
+)
+def test_further_types(emulate, arch, name, dtype):
+    passes(emulate(arch), PROBLEMS[name] | {"dtype": dtype})
+
+
+@pytest.mark.parametrize("arch", ["gfx906", *GENERATIONS])
+def test_the_dot_product_of_uint8(emulate, arch):
+    gpu = emulate(arch)
+    passes(gpu, PROBLEMS["forward_dl"] | {"dtype": "uint8", "batch": 1})
+    assert gpu.executed["V_DOT4_U32_U8"]
+
+
+@pytest.mark.parametrize(("name", "side"), [("forward_xdl", 16), ("backward_weight_xdl", 32)])
+def test_tf32_as_three_bf16_products(emulate, name, side):
+    gpu = emulate("gfx950")
+    passes(gpu, implemented(FAMILIES[name], tf32=True, tile=[2 * side, 2 * side, 32]) | {"dtype": "fp32"})
+    assert gpu.executed[f"V_MFMA_F32_{side}X{side}X{512 // side}_BF16"]
 
 
 @pytest.mark.parametrize(("pipeline", "scheduler"), SCHEDULES)

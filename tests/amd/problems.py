@@ -40,6 +40,7 @@ DIRECT = {
     for direction in (["backward_data"] if "BwdData" in name else map(str, Direction))
 }
 DTYPES = ("fp32", "fp16", "bf16", "fp8", "int8")
+FURTHER_DTYPES = ("uint8", "bf8", "fp64")
 SCHEDULES = [*((f"v{n}", "intrawave") for n in range(1, 6)), ("v1", "interwave"), ("v2", "interwave")]
 REAL_TILES = [
     ("gfx942", "backward_weight_xdl", [256, 256, 32], "v3"),

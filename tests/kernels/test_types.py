@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from amd.problems import DIRECT, FAMILIES, distinct_instructions, has_family, implemented, sampled, using
+from amd.problems import FURTHER_DTYPES as TYPES
 
 from ckbuilder import ArgumentError, ConvolutionBuilder, parse_problem
 from ckbuilder.problem.expression import FUNCTIONS
@@ -16,7 +17,6 @@ from ckbuilder.targets import parse_target
 from kernels.space import space
 from kernels.trial import Trial, check
 
-TYPES = ("uint8", "bf8", "fp64")
 MODELS = ("host", "host:gfx942", "host:gfx1100")
 PROBLEMS = FAMILIES | {name: fields for name, fields in DIRECT.items() if "Conv_Direct" in name or "Patches" in name}
 COPY = {"layout": "NWC", "gemm": "dl", "batch": 1, "in_channels": 1, "out_channels": 1, "filter_size": 1}

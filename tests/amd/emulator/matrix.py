@@ -7,23 +7,27 @@ import numpy as np
 
 from amd.emulator.isa import ENCODINGS, KernelFault, Unsupported, bit, bits
 
-_MNEMONIC = re.compile(r"V_(?:MFMA|WMMA)_([FI]32)_(16|32)X\2X(\d+)_(F32|XF32|F16|BF16|I8|IU8|FP8)(?:_FP8)?")
+_MNEMONIC = re.compile(r"V_(?:MFMA|WMMA)_([FI]32|F64)_(16|32)X\2X(\d+)_(F64|F32|XF32|F16|BF16|I8|IU8|FP8|BF8)(?:_\4)?")
 _TYPES = {
+    "F64": np.float64,
     "F32": np.float32,
     "XF32": np.float32,
     "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,
     "FP8": ml_dtypes.float8_e4m3fn,
+    "BF8": ml_dtypes.float8_e5m2,
     "I32": np.int32,
     "I8": np.int8,
     "U8": np.uint8,
 }
+_GFX942_TYPES = _TYPES | {"FP8": ml_dtypes.float8_e4m3fnuz, "BF8": ml_dtypes.float8_e5m2fnuz}
 _XF32_MASK = 0xFFFFE000  # The fraction is truncated to 10 bits.
+_ZERO = 128  # The operand code of that constant.
 _FIRST_VGPR = 256  # Lower operand codes are scalar registers and constants.
 
 
 def lane_layout(encoding, size, depth, element_bytes):
-    """The k of A's and B's elements, as [lane, element]; and the row of C's and D's, as [lane, register].
+    """The k of A's and B's elements, as [lane, element]; and the row of C's and D's, as [lane, result].
 
     A's row, and the column of B, C and D, is always `lane % size`.
     """
@@ -34,6 +38,8 @@ def lane_layout(encoding, size, depth, element_bytes):
         return np.tile(np.arange(depth), (lanes, 1)), 2 * register + group
     element = np.arange(depth * size // lanes)
     k = group * element.size + element
+    if element_bytes == 8:
+        return k, 4 * register + group
     if encoding == "cdna":
         return k, register // 4 * (256 // size) + 4 * group + register % 4
     if element_bytes == 2:
@@ -46,8 +52,7 @@ def _elements(registers, kind, arch):
     words = np.ascontiguousarray(registers.T)
     if kind == "XF32":
         words = words & _XF32_MASK
-    dtype = ml_dtypes.float8_e4m3fnuz if (kind, arch) == ("FP8", "gfx942") else _TYPES[kind]
-    return words.view(dtype).astype(np.float64)
+    return words.view((_GFX942_TYPES if arch == "gfx942" else _TYPES)[kind]).astype(np.float64)
 
 
 def matrix_product(mnemonic, word, arch):
@@ -66,7 +71,8 @@ def matrix_product(mnemonic, word, arch):
     element_bytes = np.dtype(_TYPES[kinds[0]]).itemsize
     k, rows = lane_layout(encoding, size, depth, element_bytes)
     columns = np.arange(len(k))[:, None] % size
-    operand_registers, result_registers = k.shape[1] * element_bytes // 4, rows.shape[1]
+    operand_registers = k.shape[1] * element_bytes // 4
+    result_registers = rows.shape[1] * np.dtype(_TYPES[result_kind]).itemsize // 4
     vdst, sources = bits(word, 7, 0), [bits(word, low + 8, low) for low in (32, 41, 50)]
     accumulates_in_agprs = arch == "gfx908" or (is_cdna and bit(word, 15))
 
@@ -85,10 +91,14 @@ def matrix_product(mnemonic, word, arch):
         file = wave.agprs if accumulates_in_agprs else wave.vgprs
         if sources[2] >= _FIRST_VGPR:
             c = file[sources[2] - _FIRST_VGPR :][:result_registers]
+        elif result_kind == "F64":
+            if sources[2] != _ZERO:
+                raise Unsupported(f"{mnemonic} with a constant other than 0")
+            c = np.zeros((2, 1), np.uint32)
         else:
             c = wave.sgprs[sources[2]].reshape(1, 1)
         d = (operand(wave, 0) @ operand(wave, 1).T)[rows, columns] + _elements(c, result_kind, arch)
-        rounded = d.astype(np.float32) if result_kind == "F32" else d.astype(np.int64).astype(np.int32)
+        rounded = d.astype(np.int64).astype(np.int32) if result_kind == "I32" else d.astype(_TYPES[result_kind])
         file[vdst : vdst + result_registers] = rounded.view(np.uint32).T
 
     return execute
