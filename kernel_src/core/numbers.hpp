@@ -101,6 +101,8 @@ template <class T> DEVICE BitsOf<T> narrow(float value) {
     else asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
   }
+#elif defined(__gfx950__)
+  else if constexpr (is_same_v<T, bf16>) return bit_cast<u16>(__bf16(value));
 #endif
   else if constexpr (is_same_v<T, bf16>) return value != value ? 0x7fc0 : round_off(bit_cast<u32>(value), 16);
 #if defined(__HIP__)
@@ -145,6 +147,11 @@ template <class T, class Value> DEVICE u32 narrow_pair(Value low, Value high) {
     u16 bytes;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(float(high)), "f"(float(low)));
     return bytes;
+  } else
+#elif defined(__gfx950__)
+  if constexpr (is_same_v<T, bf16>) {  // One v_cvt_pk_bf16_f32, which earlier chips lack, rounds both.
+    const NativeVector<float, 2> values = {float(low), float(high)};
+    return bit_cast<u32>(__builtin_convertvector(values, NativeVector<__bf16, 2>));
   } else
 #endif
     return narrow<T>(low) | narrow<T>(high) << 8 * sizeof(T);

@@ -8,6 +8,7 @@ import re
 from itertools import product
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -185,6 +186,20 @@ def test_tf32_as_three_bf16_products(emulate, name, side):
     gpu = emulate("gfx950")
     passes(gpu, implemented(FAMILIES[name], tf32=True, tile=[2 * side, 2 * side, 32]) | {"dtype": "fp32"})
     assert gpu.executed[f"V_MFMA_F32_{side}X{side}X{512 // side}_BF16"]
+
+
+def test_gfx950_rounds_to_bf16_in_hardware(emulate):
+    ties = np.arange(0, 2**16, 61, dtype=np.uint32) << 16 | 0x8000
+    special = np.float32([0, np.inf, -np.inf, np.nan, np.finfo(np.float32).max]).view(np.uint32)
+    values = np.concatenate([ties - 1, ties, ties + 1, special]).view(np.float32).reshape(1, -1, 1)
+    fields = {"layout": "NWC", "gemm": "dl", "dtype": "fp32", "out_dtype": "bf16", "filter_size": 1, "batch": 1}
+    problem = parse_problem(fields | {"in_channels": 1, "out_channels": 1, "input_size": values.size})
+    gpu, out = emulate("gfx950"), np.zeros(values.shape, ml_dtypes.bfloat16)
+    gpu.arrays = [values, np.ones((1, 1, 1), np.float32), out]
+    instance_on(gpu, problem).run(*gpu.arrays[:2], out=out)
+    assert gpu.executed["V_CVT_PK_BF16_F32"]
+    with np.errstate(invalid="ignore", over="ignore"):
+        np.testing.assert_array_equal(out.astype(np.float32), values.astype(ml_dtypes.bfloat16).astype(np.float32))
 
 
 @pytest.mark.parametrize(("pipeline", "scheduler"), SCHEDULES)
