@@ -78,6 +78,8 @@ class Target:
     """The shared memory that the system takes for each block."""
     shared_ports: int = 1
     """The shared memories in a multiprocessor, each of which moves 128 bytes a cycle."""
+    shared_banks: int = 32
+    """The 4-byte banks of one of those. Where there are more, wide reads move more than 128 bytes a cycle."""
 
     matrix_flops_per_cycle: int = 0
     """A multiprocessor's dense 16-bit rate with the instructions in `matrix`."""
@@ -97,6 +99,8 @@ class Target:
     has_cp_async: bool = False
     """Whether it can copy from global to shared memory asynchronously, past the registers."""
     has_ldmatrix: bool = False
+    has_transposed_reads: bool = False
+    """Whether a read of shared memory can transpose 8-bit and 16-bit elements among lanes, as `ds_read_b64_tr` does."""
     has_wave_priority: bool = False
     """Whether a wave can raise its issue priority, with `s_setprio`."""
     has_l2_discard: bool = False
@@ -264,11 +268,13 @@ _GFX950 = replace(
     _GFX942,
     multiprocessors=256,
     shared_bytes=160 * _KIB,
+    shared_banks=64,
     matrix_flops_per_cycle=4096,
     dram_bytes_per_cycle=13.0,
     matrix=_CDNA4,
     dots=(*_GCN_DOTS, (BF16, "Fdot2Bf16")),
     fp8=OCP,
+    has_transposed_reads=True,
 )
 _GFX1030 = replace(
     _GFX906,

@@ -138,6 +138,7 @@ class Program:
                 "CK_WAVE": self.target.wave_size,
                 "CK_SHARED_BYTES": launch["shared_bytes"],
                 **({"CK_BUFFER_FLAGS": hex(self.target.buffer_flags)} if self.target.buffer_flags else {}),
+                **({"CK_SHARED_BANKS": self.target.shared_banks} if self.target.shared_banks != 32 else {}),
                 **({"CK_FLUSHES_SUBNORMALS": 1} if self.target.flushes_subnormals else {}),
                 **({"CK_CLUSTER": launch["cluster"]} if self.target.on_host and "cluster" in launch else {}),
                 **self.macros,

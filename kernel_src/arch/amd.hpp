@@ -74,6 +74,16 @@ template <int bytes> DEVICE void store_shared(int at, const Words<bytes>& v) {
   *reinterpret_cast<Access<bytes>*>(shared_memory() + at) = to_access<bytes>(v);
 }
 
+#if defined(__gfx950__)
+#define CK_SHARED __attribute__((address_space(3)))
+// Each 16 lanes name the 8-byte pieces of a matrix of 16 columns, row by row. Each receives one of its columns.
+template <int element_bytes> DEVICE Words<8> load_shared_transposed(int at) {
+  const auto from = (CK_SHARED char*)shared_memory() + at;
+  if constexpr (element_bytes == 2) return bit_cast<Words<8>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((CK_SHARED NativeVector<short, 4>*)from));
+  else return bit_cast<Words<8>>(__builtin_amdgcn_ds_read_tr8_b64_v2i32((CK_SHARED NativeVector<int, 2>*)from));
+}
+#endif
+
 // A tensor of 2 GB or more is beyond a buffer descriptor. Its masked loads read from these zeros, which needs no branch.
 __attribute__((device, weak)) Words<16> ck_zeros;
 template <class T, bool under_2gb> struct GlobalReader {

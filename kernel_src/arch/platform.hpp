@@ -5,6 +5,7 @@
 //   barrier, wave_barrier                     barriers for a block and for a wave, which also order shared memory
 //   load_global, store_global, GlobalReader   global memory; a GlobalReader gives zeros for loads that are masked off
 //   load_shared, store_shared                 shared memory (LDS), by byte offset
+//   load_shared_transposed                    gfx950's ds_read_b64_tr, there and on the host
 //   cp_async and its groups, ldmatrix         as in PTX, on NVIDIA and the host
 //   grid_dependency_wait_and_launch           called before a kernel first touches global memory
 //
@@ -24,6 +25,9 @@ template <int bytes> DEVICE void store_global_if(bool valid, void* to, const Wor
   if (valid) store_global<bytes>(to, v);
 }
 #endif
+
+// Declared so that portable code can name it in branches that only gfx950's configurations take.
+template <int element_bytes> DEVICE Words<8> load_shared_transposed(int at);
 
 #if defined(__HIP__)
 #define CK_INLINE __attribute__((always_inline))

@@ -1,7 +1,7 @@
 // Which lane holds which element of a matrix instruction's operands, for D[m][n] += sum over k of A[m][k] B[n][k].
 //
-// A lane reads a fragment of whole 16-byte chunks from row `line` of each operand, starting at chunk `chunk`, and
-// feeds it to as many instructions as it takes. That permutes k, but in the same way for A and B.
+// A lane reads a fragment of whole 16-byte chunks from row `line` of each operand: chunk `chunk`, and if it needs more,
+// those `groups` further on. It feeds them to as many instructions as it takes. That permutes k, but alike for A and B.
 // `row` and `k` say where the hardware takes element e of one instruction's operand from; the host's model uses them.
 #pragma once
 

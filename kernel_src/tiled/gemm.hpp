@@ -94,7 +94,7 @@ template <class Config> struct TiledGemm {
       cp_async_wait_group<math::max(stages - 2, 0)>();
       barrier();
       if constexpr (Config::interleaved) {
-        constexpr int mmas = m * n * Op::instructions, reads = (m + n) * sizeof(typename Op::Fragment) / 16;
+        constexpr int mmas = m * n * Op::instructions, reads = m * LoaderA::reads + n * LoaderB::reads;
         Fragments f[fragments];
         UNROLL for (int k = 0; k < fragments - 1; ++k) read(f[k], k);
         multiply(acc, deferred);

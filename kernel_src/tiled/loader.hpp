@@ -8,8 +8,8 @@
 // MN-major otherwise. A line of the tile runs along that contiguous axis, and a thread moves one chunk from each of
 // several lines.
 //
-// Shared memory normally keeps the major axis of global memory. If the operand is MN-major and ldmatrix cannot
-// transpose it, the threads do so in registers: each takes adjacent lines, and stores their elements side by side.
+// Shared memory normally keeps the major axis of global memory. If the operand is MN-major and the fragments' reads
+// cannot transpose it, the threads do so in registers: each takes adjacent lines, and stores their elements side by side.
 template <class Config, bool is_b> struct Loader {
   using View = conditional_t<is_b, typename Config::B, typename Config::A>;
   using Op = typename Config::Op;
@@ -21,20 +21,28 @@ template <class Config, bool is_b> struct Loader {
   static constexpr bool is_async = is_b ? Config::async_b : Config::async_a;
   static constexpr int size = sizeof(Element), bytes = rows * tile_k * size;
   static constexpr bool k_major = !View::along_rows, shared_k_major = k_major || transposes;
+  // For gfx950's transposed reads, the tile is cut into panels whose lines have 128 bytes, and a thread moves a vector
+  // from each. It then has few different k, each of which may cost it a division.
+  static constexpr bool in_panels = !shared_k_major && !Op::by_ldmatrix;
+  static constexpr int panel_rows = 128 / size;
 
-  // The tile has `tile_lines` lines of `chunks` chunks. A chunk has `chunk` elements, and takes `vectors` loads.
+  // The tile has `tile_lines` lines, each shared by `chunks` threads. A thread makes `vectors` loads from a line: the
+  // parts of its chunk of `chunk` elements, or its chunks in several panels.
   static constexpr int line_length = k_major ? tile_k : rows, tile_lines = k_major ? rows : tile_k;
   static constexpr int chunk = transposes ? math::max(View::vector, rows / CK_THREADS) : 16 / size;
-  static constexpr int vectors = chunk / View::vector, chunks = line_length / chunk;
+  static constexpr int chunks = in_panels ? math::min(line_length / chunk, math::max(CK_THREADS / tile_k, 8)) : line_length / chunk;
+  static constexpr int vector_stride = in_panels ? chunks * chunk : View::vector;
+  static constexpr int vectors = (in_panels ? line_length : chunk) / vector_stride;
   // The threads form `thread_lines` rows of `chunks`, and each thread moves its chunk of `lines` lines.
   static constexpr int lines = math::max(chunks * tile_lines / CK_THREADS, 1), thread_lines = tile_lines / lines;
-  // This many adjacent threads read adjacent chunks. When transposing they cover 128 bytes, one cache line.
-  static constexpr int coalesced_threads = transposes ? math::min(chunks, 128 / (chunk * size)) : chunks;
+  // This many adjacent threads read adjacent chunks. Unless they take a whole line, they cover one cache line.
+  static constexpr int coalesced_threads = transposes || in_panels ? math::min(chunks, 128 / (chunk * size)) : chunks;
   // A thread's loads have this many different rows, and this many different k.
   static constexpr int row_count = k_major ? lines : vectors, k_count = k_major ? vectors : lines;
   static constexpr int store_width = math::min(transposes ? lines : chunk, 16 / size);
-  static constexpr int loads = lines * vectors, stores = lines * chunk / store_width;
-  static_assert(chunks * chunk == line_length && thread_lines * lines == tile_lines && chunks * thread_lines <= CK_THREADS);
+  static constexpr int loads = lines * vectors, stores = loads * View::vector / store_width;
+  static constexpr int reads = sizeof(typename Op::Fragment) / (in_panels ? 8 : 16);  // for one fragment
+  static_assert(chunks * vectors * View::vector == line_length && thread_lines * lines == tile_lines && chunks * thread_lines <= CK_THREADS);
 
   // In a convolution, K runs over taps and channels. If no k-tile straddles two taps, all threads share one division
   // of k into those, which AMD's scalar unit can do.
@@ -55,18 +63,31 @@ template <class Config, bool is_b> struct Loader {
   static constexpr int active_threads = chunks * thread_lines;
   static DEVICE bool is_active() { return active_threads == CK_THREADS || Config::branch_free || thread_index() < active_threads; }
   DEVICE int line(int l) const { return transposes ? thread_line * lines + l : thread_line + l * thread_lines; }
-  DEVICE int row_of(int i) const { return k_major ? line(i) : first_element + i * View::vector; }
+  DEVICE int row_of(int i) const { return k_major ? line(i) : first_element + i * vector_stride; }
   DEVICE int k_of(int j) const { return k_major ? first_element + j * View::vector : line(j); }
 
   static DEVICE u32 offset_of(int row, int k) {
     if constexpr (shared_k_major) return swizzle<tile_k * size, transposes && (chunk > 1)>(row, k * size);
+    else if constexpr (in_panels) return u32(row) / panel_rows * tile_k * 128 + swizzle<128>(k, u32(row) % panel_rows * size);
     else return swizzle<rows * size, false>(k, row * size);
   }
 
   // The offset of the element that lies (row, k) on from the one at `first`. The swizzle is linear over XOR, so
-  // offset(a + b) = offset(a) ^ offset(b) where a and b share no bit. Only the low 7 bits need the XOR; the rest
+  // offset(a + b) = offset(a) ^ offset(b) where a and b share no bit. Only the low bits need the XOR; the rest
   // becomes the instruction's immediate, and all of a thread's addresses take just a few registers.
-  static DEVICE int advance(u32 first, int row, int k) { return (first ^ offset_of(row, k) % 128) + offset_of(row, k) / 128 * 128; }
+  static DEVICE int advance(u32 first, int row, int k) {
+    return (first ^ offset_of(row, k) % swizzle_span) + offset_of(row, k) / swizzle_span * swizzle_span;
+  }
+
+  // The offset that a lane gives when its wave reads its first fragment.
+  static DEVICE u32 first_read(int wave_row, int lane) {
+    const int line = is_b ? Op::b_line(lane) : Op::a_line(lane), k = Op::chunk(lane) * (16 / size);
+    if constexpr (shared_k_major) return offset_of(wave_row + line, k);
+    // In a transposed read, each 16 lanes name the 8-byte pieces of 16 rows, for one k after another.
+    else if constexpr (in_panels) return offset_of(wave_row + line / 16 * 16 + lane % (2 * size) * (8 / size), k + lane % 16 / (2 * size));
+    // For ldmatrix.trans, each eight lanes name the lines of one 8 x 8 quarter of a 16 x 16 fragment.
+    else return offset_of(wave_row + lane / 8 % 2 * 8, lane / 16 * 8 + lane % 8);
+  }
 
   // Rows past the end repeat the last ones: their results are never stored, and the main loop needs no test for them.
   template <class Parameters, class Tile>
@@ -75,10 +96,7 @@ template <class Config, bool is_b> struct Loader {
     thread_line = thread / coalesced_threads % thread_lines;
     first_element = (thread % coalesced_threads + thread / (coalesced_threads * thread_lines) * coalesced_threads) * chunk;
     write_offset = offset_of(row_of(0), k_of(0));
-    const int lane = is_b ? Op::b_lane(lane_index()) : lane_index();
-    // For ldmatrix.trans, each eight lanes name the lines of one 8 x 8 quarter of a 16 x 16 fragment.
-    read_offset = shared_k_major ? offset_of(wave_row + (is_b ? Op::b_line(lane) : Op::a_line(lane)), Op::chunk(lane) * Op::elements)
-                                 : offset_of(wave_row + lane / 8 % 2 * 8, lane / 16 * 8 + lane % 8);
+    read_offset = first_read(wave_row, is_b ? Op::b_lane(lane_index()) : lane_index());
     const index_t last_row = View::rows(p, t) - (k_major ? 1 : View::vector);
     UNROLL for (int i = 0; i < row_count; ++i)
       row_coords[i] = View::origin(p, t) + View::row(p, t, math::min(first_row + row_of(i), last_row));
@@ -137,6 +155,10 @@ template <class Config, bool is_b> struct Loader {
       UNROLL for (int e = 0; e < chunk; ++e)
         UNROLL for (int first = 0; first < lines; first += store_width)
           store_shared<Stored::bytes>(stage + advance(write_offset, e, first), transposed(registers, first, e));
+    } else if constexpr (in_panels) {
+      UNROLL for (int l = 0; l < lines; ++l)
+        UNROLL for (int i = 0; i < vectors; ++i)
+          store_shared<16>(stage + advance(write_offset, i * vector_stride, l * thread_lines), registers.vector[l][i]);
     } else {
       UNROLL for (int l = 0; l < lines; ++l) {
         Stored stored;
@@ -151,9 +173,14 @@ template <class Config, bool is_b> struct Loader {
     typename Op::Fragment fragment;
     if constexpr (Op::by_ldmatrix) {
       fragment = {ldmatrix<!shared_k_major>(stage + advance(read_offset, row, k))};
+    } else if constexpr (in_panels) {
+      UNROLL for (int e = 0; e < Op::elements; e += 8 / size) {
+        const int at = advance(stage + read_offset, row, k + e / chunk * chunk * Op::groups + e % chunk);
+        fragment.put(e, Pack<Element, 8 / size>{load_shared_transposed<size>(at)});
+      }
     } else {
       UNROLL for (int e = 0; e < Op::elements; e += 16 / size)
-        fragment.put(e, Pack<Element, 16 / size>{load_shared<16>(stage + advance(read_offset ^ k * size, row, e))});
+        fragment.put(e, Pack<Element, 16 / size>{load_shared<16>(stage + advance(read_offset ^ k * size, row, e * Op::groups))});
     }
     return Op::prepare(fragment);
   }

@@ -22,6 +22,7 @@ from amd.problems import (
     FURTHER_DTYPES,
     REAL_TILES,
     SCHEDULES,
+    TRANSPOSED_READS,
     direct_cases,
     distinct_instructions,
     has_family,
@@ -200,6 +201,13 @@ def test_gfx950_rounds_to_bf16_in_hardware(emulate):
     assert gpu.executed["V_CVT_PK_BF16_F32"]
     with np.errstate(invalid="ignore", over="ignore"):
         np.testing.assert_array_equal(out.astype(np.float32), values.astype(ml_dtypes.bfloat16).astype(np.float32))
+
+
+@pytest.mark.parametrize(("dtype", "tile"), TRANSPOSED_READS)
+def test_transposed_reads(emulate, dtype, tile):
+    gpu = emulate("gfx950")
+    passes(gpu, implemented(FAMILIES["backward_weight_xdl"], tile=tile, pipeline="v3") | {"dtype": dtype})
+    assert gpu.executed[f"DS_READ_B64_TR_B{16 if '16' in dtype else 8}"]
 
 
 @pytest.mark.parametrize(("pipeline", "scheduler"), SCHEDULES)

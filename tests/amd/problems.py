@@ -50,6 +50,13 @@ REAL_TILES = [
     ("gfx1100", "backward_weight_xdl", [128, 128, 32], "v3"),
     ("gfx1201", "grouped_gemm_xdl", [128, 128, 64], "v3"),
 ]
+# For each size of element, tiles that get gfx950's 16-row and 32-row instructions.
+TRANSPOSED_READS = [
+    ("bf16", [64, 128, 64]),
+    ("fp16", [128, 128, 32]),
+    ("int8", [128, 16, 128]),
+    ("fp8", [128, 128, 128]),
+]
 
 
 def dtype_of(element):

@@ -16,16 +16,19 @@ BANKS = 32
 # A cycle serves 128 bytes. For 16-byte reads CDNA's lanes are not adjacent: 0-3 go with 20-23, and so on. RDNA's
 # grouping is not published, so reads must be free of conflicts both ways.
 SPLIT_QUADS = [0, 5, 1, 4, 2, 7, 3, 6]
+# gfx950 serves reads of 8 and 16 bytes from 64 banks, and the latter to these quads of lanes together.
+WIDE_QUADS = [0, 3, 5, 6, 1, 2, 4, 7]
 
 
-def worst_conflict(at, size, is_store):
+def worst_conflict(at, size, is_store, read_banks=BANKS):
     """The most cycles that any group of lanes takes for one instruction. Lanes that name one word share it."""
-    orders = [at]
+    orders, banks = [at], read_banks if size >= 8 and not is_store else BANKS
     if size == 16 and not is_store:
-        orders.append(at.reshape(-1, 8, 4)[:, SPLIT_QUADS])
+        quads = at.reshape(-1, 8, 4)
+        orders = [at, quads[:, SPLIT_QUADS]] if banks == BANKS else [quads[:, WIDE_QUADS]]
     words = max(size // 4, 1)
-    groups = np.concatenate([order.reshape(-1, BANKS // words) for order in orders])
-    return max(np.bincount(np.unique(group[:, None] // 4 + np.arange(words)) % BANKS).max() for group in groups)
+    groups = np.concatenate([order.reshape(-1, banks // words) for order in orders])
+    return max(np.bincount(np.unique(group[:, None] // 4 + np.arange(words)) % banks).max() for group in groups)
 
 
 def test_the_model_sees_conflicts():
@@ -35,6 +38,9 @@ def test_the_model_sees_conflicts():
     assert worst_conflict(8 * lanes, 4, True) == 2
     rotated = 16 * (lanes // 8 * 8 + (lanes + lanes // 16 * 4) % 8)
     assert (worst_conflict(rotated, 16, True), worst_conflict(rotated, 16, False)) == (1, 2)
+    halves = 16 * (lanes // 8 * 16 + lanes % 8)
+    assert [worst_conflict(halves, 16, False, banks) for banks in (32, 64)] == [1, 2]
+    assert [worst_conflict(at, 8, False, 64) for at in (8 * lanes, 16 * lanes)] == [1, 2]
 
 
 @pytest.fixture
@@ -53,7 +59,8 @@ def assert_no_conflicts(monkeypatch, tmp_path_factory):
         accesses = np.unique(waves[..., 2:].transpose(0, 2, 1, 3).reshape(-1, waves.shape[1], 3), axis=0)
         assert set(accesses[:, 0, 2]) == {0, 1}
         for at, size, is_store in accesses.transpose(0, 2, 1):
-            assert worst_conflict(at, size[0], is_store[0]) == 1, f"{instance.kernel_names()}: {size[0]} bytes at {at}"
+            cycles = worst_conflict(at, size[0], is_store[0], parse_target(arch).shared_banks)
+            assert cycles == 1, f"{instance.kernel_names()}: {size[0]} bytes at {at}"
 
     return assert_
 
@@ -84,6 +91,31 @@ def small(family, dtype, tile, pipeline):
 )
 def test_no_conflicts(assert_no_conflicts, arch, family, dtype, tile, pipeline):
     assert_no_conflicts(arch, small(family, dtype, tile, pipeline))
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "tile", "pipeline"),
+    sampled(
+        [
+            ("backward_data_xdl", "bf16", [128, 128, 32], "v3"),
+            ("backward_data_xdl", "bf16", [128, 128, 64], "v3"),
+            ("backward_data_xdl", "bf16", [64, 64, 32], "v1"),
+            ("forward_xdl", "bf16", [64, 64, 16], "v1"),
+            ("forward_xdl", "bf16", [64, 64, 128], "v1"),
+            ("backward_weight_xdl", "bf16", [256, 256, 32], "v3"),
+            ("backward_weight_xdl", "bf16", [32, 128, 64], "v1"),
+            ("backward_weight_xdl", "fp32", [128, 128, 16], "v3"),
+            ("backward_weight_xdl", "fp32", [128, 128, 32], "v3"),
+            ("backward_data_xdl", "int8", [128, 128, 128], "v3"),
+            ("backward_data_xdl", "fp8", [128, 128, 128], "v3"),
+            ("forward_xdl", "fp8", [32, 32, 128], "v1"),
+            ("backward_weight_dl", "fp16", [128, 128, 32], "v4"),
+        ],
+        13,
+    ),
+)
+def test_no_conflicts_among_64_banks(assert_no_conflicts, family, dtype, tile, pipeline):
+    assert_no_conflicts("gfx950", small(family, dtype, tile, pipeline))
 
 
 @pytest.mark.full

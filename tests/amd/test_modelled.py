@@ -14,6 +14,7 @@ from amd.problems import (
     FAMILIES,
     REAL_TILES,
     SCHEDULES,
+    TRANSPOSED_READS,
     direct_cases,
     distinct_instructions,
     has_family,
@@ -98,6 +99,12 @@ def test_every_count_of_steps_round_a_pipeline(pipeline):
 def test_the_tiles_of_real_layers(monkeypatch, arch, family, tile, pipeline):
     monkeypatch.setenv("CKBUILDER_HOST_ORDER", "shuffle")
     passes(arch, with_real_tile(family, tile, pipeline))
+
+
+@pytest.mark.parametrize(("dtype", "tile"), sampled(TRANSPOSED_READS, 4))
+def test_transposed_reads(dtype, tile):
+    fields = implemented(FAMILIES["backward_weight_xdl"], tile=tile, pipeline="v3") | {"dtype": dtype}
+    assert re.search("transpose_[ab] = false", passes("gfx950", fields).source)
 
 
 BARRIER = r"\bbarrier\(\);"

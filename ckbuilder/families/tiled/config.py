@@ -14,6 +14,7 @@ from ckbuilder.targets import MatrixInstruction, Target
 
 MAX_REGISTERS = 255
 MAX_THREADS = 1024
+PANEL_BYTES = 128
 
 
 class Pipeline(NamedTuple):
@@ -153,16 +154,24 @@ class TiledConfig:
     def loaders(self) -> tuple[Loader, Loader]:
         return self._loader(self.product.a, self.tile_m), self._loader(self.product.b, self.tile_n)
 
+    def _has_transposed_reads(self, vector_bytes: int, rows: int) -> bool:
+        """Whether an MN-major tile can lie in shared memory as it is, in panels, for gfx950's reads to transpose."""
+        fills_panels = vector_bytes == 16 and rows * self.element_bytes >= PANEL_BYTES
+        return self.target.has_transposed_reads and bool(self.instructions) and self.element_bytes <= 2 and fills_panels
+
     def _loader(self, view: View, rows: int) -> Loader:
         vector_bytes = view.width * self.element_bytes
         ldmatrix_transposes = self._lane_layout == "MmaSync" and self.element_bytes == 2 and vector_bytes >= 4
-        transposes = view.along_rows and not ldmatrix_transposes
+        in_panels = view.along_rows and self._has_transposed_reads(vector_bytes, rows)
+        transposes = view.along_rows and not (ldmatrix_transposes or in_panels)
         can_copy = vector_bytes >= 4 and not transposes and view.operand.op is None
         is_async = self.pipeline_name.startswith("async") and can_copy
 
-        # A thread loads `vectors` adjacent vectors from each of `lines` lines.
+        # A thread loads `vectors` vectors from each of `lines` lines.
         run = max(view.width, rows // self.threads) if transposes else 16 // self.element_bytes
         vectors = run // view.width
+        if in_panels:
+            vectors = ceil_div(rows // view.width, max(self.threads // self.tile_k, PANEL_BYTES // 16))
         lines = max(rows * self.tile_k // (vectors * view.width * self.threads), 1)
         loads = lines * vectors
         row_coords, k_coords = (vectors, lines) if view.along_rows else (lines, vectors)

@@ -106,6 +106,19 @@ template <bool transposed> DEVICE Words<16> ldmatrix(int at) {
   return v;
 }
 
+// ds_read_b64_tr: each 16 lanes name the 8-byte pieces of a matrix of 16 columns, and each receives one column.
+template <int element_bytes> DEVICE Words<8> load_shared_transposed(int at) {
+  Wave& wave = this_wave();
+  const int lane = thread_index() % CK_WAVE;
+  reinterpret_cast<Words<8>*>(wave.in)[lane] = load_shared<8>(at);
+  meet(wave.meeting, CK_WAVE, [&] { __builtin_memcpy(wave.out, wave.in, CK_WAVE * 8); });
+  const auto& matrices = *reinterpret_cast<const char(*)[CK_WAVE / 16][8 / element_bytes][16][element_bytes]>(wave.out);
+  char column[8];
+  for (int row = 0; row < 8 / element_bytes; ++row)
+    __builtin_memcpy(column + row * element_bytes, matrices[lane / 16][row][lane % 16], element_bytes);
+  return bit_cast<Words<8>>(column);
+}
+
 DEVICE void raise_wave_priority() {}
 DEVICE void lower_wave_priority() {}
 
