@@ -32,6 +32,8 @@ class MatrixInstruction:
     """Set if the instruction multiplies another type than `element`, to which operands are converted in registers."""
     fast_sums: bool = False
     """Whether its accumulator has fewer bits than fp32, so that only `implementation.fast_sums` may select it."""
+    half_rate: bool = False
+    """Whether the target has a deeper instruction for the type, which does twice the work in the same time."""
 
     @property
     def splits(self) -> bool:
@@ -44,6 +46,8 @@ class MatrixInstruction:
         multiplied = self.converts_to or self.element
         if self.splits:
             return 3
+        if self.half_rate:
+            return multiplied.bytes
         return 8 if multiplied in (FP64, FP32) and not self.tf32 else multiplied.bytes / 2
 
 
@@ -207,8 +211,13 @@ _CDNA4 = (
     + _mfma(FP16, "_f16", 32, "_Float16")
     + _CDNA4_BF16
     + _mfma(INT8, "_i8", 64, "int")
-    + _mfma(OCP, "_fp8_fp8", 32, "long")
-    + _mfma(BF8_OCP, "_bf8_bf8", 32, "long")
+    + tuple(replace(each, half_rate=True) for each in _mfma(OCP, "_fp8_fp8", 32, "long"))
+    + tuple(replace(each, half_rate=True) for each in _mfma(BF8_OCP, "_bf8_bf8", 32, "long"))
+    + tuple(
+        MatrixInstruction(f"mfma_scale_f32_{size}x{size}x{k}_f8f6f4", "Cdna", element, size, k)
+        for element in (OCP, BF8_OCP)
+        for size, k in ((16, 128), (32, 64))
+    )
     + _MFMA_FP64
 )
 _RDNA3 = _wmma("Rdna3", "")

@@ -22,7 +22,7 @@ template <int side, int lane_groups> struct SquareLanes {
   static DEVICE int b_element(int e, int) { return e; }
 };
 
-// MFMA: each set of `side` lanes holds the next run of K.
+// MFMA: each set of `side` lanes holds the next run of K. Any other order of K that A and B share gives the same sums.
 template <int side> struct Cdna : SquareLanes<side, 64 / side> {
   template <class Element> static DEVICE int k(int lane, int e, int per_lane) { return lane / side * per_lane + e; }
   static DEVICE int accumulator_row(int lane, int r) { return 8 * (r / 4) + 4 * (lane / side) + r % 4; }

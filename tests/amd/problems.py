@@ -102,7 +102,7 @@ def distinct_instructions(dtypes=DTYPES):
 
 def using(instruction):
     """A problem whose kernel has this instruction: 32 rows need a large wave tile, and a step of two fragments."""
-    tile = [32 * 4 if instruction.size == 32 else 32] * 2 + [64 // instruction.element.bytes]
+    tile = [32 * 4 if instruction.size == 32 else 32] * 2 + [max(64 // instruction.element.bytes, 2 * instruction.k)]
     how = {"tile": tile, "pipeline": "v3", "tf32": instruction.tf32}
     how |= {"subnormals": {FP32: "keep", BF16: "bf16"}[instruction.converts_to]} if instruction.converts_to else {}
     return implemented(FAMILIES["forward_xdl"], **how) | {"dtype": dtype_of(instruction.element)}

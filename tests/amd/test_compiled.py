@@ -65,8 +65,8 @@ def test_every_matrix_instruction_is_issued(main_loop, arch, instruction):
     choice = choose(using(instruction), arch)
     assert choice.tiling.instruction == instruction
     (mnemonic,) = {each.split()[0] for each in main_loop(choice.kernels[0], arch).code if kind(each) == "matrix"}
-    # The builtin and the assembly place their underscores differently, and only the builtin has these suffixes.
-    spelled = instruction.name.removesuffix("_gfx12").removesuffix("_w32").replace("_", "")
+    # The builtin and the assembly place their underscores differently, and only the builtin has these words.
+    spelled = instruction.name.removesuffix("_gfx12").removesuffix("_w32").replace("_scale", "").replace("_", "")
     assert spelled.removesuffix("1k") == mnemonic.replace("_", "").removeprefix("v").removesuffix("1k")
 
 

@@ -51,14 +51,23 @@ def dot_instruction(problem: ProblemDescriptor | GroupedGemmDescriptor, target: 
     return dict(target.dots).get(element)
 
 
+def _builtin_arguments(instruction: MatrixInstruction) -> str:
+    if instruction.name.endswith("f8f6f4"):
+        # Each operand's format comes first. Scales that are the constant 0 select the instruction that has none.
+        number_format = int(instruction.element is Element.BF8_OCP)
+        return f"a, b, c, {number_format}, {number_format}, 0, 0, 0, 0"
+    if instruction.lanes == "Cdna":
+        return "a, b, c, 0, 0, 0"
+    signed = literal(instruction.element is Element.INT8)
+    return f"{signed}, a, {signed}, b, c, false" if instruction.element.is_integer else "a, b, c"
+
+
 def write_matrix_op(program: Program, instruction: MatrixInstruction) -> str:
     """The C++ type of `common/mma.hpp` that multiplies with this instruction."""
     element = instruction.element
     program.macros["CK_MMA_NAME"] = instruction.name
     if program.target.compiler == "amdgpu":
-        signed = literal(element is Element.INT8)
-        wmma = f"{signed}, a, {signed}, b, c, false" if element.is_integer else "a, b, c"
-        program.macros["CK_MMA_ARGUMENTS(a, b, c)"] = "a, b, c, 0, 0, 0" if instruction.lanes == "Cdna" else wmma
+        program.macros["CK_MMA_ARGUMENTS(a, b, c)"] = _builtin_arguments(instruction)
         program.macros["CK_MMA_WORD"] = instruction.word
     lanes = "CdnaFp64" if element is Element.FP64 else instruction.lanes
     if instruction.splits:

@@ -125,9 +125,9 @@ class TiledConfig:
         """The bytes of K that a wave covers when each lane reads one fragment."""
         if instruction is None:
             return 16
-        if instruction.lanes == "Rdna3" or instruction.splits:
+        if instruction.lanes == "Rdna3":
             return instruction.k * self.element_bytes
-        return 16 * self.target.wave_size // instruction.size
+        return max(16 * self.target.wave_size // instruction.size, instruction.k * self.element_bytes)
 
     @cached_property
     def instruction(self) -> MatrixInstruction | None:
@@ -136,6 +136,8 @@ class TiledConfig:
         fitting = [each for each in fitting if self._fragment_k_bytes(each) <= self.tile_k_bytes] or fitting
         if self.pipeline.interleaved:  # It reads one fragment while it multiplies another, so a k-tile needs two.
             fitting = [each for each in fitting if self._fragment_k_bytes(each) < self.tile_k_bytes] or fitting
+        if fitting and self._fragment_k_bytes(fitting[0]) <= self.tile_k_bytes:
+            fitting.sort(key=lambda each: each.half_rate)  # Among those of one size, the first is picked.
         pick = min if self.element_bytes == 2 else max
         return pick(fitting, key=lambda each: each.size, default=None)
 
@@ -232,7 +234,7 @@ class TiledConfig:
         accumulators = rows * cols // self.target.wave_size * self.accumulator_bytes // 4
         has_wide_fragments = self._lane_layout == "Rdna3" and self.element_bytes == 2
         fragments = rows // self.atom_shape[0] + cols // self.atom_shape[1]
-        operands = fragments * (8 if has_wide_fragments or (self.instruction and self.instruction.splits) else 4)
+        operands = fragments * (8 if has_wide_fragments else self._fragment_registers)
         if self.pipeline.interleaved:  # It holds all the fragments of a k-tile.
             operands *= self.tile_k_bytes // self._fragment_k_bytes(self.instruction)
         if self.instruction and self.instruction.converts_to:  # The converted operands are held beside the fragments.
@@ -242,6 +244,12 @@ class TiledConfig:
         loading = sum(each.data_registers * self.pipeline.prefetch + each.address_registers for each in self.loaders)
         other = self._other_amdgpu_registers(has_wide_fragments) if self.target.compiler == "amdgpu" else 36
         return accumulators + operands + loading + other
+
+    @property
+    def _fragment_registers(self) -> int:
+        if self.instruction is None or self.instruction.lanes != "Cdna":
+            return 4
+        return self._fragment_k_bytes(self.instruction) * self.instruction.size // self.target.wave_size // 4
 
     def _other_amdgpu_registers(self, has_wide_fragments: bool) -> int:
         count = 28

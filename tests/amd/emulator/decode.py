@@ -119,6 +119,8 @@ def decode(alu, pc, arch):
     word = int.from_bytes(ctypes.string_at(pc, _LONGEST), "little")
     if arch.startswith("gfx90"):
         word = _fuse_mad(word)
+    if arch == "gfx950":  # tinygrad takes any 8 bytes before an f8f6f4 MFMA for the prefix that holds its scales.
+        word = bits(word, 63, 0)
     code = word.to_bytes(_LONGEST, "little")
     if arch in ("gfx908", "gfx90a") and bits(word, 31, 23) == _VOP3P and bits(word, 22, 16) in _EARLY_MFMAS:
         mnemonic, size = _EARLY_MFMAS[bits(word, 22, 16)], 8

@@ -7,7 +7,9 @@ import numpy as np
 
 from amd.emulator.isa import ENCODINGS, KernelFault, Unsupported, bit, bits
 
-_MNEMONIC = re.compile(r"V_(?:MFMA|WMMA)_([FI]32|F64)_(16|32)X\2X(\d+)_(F64|F32|XF32|F16|BF16|I8|IU8|FP8|BF8)(?:_\4)?")
+_MNEMONIC = re.compile(
+    r"V_(?:MFMA|WMMA)_([FI]32|F64)_(16|32)X\2X(\d+)_(F64|F32|XF32|F16|BF16|I8|IU8|FP8|BF8|F8F6F4)(?:_\4)?"
+)
 _TYPES = {
     "F64": np.float64,
     "F32": np.float32,
@@ -61,11 +63,13 @@ def matrix_product(mnemonic, word, arch):
     result_kind, size, depth, kinds = found[1], int(found[2]), int(found[3]), [found[4]] * 2
     encoding = ENCODINGS[arch]
     is_cdna = encoding == "cdna"
-    neg = bits(word, 63, 61)
+    neg, modifiers = bits(word, 63, 61), bits(word, 13, 8)
+    if found[4] == "F8F6F4" and modifiers < 2 and neg < 2:  # CBSZ and BLGP give A's and B's formats.
+        kinds, neg, modifiers = [("FP8", "BF8")[each] for each in (modifiers, neg)], 0, 0
     if found[4] == "IU8":  # The two low NEG bits say which operands are signed.
         kinds, neg = ["I8" if bit(neg, i) else "U8" for i in (0, 1)], neg & 4
     # Bit 14 of a WMMA is OPSEL_HI's, which is set by default. Bit 15 of an MFMA puts C and D in AGPRs.
-    if neg or bits(word, 13, 8) or bit(word, 14 if is_cdna else 15):
+    if neg or modifiers or bit(word, 14 if is_cdna else 15):
         raise Unsupported(f"{mnemonic} with cbsz, abid, blgp, neg, opsel or clamp")
 
     element_bytes = np.dtype(_TYPES[kinds[0]]).itemsize
