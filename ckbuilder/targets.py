@@ -102,6 +102,8 @@ class Target:
     """The last word of its buffer descriptors, or 0 if it has no buffer loads."""
     has_cp_async: bool = False
     """Whether it can copy from global to shared memory asynchronously, past the registers."""
+    has_lds_dma: bool = False
+    """Whether a wave can load 16 bytes a lane straight into one run of shared memory."""
     has_ldmatrix: bool = False
     has_transposed_reads: bool = False
     """Whether a read of shared memory can transpose 8-bit and 16-bit elements among lanes, as `ds_read_b64_tr` does."""
@@ -283,6 +285,7 @@ _GFX950 = replace(
     matrix=_CDNA4,
     dots=(*_GCN_DOTS, (BF16, "Fdot2Bf16")),
     fp8=OCP,
+    has_lds_dma=True,
     has_transposed_reads=True,
 )
 _GFX1030 = replace(

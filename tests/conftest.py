@@ -23,6 +23,7 @@ TOOLS = Path(__file__).parent.parent / ".tools"  # What `make test` installs.
 PROGRAMS = {
     "clang": TOOLS / "clang/bin/clang",
     "llvm-objdump": TOOLS / "clang/bin/llvm-objdump",
+    "llvm-mca": TOOLS / "clang/bin/llvm-mca",
     "cupy-rocm": TOOLS / "cupy-rocm/bin/python",
 }
 

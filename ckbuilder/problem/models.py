@@ -34,7 +34,7 @@ class Implementation(Model):
     tile: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(plain)] | None = None
     tf32: bool = False
     fast_sums: bool = False
-    pipeline: Annotated[Literal["v1", "v2", "v3", "v4", "v5"], AnyCase] | None = None
+    pipeline: Annotated[Literal["v1", "v2", "v3", "v4", "v5", "async"], AnyCase] | None = None
     scheduler: Annotated[Literal["intrawave", "interwave"], AnyCase] | None = None
     split_k: Positive | None = None
     merged_groups: Positive | None = None

@@ -76,9 +76,11 @@ template <int bytes> DEVICE void store_shared(int at, const Words<bytes>& v) {
 
 #if defined(__gfx950__)
 #define CK_SHARED __attribute__((address_space(3)))
+DEVICE CK_SHARED char* shared_pointer(int at) { return (CK_SHARED char*)shared_memory() + at; }
+
 // Each 16 lanes name the 8-byte pieces of a matrix of 16 columns, row by row. Each receives one of its columns.
 template <int element_bytes> DEVICE Words<8> load_shared_transposed(int at) {
-  const auto from = (CK_SHARED char*)shared_memory() + at;
+  const auto from = shared_pointer(at);
   if constexpr (element_bytes == 2) return bit_cast<Words<8>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((CK_SHARED NativeVector<short, 4>*)from));
   else return bit_cast<Words<8>>(__builtin_amdgcn_ds_read_tr8_b64_v2i32((CK_SHARED NativeVector<int, 2>*)from));
 }

@@ -5,7 +5,7 @@
 //   barrier, wave_barrier                     barriers for a block and for a wave, which also order shared memory
 //   load_global, store_global, GlobalReader   global memory; a GlobalReader gives zeros for loads that are masked off
 //   load_shared, store_shared                 shared memory (LDS), by byte offset
-//   load_shared_transposed                    gfx950's ds_read_b64_tr, there and on the host
+//   load_shared_transposed                    ds_read_b64_tr, on gfx950 and the host
 //   cp_async and its groups, ldmatrix         as in PTX, on NVIDIA and the host
 //   grid_dependency_wait_and_launch           called before a kernel first touches global memory
 //

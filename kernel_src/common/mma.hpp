@@ -87,7 +87,15 @@ struct MmaOp : Lanes {
         for (int j = 0; j < n; ++j) acc[i][j][r] += out.d[i * side + row][j * side + col];
     }
   }
+
+  // The same for one atom.
+  static void multiply(Accumulators& acc, const Fragment& a, const Fragment& b) {
+    multiply(reinterpret_cast<Accumulators(&)[1][1]>(acc), {a}, {b});
+  }
 #else
+  static DEVICE void multiply(Accumulators& acc, const Fragment& a, const Fragment& b) {
+    UNROLL for (int part = 0; part < instructions; ++part) issue(acc, a, b, part);
+  }
   template <int m, int n> static DEVICE void multiply(Accumulators (&acc)[m][n], const Fragment (&a)[m], const Fragment (&b)[n]) {
     UNROLL for (int part = 0; part < instructions; ++part)
       UNROLL for (int i = 0; i < m; ++i)

@@ -16,6 +16,14 @@ template <class T> constexpr bool is_same_v<T, T> = true;
 
 template <int i> struct Constant { static constexpr int value = i; };
 
+// A loop whose index is a constant from the start. Arrays in a loop that the compiler unrolls late may stay in memory.
+template <int count, class Body> DEVICE void static_for(Body body) {
+  if constexpr (count > 0) {
+    static_for<count - 1>(body);
+    body(Constant<count - 1>{});
+  }
+}
+
 namespace math {
 template <class T> constexpr T min(T a, T b) { return b < a ? b : a; }
 template <class T> constexpr T max(T a, T b) { return a < b ? b : a; }

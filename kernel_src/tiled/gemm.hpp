@@ -3,20 +3,14 @@
 // CK's XDL and DL kernels differ in `Op` alone: matrix instructions (common/mma.hpp) or dot products (common/dot.hpp).
 //
 //   global memory --load--> registers --store--> shared memory --fragment--> registers --Op--> accumulators
-//                 \____________cp.async_________/
+//                 \_____cp.async or LDS DMA_____/
 #pragma once
 
 #include "common/epilogue.hpp"
 #include "common/tile_scheduler.hpp"
 #include "tiled/loader.hpp"
 
-// A loop whose index is a constant from the start. Arrays in a loop that the compiler unrolls late may stay in memory.
-template <int count, class Body> DEVICE void static_for(Body body) {
-  if constexpr (count > 0) {
-    static_for<count - 1>(body);
-    body(Constant<count - 1>{});
-  }
-}
+template <class Config, class Gemm> struct DmaLoop;  // The source includes tiled/dma_loop.hpp if it needs this.
 
 template <class Config> struct TiledGemm {
   using Parameters = typename Config::Parameters;
@@ -51,8 +45,8 @@ template <class Config> struct TiledGemm {
 #endif
   }
 
-  // The main loop of all pipelines. A k-tile waits in one of `prefetch` sets of registers, and is stored to shared
-  // memory `lead` iterations before it is multiplied.
+  // The main loop of all pipelines but gfx950's. A k-tile waits in one of `prefetch` sets of registers, and is stored to
+  // shared memory `lead` iterations before it is multiplied.
   //
   // A plain iteration loads, multiplies and stores in turn. An interleaved one hides every access behind MMAs: it reads
   // its fragments during the last MMAs of the iteration before, and stores and loads during its own.
@@ -212,7 +206,10 @@ template <class Config> struct TiledGemm {
       end_k = first_k + math::min(k_per_split, k - first_k);
     }
     Accumulators acc = {};
-    if (first_k < end_k) main_loop(p, t, first_k, end_k, acc);
+    if (first_k < end_k) {
+      if constexpr (Config::dma) DmaLoop<Config, TiledGemm>(p, t, end_k).run(first_k, acc);
+      else main_loop(p, t, first_k, end_k, acc);
+    }
     shuffle_and_store(p, t, acc);
   }
 };

@@ -65,6 +65,9 @@ template <class Config, bool is_b> struct Loader {
   DEVICE int line(int l) const { return transposes ? thread_line * lines + l : thread_line + l * thread_lines; }
   DEVICE int row_of(int i) const { return k_major ? line(i) : first_element + i * vector_stride; }
   DEVICE int k_of(int j) const { return k_major ? first_element + j * View::vector : line(j); }
+  // How far those lie from the thread's first, if it does not transpose.
+  static DEVICE int row_distance(int i) { return i * (k_major ? thread_lines : vector_stride); }
+  static DEVICE int k_distance(int j) { return j * (k_major ? vector_stride : thread_lines); }
 
   static DEVICE u32 offset_of(int row, int k) {
     if constexpr (shared_k_major) return swizzle<tile_k * size, transposes && (chunk > 1)>(row, k * size);
@@ -96,32 +99,50 @@ template <class Config, bool is_b> struct Loader {
     thread_line = thread / coalesced_threads % thread_lines;
     first_element = (thread % coalesced_threads + thread / (coalesced_threads * thread_lines) * coalesced_threads) * chunk;
     write_offset = offset_of(row_of(0), k_of(0));
+    if constexpr (Config::dma) {
+      // LDS DMA gives each lane the next 16 bytes, so a thread loads the chunk that the swizzle puts there.
+      static_assert((k_major ? tile_k * size == 128 : in_panels) && Vector::bytes == 16 && thread_lines >= 16);
+      first_element ^= (write_offset ^ thread * 16) / size;
+      write_offset = thread / CK_WAVE * CK_WAVE * 16;
+    }
     read_offset = first_read(wave_row, is_b ? Op::b_lane(lane_index()) : lane_index());
     const index_t last_row = View::rows(p, t) - (k_major ? 1 : View::vector);
     UNROLL for (int i = 0; i < row_count; ++i)
       row_coords[i] = View::origin(p, t) + View::row(p, t, math::min(first_row + row_of(i), last_row));
   }
 
+  // The coordinates of a k-tile's first column, where all threads share them.
+  template <class Parameters, class Tile> static DEVICE Coord k_tile_coord(const Parameters& p, const Tile& t, index_t first_k) {
+    Coord coord{};
+    if constexpr (uniform_k_tiles) {
+      // `wave_uniform` keeps AMD's compiler from adding each term of these offsets to every thread's own, one by one.
+      coord = View::col(p, t, first_k);
+      UNROLL for (offset_t& offset : coord.offset) offset = wave_uniform(offset);
+    }
+    return coord;
+  }
+  // The thread's j-th k in a k-tile has the sum of these two coordinates. Only the second takes divisions.
+  template <class Parameters, class Tile> DEVICE Coord within_tap(const Parameters& p, const Tile& t, int j) const {
+    return View::run(p, t, uniform_k_tiles ? k_of(j) : j % k_per_division * k_stride);
+  }
+  template <class Parameters, class Tile>
+  DEVICE Coord tap(const Parameters& p, const Tile& t, index_t first_k, const Coord& k_tile, int j) const {
+    return uniform_k_tiles ? k_tile : View::col(p, t, first_k + k_of(j - j % k_per_division));
+  }
+
   // Starts the global loads of the k-tile at `first_k`: with cp.async into `stage`, or else into `registers`.
   template <class Parameters, class Tile>
   DEVICE void load(const Parameters& p, const Tile& t, index_t first_k, index_t end_k, Registers& registers, int stage) const {
     if (!is_active()) return;
-    Coord k_tile_coord{};
-    if constexpr (uniform_k_tiles) {
-      // `wave_uniform` keeps AMD's compiler from adding each term of these offsets to every thread's own, one by one.
-      k_tile_coord = View::col(p, t, first_k);
-      UNROLL for (offset_t& offset : k_tile_coord.offset) offset = wave_uniform(offset);
-    }
+    const Coord k_tile = k_tile_coord(p, t, first_k);
     UNROLL for (int j = 0; j < k_count; ++j) {
       const bool k_valid = Config::has_k_residue ? k_of(j) < end_k - first_k : !Config::branch_free || first_k < end_k;
-      const Coord within_tap = View::run(p, t, uniform_k_tiles ? k_of(j) : j % k_per_division * k_stride);
-      const Coord tap = uniform_k_tiles ? k_tile_coord : View::col(p, t, first_k + k_of(j - j % k_per_division));
+      const Coord within = within_tap(p, t, j), its_tap = tap(p, t, first_k, k_tile, j);
       UNROLL for (int i = 0; i < row_count; ++i) {
-        const Coord coord = row_coords[i] + within_tap + tap;
+        const Coord coord = row_coords[i] + within + its_tap;
         const bool valid = k_valid & View::inside(p, t, coord);
         if constexpr (is_async) {
-          const int to = k_major ? advance(write_offset, i * thread_lines, j * View::vector)
-                                 : advance(write_offset, i * View::vector, j * thread_lines);
+          const int to = advance(write_offset, row_distance(i), k_distance(j));
           cp_async<Vector::bytes>(stage + to, reader.data + coord.offset[0], valid);
         } else {
           registers.vector[k_major ? i : j][k_major ? j : i] = load_operand<View>(p, t, reader, coord, valid);
@@ -158,7 +179,7 @@ template <class Config, bool is_b> struct Loader {
     } else if constexpr (in_panels) {
       UNROLL for (int l = 0; l < lines; ++l)
         UNROLL for (int i = 0; i < vectors; ++i)
-          store_shared<16>(stage + advance(write_offset, i * vector_stride, l * thread_lines), registers.vector[l][i]);
+          store_shared<16>(stage + advance(write_offset, row_distance(i), k_distance(l)), registers.vector[l][i]);
     } else {
       UNROLL for (int l = 0; l < lines; ++l) {
         Stored stored;
@@ -170,17 +191,19 @@ template <class Config, bool is_b> struct Loader {
 
   // This lane's fragment of the MMA that starts at (row, k) of its wave's tile.
   DEVICE typename Op::Fragment fragment(int stage, int row, int k) const {
+    if constexpr (Op::by_ldmatrix) return Op::prepare({ldmatrix<!shared_k_major>(stage + advance(read_offset, row, k))});
+    else if constexpr (in_panels) return read_fragment([&](int e) CK_INLINE { return advance(stage + read_offset, row, k + e); });
+    else return read_fragment([&](int e) CK_INLINE { return stage + advance(read_offset ^ k * size, row, e); });
+  }
+
+  // Reads a fragment, given the offset that this lane names for the part that lies so far along K from its start.
+  template <class Offset> static DEVICE typename Op::Fragment read_fragment(Offset offset) {
+    constexpr int per_chunk = 16 / size, per_read = Op::elements / reads;
     typename Op::Fragment fragment;
-    if constexpr (Op::by_ldmatrix) {
-      fragment = {ldmatrix<!shared_k_major>(stage + advance(read_offset, row, k))};
-    } else if constexpr (in_panels) {
-      UNROLL for (int e = 0; e < Op::elements; e += 8 / size) {
-        const int at = advance(stage + read_offset, row, k + e / chunk * chunk * Op::groups + e % chunk);
-        fragment.put(e, Pack<Element, 8 / size>{load_shared_transposed<size>(at)});
-      }
-    } else {
-      UNROLL for (int e = 0; e < Op::elements; e += 16 / size)
-        fragment.put(e, Pack<Element, 16 / size>{load_shared<16>(stage + advance(read_offset ^ k * size, row, e * Op::groups))});
+    UNROLL for (int e = 0; e < Op::elements; e += per_read) {
+      const int at = offset(e / per_chunk * per_chunk * Op::groups + e % per_chunk);
+      if constexpr (in_panels) fragment.put(e, Pack<Element, per_read>{load_shared_transposed<size>(at)});
+      else fragment.put(e, Pack<Element, per_read>{load_shared<16>(at)});
     }
     return Op::prepare(fragment);
   }

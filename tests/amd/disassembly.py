@@ -33,6 +33,17 @@ def loads_left(instruction):
     return int(found[1], 0) >> 8 if found else None
 
 
+def cycles(code, arch, mca):
+    """What llvm-mca's model of one wave, alone on its SIMD, takes for these instructions in a loop."""
+    text, iterations = "\n".join(each for each in code if kind(each) != "branch"), 20
+    # It never ends on a 64-bit multiply-add, so the two halves of such a product stand in for it.
+    halves = r"v_mul_lo_u32 v\1, v\1, v\1\nv_mul_hi_u32 v\2, v\2, v\2"
+    text = re.sub(r"v_mad_[ui]64_[ui]32 v\[(\d+):(\d+)\].*", halves, text)
+    command = [mca, "-mtriple=amdgcn", f"-mcpu={arch}", f"-iterations={iterations}"]
+    report = subprocess.run(command, input=text, capture_output=True, text=True, check=True, timeout=60).stdout
+    return int(re.search(r"Total Cycles: +(\d+)", report)[1]) / iterations
+
+
 class Loop:
     """The shortest loop that holds a barrier and a global load."""
 
@@ -52,6 +63,10 @@ class Loop:
 
     def only(self, *wanted):
         return [each for each in self.kinds if each in wanted]
+
+    def matrix_share(self, arch, mca):
+        """The share of its cycles that its matrix instructions would take by themselves."""
+        return cycles([each for each in self.code if kind(each) == "matrix"], arch, mca) / cycles(self.code, arch, mca)
 
     @property
     def has_only_wide_loads(self):

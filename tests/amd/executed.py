@@ -16,6 +16,8 @@ from amd.emulator.alu import TESTED_COMMIT, Alu
 from amd.emulator.device import EmulatedGpu
 from amd.emulator.isa import ENCODINGS, KernelFault
 from amd.problems import (
+    ASYNC,
+    ASYNC_FAULTS,
     DIRECT,
     DTYPES,
     FAMILIES,
@@ -23,6 +25,7 @@ from amd.problems import (
     REAL_TILES,
     SCHEDULES,
     TRANSPOSED_READS,
+    asynchronous,
     direct_cases,
     distinct_instructions,
     has_family,
@@ -210,6 +213,24 @@ def test_transposed_reads(emulate, dtype, tile):
     assert gpu.executed[f"DS_READ_B64_TR_B{16 if '16' in dtype else 8}"]
 
 
+@pytest.mark.parametrize("case", ASYNC, ids=lambda case: "-".join(map(str, case)))
+def test_the_async_pipeline(emulate, case):
+    passes(emulate("gfx950"), asynchronous(*case), ("declared", "open")[ASYNC.index(case) % 2])
+
+
+def test_the_async_pipeline_with_the_loads_for_two_gigabytes(emulate, edit_header):
+    edit_header("tiled/dma_loop.hpp", r"Loader::View::under_2gb", "false")
+    gpu = emulate("gfx950")
+    passes(gpu, asynchronous(*ASYNC[0]))
+    assert gpu.executed["GLOBAL_LOAD_LDS_DWORDX4"]
+
+
+@pytest.mark.parametrize(("fault", "scheduler"), ASYNC_FAULTS)
+def test_a_fault_in_the_async_pipeline_fails(emulate, edit_header, fault, scheduler):
+    edit_header("tiled/dma_loop.hpp", *ASYNC_FAULTS[fault, scheduler])
+    assert verdict(emulate("gfx950"), asynchronous("forward_xdl", "bf16", [256, 256, 64], scheduler)).wrong
+
+
 @pytest.mark.parametrize(("pipeline", "scheduler"), SCHEDULES)
 @pytest.mark.parametrize("arch", GENERATIONS)
 def test_every_pipeline(emulate, arch, pipeline, scheduler):
@@ -227,6 +248,13 @@ def test_groups_whose_offsets_are_on_the_device(emulate, arch, form):
     sizes = [[count, 48, 32] if form == "packed" else [48, 32, count] for count in (3, 0, 70)]
     layout = "RCR" if form == "packed" else "CRR"
     passes(emulate(arch), {"op": "grouped_gemm", "layout": layout, "dtype": "bf16", "sizes": sizes}, form=form)
+
+
+@pytest.mark.parametrize("form", ["packed", "ragged"])
+def test_the_async_pipeline_with_offsets_on_the_device(emulate, form):
+    sizes = [[count, 80, 200] if form == "packed" else [48, 80, count] for count in (3, 0, 270)]
+    fields = {"op": "grouped_gemm", "layout": "RRR" if form == "packed" else "CRR", "dtype": "bf16", "sizes": sizes}
+    passes(emulate("gfx950"), implemented(fields, tile=[64, 64, 64], pipeline="async"), form=form)
 
 
 @pytest.mark.parametrize("name", ["forward_xdl", "backward_data_xdl", "backward_weight_xdl"])

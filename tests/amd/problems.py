@@ -57,6 +57,38 @@ TRANSPOSED_READS = [
     ("int8", [128, 16, 128]),
     ("fp8", [128, 128, 128]),
 ]
+# gfx950's own pipeline, with each count of waves, stages and steps, and each major axis of A and B.
+ASYNC = [
+    ("backward_data_xdl", "bf16", [128, 128, 64], "intrawave"),
+    ("forward_xdl", "bf16", [256, 256, 64], "intrawave"),
+    ("backward_data_xdl", "bf16", [256, 256, 64], "intrawave"),
+    ("backward_weight_xdl", "bf16", [256, 256, 64], "intrawave"),
+    ("forward_xdl", "fp16", [256, 128, 64], "intrawave"),
+    ("backward_weight_xdl", "fp16", [128, 128, 64], "intrawave"),
+    ("backward_weight_xdl", "bf16", [64, 256, 64], "intrawave"),
+    ("forward_xdl", "bf16", [32, 32, 64], "intrawave"),
+    ("grouped_gemm_xdl", "bf16", [16, 128, 64], "intrawave"),
+    ("forward_xdl", "fp8", [256, 256, 128], "intrawave"),
+    ("backward_weight_xdl", "bf8", [128, 128, 128], "intrawave"),
+    ("backward_data_xdl", "int8", [128, 256, 128], "intrawave"),
+    ("forward_xdl", "fp8", [16, 64, 128], "intrawave"),
+    ("forward_xdl", "bf16", [256, 256, 64], "interwave"),
+    ("backward_weight_xdl", "bf16", [256, 256, 64], "interwave"),
+    ("backward_data_xdl", "fp16", [256, 128, 64], "interwave"),
+    ("grouped_gemm_xdl", "int8", [128, 256, 128], "interwave"),
+]
+# Edits of tiled/dma_loop.hpp, as a pattern and its replacement, each with a scheduler that it must break.
+_ONE_MORE_IN_FLIGHT = r"wait_for_dma<A::loads", "wait_for_dma<1 + A::loads"
+ASYNC_FAULTS = {
+    ("a wait for one load too few", "intrawave"): _ONE_MORE_IN_FLIGHT,
+    ("a wait for one load too few", "interwave"): _ONE_MORE_IN_FLIGHT,
+    ("no barrier after the wait", "intrawave"): (r"    barrier\(\);", ""),
+    ("no wait before the first k-tile", "interwave"): (r"await_k_tile\(\);(?=\s+if \(is_behind)", "barrier();"),
+    ("a load into the stage being read", "intrawave"): (
+        r"first_write \+ read_stage",
+        "first_write + read_stage + step",
+    ),
+}
 
 
 def dtype_of(element):
@@ -86,6 +118,19 @@ def with_real_tile(family, tile, pipeline):
     """A convolution gets more channels than the widest tile has columns."""
     fields = implemented(FAMILIES[family], tile=tile, pipeline=pipeline) | {"dtype": "bf16"}
     return fields if "sizes" in fields else fields | {"out_channels": 272}
+
+
+def asynchronous(family, dtype, tile, scheduler):
+    """K goes more than once round the stages, and the results fill every wave of the largest tile."""
+    fields = implemented(FAMILIES[family], tile=tile, pipeline="async", scheduler=scheduler) | {"dtype": dtype}
+    if "sizes" in fields:
+        return fields | {"sizes": [[3, 48, 32], [0, 16, 16], [140, 208, 592]]}
+    changes = {
+        "forward_xdl": {"in_channels": 64},
+        "backward_data_xdl": {"in_channels": min(tile[1], 208), "out_channels": 128, "stride": 1, "filter_size": 2},
+        "backward_weight_xdl": {"batch": 7, "in_channels": 64 if dtype == "bf16" else 48, "filter_size": [3, 2]},
+    }
+    return fields | {"out_channels": min(max(tile[:2]), 208)} | changes[family]
 
 
 def distinct_instructions(dtypes=DTYPES):

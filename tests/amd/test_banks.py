@@ -57,7 +57,7 @@ def assert_no_conflicts(monkeypatch, tmp_path_factory):
         threads = records[np.argsort(records[:, 0], kind="stable")].reshape(instance.configuration["threads"], -1, 5)
         waves = threads.reshape(-1, parse_target(arch).wave_size, *threads.shape[1:])
         accesses = np.unique(waves[..., 2:].transpose(0, 2, 1, 3).reshape(-1, waves.shape[1], 3), axis=0)
-        assert set(accesses[:, 0, 2]) == {0, 1}
+        assert set(accesses[:, 0, 2]) == ({0} if instance.configuration["pipeline"] == "async" else {0, 1})
         for at, size, is_store in accesses.transpose(0, 2, 1):
             cycles = worst_conflict(at, size[0], is_store[0], parse_target(arch).shared_banks)
             assert cycles == 1, f"{instance.kernel_names()}: {size[0]} bytes at {at}"
@@ -97,6 +97,9 @@ def test_no_conflicts(assert_no_conflicts, arch, family, dtype, tile, pipeline):
     ("family", "dtype", "tile", "pipeline"),
     sampled(
         [
+            ("backward_data_xdl", "bf16", [128, 128, 64], "async"),
+            ("backward_data_xdl", "fp8", [256, 256, 128], "async"),
+            ("backward_weight_xdl", "int8", [128, 128, 128], "async"),
             ("backward_data_xdl", "bf16", [128, 128, 32], "v3"),
             ("backward_data_xdl", "bf16", [128, 128, 64], "v3"),
             ("backward_data_xdl", "bf16", [64, 64, 32], "v1"),
@@ -111,7 +114,7 @@ def test_no_conflicts(assert_no_conflicts, arch, family, dtype, tile, pipeline):
             ("forward_xdl", "fp8", [32, 32, 128], "v1"),
             ("backward_weight_dl", "fp16", [128, 128, 32], "v4"),
         ],
-        13,
+        16,
     ),
 )
 def test_no_conflicts_among_64_banks(assert_no_conflicts, family, dtype, tile, pipeline):
@@ -119,7 +122,7 @@ def test_no_conflicts_among_64_banks(assert_no_conflicts, family, dtype, tile, p
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", [*ARCHS, "gfx950"])
 def test_no_conflicts_on_compute_bound_workloads(assert_no_conflicts, subtests, arch):
     patterns = {}
     for name, fields in workloads().items():

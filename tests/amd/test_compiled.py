@@ -1,10 +1,11 @@
 """What the real compilers make of the kernels. Nothing here runs them."""
 
+import re
 from itertools import product
 
 import pytest
 
-from amd.disassembly import kind, loads_left
+from amd.disassembly import cycles, kind, loads_left
 from amd.problems import (
     DIRECT,
     DTYPES,
@@ -172,6 +173,72 @@ def test_a_compute_bound_layer_on_gfx942(main_loop, direction):
     choice = choose(LAYER | {"direction": direction}, "gfx942")
     assert choice.is_compute_bound
     assert_tight(choice, main_loop(choice.kernels[0], "gfx942"), "gfx942")
+
+
+def assert_loads_to_the_lds(choice, loop, mca):
+    assert loop.count("write") == loop.count("division") == loop.count("waterfall") == 0
+    assert all(
+        re.match(r"buffer_load_dwordx4 .* lds|global_load_lds_dwordx4", x) for x in loop.code if kind(x) == "load"
+    )
+    assert not any(each.startswith("v_perm") for each in loop.code)
+    assert loop.count("barrier") == 1
+    assert 0 not in map(loads_left, loop.code)
+    # The smaller tiles, and the largest with three dimensions in backward data, have too many addresses for each MFMA.
+    if choice.tiling.wave_tile == (128, 64) and len(choice.tiling.product.a.guards) < 3:
+        assert loop.matrix_share("gfx950", mca) >= 0.9
+
+
+@pytest.mark.parametrize("direction", sampled([("backward_weight",), ("forward",), ("backward_data",)], 3))
+def test_a_compute_bound_layer_on_gfx950(needs, compile_for, main_loop, direction):
+    choice = choose(LAYER | {"direction": direction, "batch": 1, "input_size": 512}, "gfx950")
+    assert (choice.settings["pipeline"], choice.tiling.wave_tile) == ("async", (128, 64))
+    used, loop = compile_for(choice.kernels[0], "gfx950").resources, main_loop(choice.kernels[0], "gfx950")
+    assert (used.spills, used.shared_bytes, used.waves_per_simd) == (0, 160 * 1024, 2)
+    assert_loads_to_the_lds(choice, loop, needs("llvm-mca"))
+    assert any(each.startswith("ds_read_b64_tr_b16") for each in loop.code) == (direction != "forward")
+
+
+@pytest.mark.full
+def test_default_choices_on_gfx950(needs, compile_for, main_loop, subtests):
+    for name, choice in distinct("gfx950", workloads()):
+        if choice.tiling is None:
+            continue
+        with subtests.test(name):
+            assert_fits(choice, "gfx950", compile_for)
+            if choice.settings["pipeline"] == "async":
+                assert_loads_to_the_lds(choice, main_loop(choice.kernels[0], "gfx950"), needs("llvm-mca"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weight"])
+def test_in_ping_pong_a_wave_loads_for_less_time_than_the_other_multiplies(needs, compile_for, main_loop, direction):
+    choice = choose(implemented(LAYER, tile=[256, 256, 64], scheduler="interwave") | {"direction": direction}, "gfx950")
+    assert_fits(choice, "gfx950", compile_for)
+    code = main_loop(choice.kernels[0], "gfx950").code
+    *phases, last = (text.strip().splitlines() for text in "\n".join(code).split("s_barrier"))
+    loading, multiplying = [last + phases[0], phases[2]], phases[1::2]
+    assert [sum(kind(each) == "matrix" for each in phase) for phase in loading + multiplying] == [0, 0, 32, 32]
+    assert not any(kind(each) in ("load", "read", "write") for phase in multiplying for each in phase)
+    times = [[cycles(phase, "gfx950", needs("llvm-mca")) for phase in both] for both in (loading, multiplying)]
+    assert max(times[0]) < min(times[1])
+
+
+@pytest.mark.parametrize(
+    ("arch", "changes", "how", "reason"),
+    [
+        ("gfx942", {}, {}, "needs gfx950's loads to the LDS"),
+        ("sm_80", {}, {}, "needs gfx950's loads to the LDS"),
+        ("gfx950", {"dtype": "fp32"}, {}, "operands of 8 or 16 bits"),
+        ("gfx950", {"in_channels": 252}, {}, "16 bytes at a time"),
+        ("gfx950", {}, {"tile": [128, 128, 32]}, "a tile's K of 64"),
+        ("gfx950", {"direction": "backward_weight"}, {"tile": [32, 128, 64]}, "lines of 128 bytes"),
+        ("gfx950", {}, {"tile": [16, 16, 64]}, "four waves"),
+        ("gfx950", {}, {"tile": [128, 128, 64], "scheduler": "interwave"}, "ping-pong needs"),
+    ],
+)
+def test_the_async_pipeline_refuses_with_a_reason(arch, changes, how, reason):
+    with pytest.raises(UnsupportedProblem, match=reason):
+        choose(implemented(LAYER | changes, pipeline="async", **how), arch)
 
 
 def test_the_disassembly_shows_narrow_loads(main_loop):

@@ -9,12 +9,15 @@ from itertools import product
 import pytest
 
 from amd.problems import (
+    ASYNC,
+    ASYNC_FAULTS,
     DIRECT,
     DTYPES,
     FAMILIES,
     REAL_TILES,
     SCHEDULES,
     TRANSPOSED_READS,
+    asynchronous,
     direct_cases,
     distinct_instructions,
     has_family,
@@ -107,6 +110,26 @@ def test_transposed_reads(dtype, tile):
     assert re.search("transpose_[ab] = false", passes("gfx950", fields).source)
 
 
+def verdicts_in_any_order(monkeypatch, arch, fields):
+    for order in ("", "reverse", "shuffle"):
+        monkeypatch.setenv("CKBUILDER_HOST_ORDER", order)
+        yield bool(run(arch, fields)[1])
+
+
+@pytest.mark.parametrize(("family", "dtype", "tile", "scheduler"), sampled(ASYNC, len(ASYNC)))
+def test_the_async_pipeline_in_any_order_of_threads(monkeypatch, family, dtype, tile, scheduler):
+    assert all(verdicts_in_any_order(monkeypatch, "gfx950", asynchronous(family, dtype, tile, scheduler)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["RCR", "RRR", "CRR"])
+@pytest.mark.parametrize(("tile", "scheduler"), [([64, 64, 64], "intrawave"), ([256, 64, 64], "interwave")])
+def test_every_count_of_steps_round_the_async_pipeline(layout, tile, scheduler):
+    sizes = [[40, 72, k] for k in range(16, 7 * 64, 48)]
+    fields = {"op": "grouped_gemm", "layout": layout, "dtype": "bf16", "sizes": sizes}
+    passes("gfx950", implemented(fields, tile=tile, pipeline="async", scheduler=scheduler))
+
+
 BARRIER = r"\bbarrier\(\);"
 # Each of the kernel's block-wide barriers in turn, with a pipeline that runs it.
 BARRIERS = {"filled": "v1", "read_ahead": "v3", "read": "v1", "shuffle": "v4"}
@@ -121,11 +144,15 @@ def test_a_missing_barrier_fails(monkeypatch, edit_header, barrier):
     fields = implemented(FAMILIES["forward_xdl"], tile=[64, 64, 32], pipeline=BARRIERS[barrier]) | {"dtype": "fp16"}
     passes("gfx942", fields)
     edit_header("tiled/gemm.hpp", BARRIER, ";", list(BARRIERS).index(barrier))
-    verdicts = []
-    for order in ("", "reverse", "shuffle"):
-        monkeypatch.setenv("CKBUILDER_HOST_ORDER", order)
-        verdicts.append(bool(run("gfx942", fields)[1]))
-    assert not all(verdicts)
+    assert not all(verdicts_in_any_order(monkeypatch, "gfx942", fields))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("fault", "scheduler"), ASYNC_FAULTS)
+def test_a_fault_in_the_async_pipeline_fails(monkeypatch, edit_header, fault, scheduler):
+    edit_header("tiled/dma_loop.hpp", *ASYNC_FAULTS[fault, scheduler])
+    fields = asynchronous("forward_xdl", "bf16", [256, 256, 64], scheduler)
+    assert not all(verdicts_in_any_order(monkeypatch, "gfx950", fields))
 
 
 SANITIZED = """

@@ -33,6 +33,7 @@ SHAPES = ({}, {"groups": 64, "filter_size": 7}, {"groups": 16}, {"in_channels": 
 REQUESTS = {
     "`tile`": {"tile": [64, 64, 32]},
     **{f"`pipeline` v{number}": {"pipeline": f"v{number}"} for number in range(1, 6)},
+    "`pipeline` async": {"pipeline": "async"},
     "`scheduler` intrawave": {"scheduler": "intrawave"},
     "`scheduler` interwave": {"scheduler": "interwave"},
     "`split_k`": {"split_k": 2},

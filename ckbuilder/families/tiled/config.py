@@ -8,7 +8,7 @@ from ckbuilder.codegen.views import column_run
 from ckbuilder.elements import Element
 from ckbuilder.families.common.cost import SIMDS, occupancy
 from ckbuilder.index.products import Product
-from ckbuilder.index.values import ceil_div
+from ckbuilder.index.values import ceil_div, is_constant
 from ckbuilder.index.views import View
 from ckbuilder.targets import MatrixInstruction, Target
 
@@ -26,15 +26,18 @@ class Pipeline(NamedTuple):
     """K-tiles that shared memory holds."""
     interleaved: bool = False
     """Whether every memory instruction is scheduled between MMAs."""
+    dma: bool = False
+    """Whether global loads go straight to the LDS. A then has three stages, and B has two if three do not fit."""
 
 
-# CK's five pipelines, and NVIDIA's multistage ones, which load with cp.async.
+# CK's five pipelines, gfx950's, and NVIDIA's multistage ones, which load with cp.async.
 PIPELINES = {
     "v1": Pipeline(prefetch=1, stages=1),
     "v2": Pipeline(prefetch=3, stages=1),
     "v3": Pipeline(prefetch=1, stages=1, interleaved=True),
     "v4": Pipeline(prefetch=2, stages=2, interleaved=True),
     "v5": Pipeline(prefetch=2, stages=1, interleaved=True),
+    "async": Pipeline(prefetch=1, stages=3, interleaved=True, dma=True),
     "async2": Pipeline(prefetch=1, stages=2),
     "async3": Pipeline(prefetch=1, stages=3),
     "async4": Pipeline(prefetch=1, stages=4),
@@ -50,11 +53,21 @@ class Loader(NamedTuple):
     transposes: bool
     """Whether the threads transpose the tile in registers, to make K contiguous."""
     is_async: bool
-    """Whether it uses cp.async, which needs no registers."""
+    """Whether it uses cp.async or LDS DMA, which need no registers."""
+    uniform_guards: bool
+    """Whether all threads' rows in a panel lie within one filter tap, so that scalar registers hold their guards."""
     loads: int
     data_registers: int
     address_registers: int
     instructions: int
+
+
+def _panels_lie_within_taps(view: View) -> bool:
+    """Whether the guarded coordinates stay the same within each aligned run of rows that fills a panel."""
+    extent, steps = view.row_modes[-1]
+    if view.rows.window or not all(is_constant(step, 0) for step in steps[len(view.operand.tensors) :]):
+        return False
+    return type(extent) is int and extent * view.tensor.element.bytes % PANEL_BYTES == 0
 
 
 @dataclass(frozen=True)
@@ -89,7 +102,16 @@ class TiledConfig:
         # Dot products have no MMAs to interleave with, so their v4 is plain double buffering.
         if self.pipeline_name == "v4" and not self.instructions:
             return Pipeline(prefetch=1, stages=2)
-        return PIPELINES[self.pipeline_name]
+        pipeline = PIPELINES[self.pipeline_name]
+        if pipeline.dma and 3 * (self.tile_m + self.tile_n) * self.tile_k_bytes > self._dma_shared_budget:
+            return pipeline._replace(stages=2)
+        return pipeline
+
+    @property
+    def _dma_shared_budget(self) -> int:
+        """A block's share of the LDS, where each SIMD is to have two waves: all for 8 waves, and half for 4."""
+        half = self.target.shared_bytes // 2
+        return half if (3 * self.tile_m + 2 * self.tile_n) * self.tile_k_bytes <= half else 2 * half
 
     # Waves and instructions.
 
@@ -99,16 +121,20 @@ class TiledConfig:
         target, is_amdgpu = self.target, self.target.compiler == "amdgpu"
         # AMD's compiler fits 128 accumulators only into the 512 registers of CDNA2 and later, and with a short k-tile.
         has_room = not is_amdgpu or (target.registers == 512 and self.tile_k_bytes <= 64)
+        min_waves = SIMDS
+        if self.pipeline.dma:  # No k-tile waits in registers.
+            has_room, min_waves = True, 2 * SIMDS * self._dma_shared_budget // target.shared_bytes
         max_accumulators = (128 if self.instructions and has_room else 64) * 4 // self.accumulator_bytes
         # Dot products read the least when each lane's accumulators form a square, and RDNA's lanes form a 4 x 8 grid.
         lane_aspect = 2 if is_amdgpu and target.wave_size == 32 and not self.instructions else 1
         waves_m = waves_n = 1
         while True:
             rows, cols = self.tile_m // waves_m, self.tile_n // waves_n
-            fills_simds = waves_m * waves_n >= SIMDS
+            fills_simds = waves_m * waves_n >= min_waves
             if max(rows, cols) <= 16 or (fills_simds and rows * cols <= max_accumulators * target.wave_size):
                 return waves_m, waves_n
-            if rows * lane_aspect >= cols and rows > 16:
+            # The async loop holds two sets of B's fragments but not of A's, so it prefers a tall wave tile.
+            if rows * lane_aspect >= cols + self.pipeline.dma and rows > 16:
                 waves_m *= 2
             else:
                 waves_n *= 2
@@ -178,6 +204,7 @@ class TiledConfig:
         loads = lines * vectors
         row_coords, k_coords = (vectors, lines) if view.along_rows else (lines, vectors)
 
+        uniform_guards = self.pipeline.dma and in_panels and _panels_lie_within_taps(view)
         offset_registers = 1 if view.tensor.span <= 2**32 else 2
         coord_registers = len(view.guards) + len(view.operand.tensors) * offset_registers
 
@@ -185,14 +212,18 @@ class TiledConfig:
         dividing = 0 if column_run(view) % self.tile_k == 0 else 6 * (len(view.col_modes) - 1)
         if transposes:
             k_coords //= min(max(column_run(view), 1), lines)
+        address_registers = row_coords * (coord_registers - uniform_guards * len(view.guards))
+        if self.pipeline.dma and dividing:  # The results of divisions wait in registers, as do their temporaries.
+            address_registers += k_coords * coord_registers + 2 * len(view.col_modes)
         is_repacked = not is_async and (transposes or vector_bytes < 4)
         repacking = loads * view.width // 2 if is_repacked else 0
         return Loader(
             transposes,
             is_async,
+            uniform_guards,
             loads,
             data_registers=0 if is_async else loads * ceil_div(vector_bytes, 4),
-            address_registers=row_coords * coord_registers,
+            address_registers=address_registers,
             instructions=loads * (4 + 2 * len(view.guards)) + k_coords * dividing + repacking,
         )
 
@@ -200,7 +231,8 @@ class TiledConfig:
 
     @cached_property
     def _pipeline_bytes(self) -> int:
-        return self.pipeline.stages * (self.tile_m + self.tile_n) * self.tile_k_bytes
+        stages_a = 3 if self.pipeline.dma else self.pipeline.stages
+        return (stages_a * self.tile_m + self.pipeline.stages * self.tile_n) * self.tile_k_bytes
 
     @cached_property
     def shuffle_padding(self) -> int:
@@ -235,7 +267,9 @@ class TiledConfig:
         has_wide_fragments = self._lane_layout == "Rdna3" and self.element_bytes == 2
         fragments = rows // self.atom_shape[0] + cols // self.atom_shape[1]
         operands = fragments * (8 if has_wide_fragments else self._fragment_registers)
-        if self.pipeline.interleaved:  # It holds all the fragments of a k-tile.
+        if self.pipeline.dma:  # One step's fragments arrive as those of the step before are used up.
+            operands += 0 if self.interwave else operands // 2
+        elif self.pipeline.interleaved:  # It holds all the fragments of a k-tile.
             operands *= self.tile_k_bytes // self._fragment_k_bytes(self.instruction)
         if self.instruction and self.instruction.converts_to:  # The converted operands are held beside the fragments.
             operands += 2 * fragments
@@ -285,15 +319,36 @@ class TiledConfig:
             return 1
         return max(target.registers // 256 * SIMDS * target.wave_size // self.threads, 1)
 
+    @property
+    def _dma_refusal(self) -> str | None:
+        if not (self.target.has_lds_dma and self.instructions):
+            return "pipeline async needs gfx950's loads to the LDS, and its matrix instructions: take v1 to v5"
+        if self.element_bytes > 2:
+            return "pipeline async takes operands of 8 or 16 bits: take v1 to v5"
+        if any(view.width * self.element_bytes != 16 or view.operand.op for view in (self.product.a, self.product.b)):
+            return "pipeline async copies 16 bytes at a time, and applies no op to an operand: take v1 to v5"
+        if self.tile_k_bytes != PANEL_BYTES:
+            return f"pipeline async takes a tile's K of {PANEL_BYTES // self.element_bytes} for this type"
+        if not all(loader.is_async for loader in self.loaders):
+            return f"pipeline async transposes lines of {PANEL_BYTES} bytes or more: take a larger tile"
+        waves = self.threads // self.target.wave_size
+        if waves < SIMDS or self._fragment_k_bytes(self.instruction) == self.tile_k_bytes:
+            return "pipeline async needs four waves, and two steps in a k-tile: take a larger tile"
+        if self.interwave and waves != 2 * SIMDS:
+            return "ping-pong needs a block of eight waves: take a tile of 256 x 64 or more"
+        return None
+
     @cached_property
     def refusal(self) -> str | None:
         """Why this configuration cannot run. Reasons that no other tile would mend come first."""
+        if self.pipeline.dma and (reason := self._dma_refusal):
+            return reason
         if self.pipeline.interleaved and self.instruction is None:
             return (
                 f"pipeline {self.pipeline_name} hides accesses behind matrix instructions: "
                 "take v1, v2 or v4 without them"
             )
-        if self.interwave and PIPELINES[self.pipeline_name].interleaved:
+        if self.interwave and PIPELINES[self.pipeline_name].interleaved and not self.pipeline.dma:
             return "interwave scheduling goes with pipelines v1 and v2"
         min_k = max(self._fragment_k_bytes(self.instruction), 32) // self.element_bytes
         if self.tile_k < min_k:

@@ -10,6 +10,9 @@ from ckbuilder.families.tiled.config import TiledConfig
 from ckbuilder.index.values import ceil_div
 from ckbuilder.targets import MatrixInstruction
 
+# By llvm-mca, MFMAs fill about this much more of the async loop than of v3's. Others have timed gains of 7% to 30%.
+_LDS_DMA_SPEEDUP = 1.25
+
 
 @dataclass(frozen=True)
 class TiledCoefficients(Coefficients):
@@ -85,6 +88,7 @@ def k_tile_cycles(config: TiledConfig, model: TiledCoefficients) -> float:
     else:
         copies = 2 if instruction.lanes == "Rdna3" else 1  # Both halves of its wave read the same fragments.
         read_cycles = waves * (rows + cols) * config.tile_k_bytes * copies * model.shared_cycles_per_byte
+    read_cycles /= target.shared_banks // 32
     shared_cycles = (read_cycles + tile_bytes * model.shared_cycles_per_byte) / target.shared_ports
 
     load_instructions = sum(loader.loads for loader in config.loaders) * waves
@@ -105,7 +109,8 @@ def k_tile_cycles(config: TiledConfig, model: TiledCoefficients) -> float:
     math_cycles += _exposed_valu_cycles(instruction, flops, issue_cycles, model)
     penalties = {16: 0.0, 8: model.load_8_bytes_penalty}
     penalty = sum(penalties.get(size, model.load_narrow_penalty) for size in vector_bytes)
-    return overlapped(model.overlap_norm, math_cycles, shared_cycles, load_cycles) * (1 + penalty)
+    cycles = overlapped(model.overlap_norm, math_cycles, shared_cycles, load_cycles) * (1 + penalty)
+    return cycles / _LDS_DMA_SPEEDUP if config.pipeline.dma else cycles
 
 
 def _exposed_valu_cycles(

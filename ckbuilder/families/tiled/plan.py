@@ -91,6 +91,8 @@ def _gemm(entry: str, config: TiledConfig, product: Product, signature: Signatur
         "transpose_b": loader_b.transposes,
         "async_a": loader_a.is_async,
         "async_b": loader_b.is_async,
+        "uniform_guards_a": loader_a.uniform_guards,
+        "uniform_guards_b": loader_b.uniform_guards,
         "shuffle_height": config.shuffle_height,
         "shuffle_padding": config.shuffle_padding,
         "xcds": target.xcds,
@@ -100,7 +102,7 @@ def _gemm(entry: str, config: TiledConfig, product: Product, signature: Signatur
     kernel, parameters = program.finish(
         entry,
         "TiledGemm<Config>",
-        [op_header, "tiled/gemm.hpp"],
+        [op_header, "tiled/dma_loop.hpp" if config.pipeline.dma else "tiled/gemm.hpp"],
         scheduler.blocks,
         min_occupancy=config.min_occupancy,
         threads=config.threads,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ckbuilder.families.base import Decline
 from ckbuilder.families.common.cost import GemmSizes
-from ckbuilder.families.tiled.config import TiledConfig
+from ckbuilder.families.tiled.config import PANEL_BYTES, TiledConfig
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import ceil_div
 from ckbuilder.problem import Implementation
@@ -47,6 +47,8 @@ class Search:
         k_bytes = [size for size in _TILE_K_BYTES if size < 2 * sizes.k * element_bytes] or _TILE_K_BYTES[-1:]
         if any(each.splits for each in self.instructions):  # The 16-row one takes 128 bytes of K at once.
             k_bytes = list(_TILE_K_BYTES)
+        if self.how.pipeline == "async":
+            k_bytes = [PANEL_BYTES]
         tile_ks = [size // element_bytes for size in k_bytes]
         # Nor does one with under an eighth of the largest area that fills the chip, unless all larger are refused.
         splits = max(sizes.k // 512, 1)
@@ -71,9 +73,12 @@ class Search:
             m, n = tile[::-1] if self.product.is_transposed else tile
             for k in tile_ks:
                 for pipeline, interwave in self._pipelines(ceil_div(self.sizes.k, k)):
-                    yield TiledConfig(
+                    config = TiledConfig(
                         self.product, self.target, self.instructions, self.dot, m, n, k, pipeline, interwave
                     )
+                    # LDS DMA suits few tiles, and its refusals would crowd out those that say what to change.
+                    if self.how.pipeline or not (config.pipeline.dma and config.refusal):
+                        yield config
 
     def _pipelines(self, k_tiles: int) -> list[tuple[str, bool]]:
         """Pipelines by name, each with whether it is scheduled interwave."""
@@ -82,8 +87,9 @@ class Search:
             raise Decline(
                 f"interwave scheduling needs AMD's wave priorities, and the target is {self.target.name}: leave it out"
             )
+        dma = [("async", each == "interwave") for each in ("intrawave", "interwave") if how.scheduler in (None, each)]
         if how.pipeline:
-            return [(how.pipeline, interwave)]
+            return dma if how.pipeline == "async" else [(how.pipeline, interwave)]
         if self.target.has_cp_async:
             return [("async2", False)] if k_tiles <= 2 else [("async3", False), ("async4", False)]
         # v1 has the highest occupancy, which suits a short K. Otherwise a compute-bound problem wants an interleaved
@@ -94,6 +100,8 @@ class Search:
                 pipelines += [(name, False) for name in (("v3", "v4", "v5") if self.instructions else ("v4",))]
         elif k_tiles > 3:
             pipelines.append(("v2", how.scheduler != "intrawave"))
+        if self.target.has_lds_dma and self._is_compute_bound and k_tiles > 2:
+            pipelines += dma
         return pipelines
 
     @property

@@ -10,7 +10,7 @@
 | `matrix.py`, `memory.py`, `lds.py` | MFMA and WMMA; global and buffer accesses; LDS accesses |
 | `wave.py` | a wave's registers, and its accesses in flight |
 
-The waves of a block run one after another between barriers. A load reaches its registers as late as the wait counts
-allow, and unwritten vector registers and LDS are NaN. Neither time nor the hazards between instructions are modelled.
-An instruction that is not known raises `Unsupported`.
+The waves of a block run one after another between barriers. A load reaches its registers, or the LDS, as late as the
+wait counts allow, and unwritten vector registers and LDS are NaN. Neither time nor the hazards between instructions are
+modelled. An instruction that is not known raises `Unsupported`.
 """

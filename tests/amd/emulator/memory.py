@@ -10,10 +10,11 @@ from amd.emulator.isa import ENCODINGS, KernelFault, Unsupported, bit, bits, sig
 from amd.emulator.wave import ACCESS_BYTES, stored_bytes, write_loaded
 
 _MNEMONIC = re.compile(
-    rf"(GLOBAL|FLAT|BUFFER)_(LOAD|STORE)_(?:D16_(?:HI_)?)?({'|'.join(ACCESS_BYTES)})(?:_D16(?:_HI)?)?"
+    rf"(GLOBAL|FLAT|BUFFER)_(LOAD|STORE)_(?:LDS_|D16_(?:HI_)?)?({'|'.join(ACCESS_BYTES)})(?:_D16(?:_HI)?)?"
 )
 # The last word of a raw buffer's descriptor. With another, the hardware may check the range in another way.
 _RAW_BUFFER = {"cdna": 0x00020000, "rdna3": 0x31004000, "rdna4": 0x31004000}
+_M0 = 124  # CDNA's operand code of that register.
 
 
 class Memory:
@@ -53,7 +54,8 @@ class _Fields(NamedTuple):
     descriptor: int = 0
     offen: int = 0
     is_raw: bool = True
-    """Whether a buffer access has no index, and does not go straight to the LDS."""
+    """Whether a buffer access has no index."""
+    to_lds: bool = False
 
 
 def _buffer_fields(word, encoding):
@@ -62,10 +64,10 @@ def _buffer_fields(word, encoding):
         return _Fields(*operands, descriptor=bits(word, 49, 41), offen=bit(word, 62), is_raw=not bit(word, 63))
     operands = bits(word, 39, 32), bits(word, 47, 40), bits(word, 63, 56), bits(word, 11, 0)
     if encoding == "rdna3":
-        offen, is_raw = bit(word, 54), not bit(word, 55)
+        offen, is_raw, to_lds = bit(word, 54), not bit(word, 55), False
     else:
-        offen, is_raw = bit(word, 12), not (bit(word, 13) or bit(word, 16))
-    return _Fields(*operands, descriptor=4 * bits(word, 52, 48), offen=offen, is_raw=is_raw)
+        offen, is_raw, to_lds = bit(word, 12), not bit(word, 13), bool(bit(word, 16))
+    return _Fields(*operands, descriptor=4 * bits(word, 52, 48), offen=offen, is_raw=is_raw, to_lds=to_lds)
 
 
 def _global_fields(word, encoding, is_load):
@@ -76,13 +78,23 @@ def _global_fields(word, encoding, is_load):
     return _Fields(bits(word, 39, 32), vdata, bits(word, 54, 48), signed_bits(word, 12, 0))
 
 
+def _start_dma(wave, lanes, offset, loaded):
+    """A load to the LDS may land at any time until it is waited for, so until then its destination is NaN."""
+    index = (int(wave.sgprs[_M0]) + offset + loaded.shape[1] * lanes)[:, None] + np.arange(loaded.shape[1])
+    if lanes.size and index.max() >= wave.lds.size:
+        raise KernelFault(f"a load to offset {index.max()} of {wave.lds.size} bytes of LDS")
+    wave.lds[index] = 0xFF
+    wave.issue("vmcnt", lambda: wave.lds.put(index, loaded))
+
+
 def memory_access(mnemonic, word, arch):
     if not (found := _MNEMONIC.fullmatch(mnemonic)):
         raise Unsupported(mnemonic)
     space, is_load, size, encoding = found[1], found[2] == "LOAD", ACCESS_BYTES[found[3]], ENCODINGS[arch]
     fields = _buffer_fields(word, encoding) if space == "BUFFER" else _global_fields(word, encoding, is_load)
-    if not fields.is_raw:
-        raise Unsupported(f"{mnemonic} with an index, or straight to the LDS")
+    to_lds = fields.to_lds or "_LDS_" in mnemonic
+    if not fields.is_raw or (to_lds and (arch, size, is_load) != ("gfx950", 16, True)):
+        raise Unsupported(f"{mnemonic} with an index, or straight to the LDS but not gfx950's of 16 bytes")
     dwords, unit = -(-size // 4), min(size, 4)
     dword_offsets = fields.offset + 4 * np.arange(dwords)
     has_scalar = space != "FLAT" and fields.scalar != (127 if encoding == "cdna" else 124)
@@ -116,7 +128,10 @@ def memory_access(mnemonic, word, arch):
         if is_load:
             loaded = np.zeros((len(lanes), dwords, unit), np.uint8)
             loaded[in_range] = wave.memory.read(addresses[in_range], unit)
-            wave.issue("vmcnt", lambda: write_loaded(registers, lanes, mnemonic, loaded))
+            if to_lds:
+                _start_dma(wave, lanes, fields.offset, loaded.reshape(-1, size))
+            else:
+                wave.issue("vmcnt", lambda: write_loaded(registers, lanes, mnemonic, loaded))
         else:
             wave.memory.write(addresses[in_range], stored_bytes(registers, lanes, mnemonic, size)[in_range])
             if encoding == "cdna":  # RDNA counts stores apart from loads.
