@@ -19,7 +19,8 @@ from amd.problems import (
     using,
 )
 from amd.workloads import ARCHS, DL_ONLY, choose, choose_for, workloads
-from ckbuilder import UnsupportedProblem, families
+from ckbuilder import UnsupportedProblem, families, parse_problem
+from ckbuilder.binding import bind
 from ckbuilder.targets import parse_target
 
 LAYER = {
@@ -190,7 +191,7 @@ def assert_loads_to_the_lds(choice, loop, mca):
 
 @pytest.mark.parametrize("direction", sampled([("backward_weight",), ("forward",), ("backward_data",)], 3))
 def test_a_compute_bound_layer_on_gfx950(needs, compile_for, main_loop, direction):
-    choice = choose(LAYER | {"direction": direction, "batch": 1, "input_size": 512}, "gfx950")
+    choice = choose(LAYER | {"direction": direction}, "gfx950")
     assert (choice.settings["pipeline"], choice.tiling.wave_tile) == ("async", (128, 64))
     used, loop = compile_for(choice.kernels[0], "gfx950").resources, main_loop(choice.kernels[0], "gfx950")
     assert (used.spills, used.shared_bytes, used.waves_per_simd) == (0, 160 * 1024, 2)
@@ -239,6 +240,17 @@ def test_in_ping_pong_a_wave_loads_for_less_time_than_the_other_multiplies(needs
 def test_the_async_pipeline_refuses_with_a_reason(arch, changes, how, reason):
     with pytest.raises(UnsupportedProblem, match=reason):
         choose(implemented(LAYER | changes, pipeline="async", **how), arch)
+
+
+def test_a_stored_split_count_is_found_though_it_is_no_longer_listed():
+    target = parse_target("gfx950")
+    work = bind(parse_problem(LAYER | {"direction": "backward_weight"}), target.fp8).work
+    ranked = families.rank(work, target)
+    best, settings = ranked[0], ranked[0].settings | {"split_k": 27}
+    assert not any(each.has_settings(settings) for each in ranked)
+    assert families.stored_candidate(work, target, ranked, best.family, settings).settings == settings
+    for change in ({"split_k": 0}, {"split_k": "27"}, {"tile_k": 7}):
+        assert families.stored_candidate(work, target, ranked, best.family, settings | change) is None
 
 
 def test_the_disassembly_shows_narrow_loads(main_loop):

@@ -161,9 +161,9 @@ class TiledConfig:
         fitting = [each for each in self.instructions if each.size <= min(self.wave_tile)]
         fitting = [each for each in fitting if self._fragment_k_bytes(each) <= self.tile_k_bytes] or fitting
         if self.pipeline.interleaved:  # It reads one fragment while it multiplies another, so a k-tile needs two.
-            fitting = [each for each in fitting if self._fragment_k_bytes(each) < self.tile_k_bytes] or fitting
-        if fitting and self._fragment_k_bytes(fitting[0]) <= self.tile_k_bytes:
-            fitting.sort(key=lambda each: each.half_rate)  # Among those of one size, the first is picked.
+            twice = [each for each in fitting if self._fragment_k_bytes(each) < self.tile_k_bytes]
+            # The first of a size is picked. Plain loops keep the half-rate ones, whose fragments take fewer registers.
+            fitting = sorted(twice, key=lambda each: each.half_rate) or fitting
         pick = min if self.element_bytes == 2 else max
         return pick(fitting, key=lambda each: each.size, default=None)
 

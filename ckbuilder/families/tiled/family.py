@@ -17,7 +17,7 @@ from ckbuilder.families.tiled.search import CDNA_TILES, SQUARE_TILES, TILES, Sea
 from ckbuilder.index.products import Product, convolve, multiply, unpatchify
 from ckbuilder.index.sums import Columns
 from ckbuilder.index.work import Convolution, Groups, Work
-from ckbuilder.problem import Direction, Gemm
+from ckbuilder.problem import Direction, Gemm, Implementation
 from ckbuilder.targets import MatrixInstruction, Target
 
 MAX_SPLITS = 4096
@@ -49,8 +49,18 @@ class TiledFamily(Family):
         return (config.tile_k, *config.atom_shape, config.product.a.width, config.product.b.width)
 
     def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
+        return self._candidates(work, target, requests_of(work))
+
+    def unlisted(self, work: Work, target: Target, settings: Settings) -> Candidate | None:
+        """The split-K counts that are listed follow the estimate of occupancy, which a later release may refine."""
+        how, count = requests_of(work), settings.get("split_k")
+        if how.split_k or isinstance(work, Groups) or not isinstance(count, int) or not 1 <= count <= MAX_SPLITS:
+            return None
+        with_count = self._candidates(work, target, how.model_copy(update={"split_k": count}))
+        return next((each for each in with_count if each.refusal is None and each.has_settings(settings)), None)
+
+    def _candidates(self, work: Work, target: Target, how: Implementation) -> Iterator[Candidate]:
         assert isinstance(work, Convolution | Groups)
-        how = requests_of(work)
         merged_groups = how.merged_groups or 1
         if isinstance(work, Convolution) and work.window.groups % merged_groups:
             raise Decline(
