@@ -13,12 +13,13 @@ template <class Config, bool is_b, int stages, int stage_bytes, int offset_in_st
   using Loader = ::Loader<Config, is_b>;
   using Parameters = typename Config::Parameters;
   using Tile = typename Config::Tile;
-  using Coord = typename Loader::Coord;
+  using View = typename Loader::View;
+  using Coord = typename View::Coord;
   static constexpr int lead = stages - 1, loads = Loader::loads, reads = Loader::reads;  // Loads run `lead` k-tiles ahead.
 
   Loader loader;
   Coord taps[Loader::k_count];
-  DmaLoads<typename Loader::Element, Loader::View::under_2gb, loads> next;
+  DmaLoads<typename View::Element, View::under_2gb, loads> next;
   int read_stage = 0;  // as a byte offset
   // Where the wave's first load goes: in the first stage, and in the one that is being refilled.
   int first_write, write_offset;
@@ -38,21 +39,23 @@ template <class Config, bool is_b, int stages, int stage_bytes, int offset_in_st
 
   // Addresses are worked out in two parts: the divisions of K into taps, and then each load's sum and bounds.
   DEVICE void divide_k(const Parameters& p, const Tile& t, index_t first_k) {
-    const Coord k_tile = Loader::k_tile_coord(p, t, first_k);
-    UNROLL for (int j = 0; j < Loader::k_count; ++j) taps[j] = loader.tap(p, t, first_k, k_tile, j);
+    UNROLL for (int j = 0; j < Loader::k_count; ++j) {
+      taps[j] = View::col(p, t, first_k + (Loader::uniform_k_tiles ? 0 : loader.k_of(j)));
+      if constexpr (Loader::uniform_k_tiles) taps[j].offset[0] = wave_uniform(taps[j].offset[0]);
+    }
   }
   // A k-tile past the end loads zeros, so that the count of loads in flight is always the same.
   DEVICE void aim(const Parameters& p, const Tile& t, index_t k_left) {
     next.begin(Config::has_k_residue || k_left > 0);
     UNROLL for (int load = 0; load < loads; ++load) {
       const int i = load % Loader::row_count, j = load / Loader::row_count;
-      const Coord coord = loader.row_coords[i] + loader.within_tap(p, t, j) + taps[j];
-      next.aim(load, coord.offset[0], (!Config::has_k_residue || loader.k_of(j) < k_left) & Loader::View::inside(p, t, coord));
+      const Coord coord = loader.row_coords[i] + View::run(p, t, Loader::uniform_k_tiles ? loader.k_of(j) : 0) + taps[j];
+      next.aim(load, coord.offset[0], (!Config::has_k_residue || loader.k_of(j) < k_left) & View::inside(p, t, coord));
     }
   }
   DEVICE void start(int load, int first) const {
     const int i = load % Loader::row_count, j = load / Loader::row_count;
-    next.start(load, first + Loader::offset_of(Loader::row_distance(i), Loader::k_distance(j)));
+    next.start(load, first + Loader::offset_of(i * (Loader::k_major ? Loader::thread_lines : Loader::vector_stride), j * Loader::thread_lines));
   }
 
   DEVICE auto fragment(int row, int k) const {

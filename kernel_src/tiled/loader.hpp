@@ -65,9 +65,6 @@ template <class Config, bool is_b> struct Loader {
   DEVICE int line(int l) const { return transposes ? thread_line * lines + l : thread_line + l * thread_lines; }
   DEVICE int row_of(int i) const { return k_major ? line(i) : first_element + i * vector_stride; }
   DEVICE int k_of(int j) const { return k_major ? first_element + j * View::vector : line(j); }
-  // How far those lie from the thread's first, if it does not transpose.
-  static DEVICE int row_distance(int i) { return i * (k_major ? thread_lines : vector_stride); }
-  static DEVICE int k_distance(int j) { return j * (k_major ? vector_stride : thread_lines); }
 
   static DEVICE u32 offset_of(int row, int k) {
     if constexpr (shared_k_major) return swizzle<tile_k * size, transposes && (chunk > 1)>(row, k * size);
@@ -80,16 +77,6 @@ template <class Config, bool is_b> struct Loader {
   // becomes the instruction's immediate, and all of a thread's addresses take just a few registers.
   static DEVICE int advance(u32 first, int row, int k) {
     return (first ^ offset_of(row, k) % swizzle_span) + offset_of(row, k) / swizzle_span * swizzle_span;
-  }
-
-  // The offset that a lane gives when its wave reads its first fragment.
-  static DEVICE u32 first_read(int wave_row, int lane) {
-    const int line = is_b ? Op::b_line(lane) : Op::a_line(lane), k = Op::chunk(lane) * (16 / size);
-    if constexpr (shared_k_major) return offset_of(wave_row + line, k);
-    // In a transposed read, each 16 lanes name the 8-byte pieces of 16 rows, for one k after another.
-    else if constexpr (in_panels) return offset_of(wave_row + line / 16 * 16 + lane % (2 * size) * (8 / size), k + lane % 16 / (2 * size));
-    // For ldmatrix.trans, each eight lanes name the lines of one 8 x 8 quarter of a 16 x 16 fragment.
-    else return offset_of(wave_row + lane / 8 % 2 * 8, lane / 16 * 8 + lane % 8);
   }
 
   // Rows past the end repeat the last ones: their results are never stored, and the main loop needs no test for them.
@@ -105,44 +92,41 @@ template <class Config, bool is_b> struct Loader {
       first_element ^= (write_offset ^ thread * 16) / size;
       write_offset = thread / CK_WAVE * CK_WAVE * 16;
     }
-    read_offset = first_read(wave_row, is_b ? Op::b_lane(lane_index()) : lane_index());
+    const int lane = is_b ? Op::b_lane(lane_index()) : lane_index();
+    if constexpr (in_panels) {
+      // In a transposed read, each 16 lanes name the 8-byte pieces of 16 rows, for one k after another.
+      const int pieces = 2 * size, row = Op::a_line(lane) / 16 * 16 + lane % pieces * (8 / size);
+      read_offset = offset_of(wave_row + row, Op::chunk(lane) * (16 / size) + lane % 16 / pieces);
+    } else {
+      // For ldmatrix.trans, each eight lanes name the lines of one 8 x 8 quarter of a 16 x 16 fragment.
+      read_offset = shared_k_major ? offset_of(wave_row + (is_b ? Op::b_line(lane) : Op::a_line(lane)), Op::chunk(lane) * (16 / size))
+                                   : offset_of(wave_row + lane / 8 % 2 * 8, lane / 16 * 8 + lane % 8);
+    }
     const index_t last_row = View::rows(p, t) - (k_major ? 1 : View::vector);
     UNROLL for (int i = 0; i < row_count; ++i)
       row_coords[i] = View::origin(p, t) + View::row(p, t, math::min(first_row + row_of(i), last_row));
-  }
-
-  // The coordinates of a k-tile's first column, where all threads share them.
-  template <class Parameters, class Tile> static DEVICE Coord k_tile_coord(const Parameters& p, const Tile& t, index_t first_k) {
-    Coord coord{};
-    if constexpr (uniform_k_tiles) {
-      // `wave_uniform` keeps AMD's compiler from adding each term of these offsets to every thread's own, one by one.
-      coord = View::col(p, t, first_k);
-      UNROLL for (offset_t& offset : coord.offset) offset = wave_uniform(offset);
-    }
-    return coord;
-  }
-  // The thread's j-th k in a k-tile has the sum of these two coordinates. Only the second takes divisions.
-  template <class Parameters, class Tile> DEVICE Coord within_tap(const Parameters& p, const Tile& t, int j) const {
-    return View::run(p, t, uniform_k_tiles ? k_of(j) : j % k_per_division * k_stride);
-  }
-  template <class Parameters, class Tile>
-  DEVICE Coord tap(const Parameters& p, const Tile& t, index_t first_k, const Coord& k_tile, int j) const {
-    return uniform_k_tiles ? k_tile : View::col(p, t, first_k + k_of(j - j % k_per_division));
   }
 
   // Starts the global loads of the k-tile at `first_k`: with cp.async into `stage`, or else into `registers`.
   template <class Parameters, class Tile>
   DEVICE void load(const Parameters& p, const Tile& t, index_t first_k, index_t end_k, Registers& registers, int stage) const {
     if (!is_active()) return;
-    const Coord k_tile = k_tile_coord(p, t, first_k);
+    Coord k_tile_coord{};
+    if constexpr (uniform_k_tiles) {
+      // `wave_uniform` keeps AMD's compiler from adding each term of these offsets to every thread's own, one by one.
+      k_tile_coord = View::col(p, t, first_k);
+      UNROLL for (offset_t& offset : k_tile_coord.offset) offset = wave_uniform(offset);
+    }
     UNROLL for (int j = 0; j < k_count; ++j) {
       const bool k_valid = Config::has_k_residue ? k_of(j) < end_k - first_k : !Config::branch_free || first_k < end_k;
-      const Coord within = within_tap(p, t, j), its_tap = tap(p, t, first_k, k_tile, j);
+      const Coord within_tap = View::run(p, t, uniform_k_tiles ? k_of(j) : j % k_per_division * k_stride);
+      const Coord tap = uniform_k_tiles ? k_tile_coord : View::col(p, t, first_k + k_of(j - j % k_per_division));
       UNROLL for (int i = 0; i < row_count; ++i) {
-        const Coord coord = row_coords[i] + within + its_tap;
+        const Coord coord = row_coords[i] + within_tap + tap;
         const bool valid = k_valid & View::inside(p, t, coord);
         if constexpr (is_async) {
-          const int to = advance(write_offset, row_distance(i), k_distance(j));
+          const int to = k_major ? advance(write_offset, i * thread_lines, j * View::vector)
+                                 : advance(write_offset, i * View::vector, j * thread_lines);
           cp_async<Vector::bytes>(stage + to, reader.data + coord.offset[0], valid);
         } else {
           registers.vector[k_major ? i : j][k_major ? j : i] = load_operand<View>(p, t, reader, coord, valid);
@@ -179,7 +163,7 @@ template <class Config, bool is_b> struct Loader {
     } else if constexpr (in_panels) {
       UNROLL for (int l = 0; l < lines; ++l)
         UNROLL for (int i = 0; i < vectors; ++i)
-          store_shared<16>(stage + advance(write_offset, row_distance(i), k_distance(l)), registers.vector[l][i]);
+          store_shared<16>(stage + advance(write_offset, i * vector_stride, l * thread_lines), registers.vector[l][i]);
     } else {
       UNROLL for (int l = 0; l < lines; ++l) {
         Stored stored;

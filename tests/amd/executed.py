@@ -219,7 +219,7 @@ def test_the_async_pipeline(emulate, case):
 
 
 def test_the_async_pipeline_with_the_loads_for_two_gigabytes(emulate, edit_header):
-    edit_header("tiled/dma_loop.hpp", r"Loader::View::under_2gb", "false")
+    edit_header("tiled/dma_loop.hpp", r"View::under_2gb", "false")
     gpu = emulate("gfx950")
     passes(gpu, asynchronous(*ASYNC[0]))
     assert gpu.executed["GLOBAL_LOAD_LDS_DWORDX4"]
