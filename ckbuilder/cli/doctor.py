@@ -37,6 +37,12 @@ _IMAGE = {"layout": "NHWC", "dtype": "fp16", "batch": 2, "input_size": [14, 18],
 _DENSE = {**_IMAGE, "in_channels": 64, "out_channels": 128}
 _UNFOLD = {**_IMAGE, "op": "image_to_column", "channels": 16}
 _SHAPES = [_DENSE, {**_DENSE, "groups": 64, "out_channels": 64}, {**_DENSE, "groups": 16, "out_channels": 64}]
+# By type. Only gfx950 has this pipeline, and picks it by itself only for far larger problems.
+_ASYNC = {
+    "bf16": {"pipeline": "async", "tile": [256, 256, 64]},
+    "fp16": {"pipeline": "async", "tile": [256, 128, 64], "scheduler": "interwave"},
+    "fp8": {"pipeline": "async", "tile": [128, 128, 128]},
+}
 # Between them these reach every family, and every type of matrix and dot instruction.
 _PROBLEMS: list[dict[str, Any]] = [
     *({**shape, "direction": direction} for shape in _SHAPES for direction in Direction),
@@ -47,6 +53,7 @@ _PROBLEMS: list[dict[str, Any]] = [
     {**_DENSE, "layout": "NCHW", "stride": 2, "direction": "backward_data"},
     *({**_DENSE, "dtype": dtype} for dtype in ("fp32", "int8", "fp8")),
     {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[70, 128, 64], [0, 128, 64], [150, 128, 64]]},
+    *({**_DENSE, "dtype": x, "direction": way, "implementation": _ASYNC[x]} for x in _ASYNC for way in Direction),
     _UNFOLD,
     {**_UNFOLD, "op": "column_to_image"},
 ]
@@ -146,12 +153,13 @@ def _probe_compiler(target: Target) -> str:
 
 
 def _trials(target: Target) -> list[tuple[Problem, Candidate]]:
-    """Each family's best candidate, once for each direction and type that it takes."""
-    trials: dict[tuple[str, str, str], tuple[Problem, Candidate]] = {}
+    """Each family's best candidate, once for each direction and type that it takes, and again in the async pipeline."""
+    trials: dict[tuple[str, str, str, bool], tuple[Problem, Candidate]] = {}
     for problem in map(parse_problem, _PROBLEMS):
         for candidate in rank(bind_usual(problem, target).work, target):
             if candidate.refusal is None:
-                trials.setdefault((candidate.family, job_of(problem), problem.dtype), (problem, candidate))
+                is_async = candidate.settings.get("pipeline") == "async"
+                trials.setdefault((candidate.family, job_of(problem), problem.dtype, is_async), (problem, candidate))
     return [trials[key] for key in sorted(trials)]
 
 

@@ -177,6 +177,14 @@ def test_doctor_has_a_problem_for_every_family():
 
 
 @pytest.mark.full
+def test_doctor_checks_the_async_pipeline_of_gfx950(command):
+    status, out, _ = command("doctor", "--json", "--target", "host:gfx950")
+    kernels = [each["kernel"] for each in json.loads(out)["checks"]]
+    assert status == 0
+    assert [sum(f"async, {how}" in each for each in kernels) for how in ("intrawave", "interwave")] == [6, 3]
+
+
+@pytest.mark.full
 def test_doctor_checks_the_families(command):
     status, out, _ = command("doctor", "--json")
     assert status == 0
