@@ -184,8 +184,7 @@ def assert_loads_to_the_lds(choice, loop, mca):
     assert not any(each.startswith("v_perm") for each in loop.code)
     assert loop.count("barrier") == 1
     assert 0 not in map(loads_left, loop.code)
-    # The smaller tiles, and the largest with three dimensions in backward data, have too many addresses for each MFMA.
-    if choice.tiling.wave_tile == (128, 64) and len(choice.tiling.product.a.guards) < 3:
+    if choice.tiling.wave_tile == (128, 64):  # Smaller tiles have more loads for each MFMA than one wave can hide.
         assert loop.matrix_share("gfx950", mca) >= 0.9
 
 
