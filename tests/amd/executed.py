@@ -228,7 +228,9 @@ def test_the_async_pipeline_with_the_loads_for_two_gigabytes(emulate, edit_heade
 @pytest.mark.parametrize(("fault", "scheduler"), ASYNC_FAULTS)
 def test_a_fault_in_the_async_pipeline_fails(emulate, edit_header, fault, scheduler):
     edit_header("tiled/dma_loop.hpp", *ASYNC_FAULTS[fault, scheduler])
-    assert verdict(emulate("gfx950"), asynchronous("forward_xdl", "bf16", [256, 256, 64], scheduler)).wrong
+    # Waves run in ascending order here, so a late load shows only in a column that a later wave loads.
+    fields = asynchronous("forward_xdl", "bf16", [256, 256, 64], scheduler) | {"out_channels": 256}
+    assert verdict(emulate("gfx950"), fields).wrong
 
 
 @pytest.mark.parametrize(("pipeline", "scheduler"), SCHEDULES)
