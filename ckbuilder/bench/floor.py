@@ -28,6 +28,9 @@ def work(problem: Problem) -> tuple[int, int]:
 
 def _pixels_met(axis: Axis) -> int:
     """A stride longer than the filter skips pixels, and those need not be read."""
+    if axis.is_resampled:
+        positions = np.arange(axis.places)[:, None] * axis.stride + np.arange(axis.taps) * axis.dilation
+        return int((np.unique(axis.seen[positions]) >= 0).sum())
     met = np.zeros(axis.pixels, bool)
     for tap in range(axis.taps):
         first = tap * axis.dilation - axis.before

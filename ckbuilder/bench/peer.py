@@ -53,7 +53,10 @@ def make_peer(case: Case) -> Peer | None:
         return None
     if isinstance(problem, GroupedGemmDescriptor):
         return _grouped_gemm(case)
-    sliding = _Sliding(case, Window(problem), problem.layout.channels_first or problem.op != "conv")
+    window = Window(problem)
+    if any(axis.is_resampled for axis in window.axes):
+        return None
+    sliding = _Sliding(case, window, problem.layout.channels_first or problem.op != "conv")
     if is_fused(problem):
         return sliding.fused(case)
     if problem.op == "conv":

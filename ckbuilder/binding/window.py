@@ -11,10 +11,11 @@ from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 from ckbuilder.index.dynamic import maximum, open_size
 from ckbuilder.index.tensors import ElementwiseOp, Operand
-from ckbuilder.index.values import ceil_div, derived
+from ckbuilder.index.values import ceil_div, derived, is_constant
 from ckbuilder.index.work import Axis, Convolution, Rearrangement, Window
 from ckbuilder.problem import ColumnToImageDescriptor, Direction, ImageToColumnDescriptor, ProblemDescriptor
 from ckbuilder.problem.expression import Call, Name
+from ckbuilder.problem.models import padding_too_wide
 
 Sliding: TypeAlias = ProblemDescriptor | ColumnToImageDescriptor | ImageToColumnDescriptor
 
@@ -76,23 +77,35 @@ class _Geometry:
     def axes(self, extents: Mapping[str, int]) -> tuple[Axis, ...]:
         problem, axes = self.problem, []
         for i, names in enumerate(zip(self.letters("dhw"), self.letters("opq"), self.letters("zyx"), strict=True)):
-            size, taps, stride, dilation = extents[names[0]], extents[names[2]], problem.stride[i], problem.dilation[i]
-            span = (taps - 1) * dilation + 1
+            mode, upsample = (problem.padding_mode[i], problem.upsample[i]) if problem.op == "conv" else ("zeros", 1)
+            pixels, taps, stride, dilation = (
+                extents[names[0]],
+                extents[names[2]],
+                problem.stride[i],
+                problem.dilation[i],
+            )
+            size, span = pixels * upsample, (taps - 1) * dilation + 1
             if problem.padding == "same":
                 places = ceil_div(size, stride)
                 lacking = maximum((places - 1) * stride + span - size, 0)
-                before = (span - 1 if stride == 1 else derived(lacking, f"pad_{names[0]}", size)) // 2
+                padding = span - 1 if stride == 1 else derived(lacking, f"pad_{names[0]}", size)
+                before, after = padding // 2, padding - padding // 2
             else:
-                before, padded = problem.padding[i][0], size + sum(problem.padding[i])
+                (before, after), padded = problem.padding[i], size + sum(problem.padding[i])
                 if span > padded:
                     raise ArgumentError(
                         f"{operand_names(problem)[0]}: a filter of {taps} with dilation {dilation} spans {span} pixels "
                         f"along {names[0].upper()}, but the image with its padding has only {padded}"
                     )
                 places = (padded - span) // stride + 1
+            if mode == "zeros" or (is_constant(before, 0) and is_constant(after, 0)):  # Every family takes these.
+                mode, after = "zeros", 0
+            elif reason := padding_too_wide(mode, maximum(before, after), size, names[0].upper()):
+                raise ArgumentError(f"{operand_names(problem)[0]}: {reason}")
             if places == 1 and stride > size + before + span:  # Never taken, and it would only widen the indices.
                 stride = 1 << int(size + before + span).bit_length()
-            axes.append(Axis(*names, size, places, taps, stride, dilation if taps > 1 else 1, before))
+            dilation = dilation if taps > 1 else 1
+            axes.append(Axis(*names, pixels, places, taps, stride, dilation, before, after, mode, upsample))
         return tuple(axes)
 
 
@@ -130,7 +143,10 @@ def _stand_ins(geometry: _Geometry, element: Element, result: Element) -> tuple[
     for i, (image, tap) in enumerate(zip(geometry.letters("dhw"), geometry.letters("zyx"), strict=True)):
         if tap not in declared and image in declared:
             extents[tap] = 1 + 2 * (declared[image] > 2 * problem.dilation[i])
-        extents.setdefault(image, (4096, 32, 16)[problem.layout.rank - 1] + (extents[tap] - 1) * problem.dilation[i])
+        typical = (4096, 32, 16)[problem.layout.rank - 1] + (extents[tap] - 1) * problem.dilation[i]
+        if problem.op == "conv" and problem.padding_mode[i] != "zeros" and problem.padding != "same":
+            typical = max(typical, *(end + 1 for end in problem.padding[i]))
+        extents.setdefault(image, typical)
     is_declared = extents.keys() == declared.keys()
     extents |= {axis.output: axis.output_size for axis in geometry.axes(extents)}
     roles = {

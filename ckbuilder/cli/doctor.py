@@ -33,7 +33,14 @@ _MIN_VERSIONS = {"torch": (2, 9), "cupy": (13, 0), "hip-python": (7, 0)}
 """By the start of a distribution's name, since CuPy's goes on to name its GPU stack."""
 _COMPILERS = {"host": ("C++ compiler", "host"), "hip": ("hiprtc", "gfx942"), "cuda": ("NVRTC", "sm_80")}
 
-_IMAGE = {"layout": "NHWC", "dtype": "fp16", "batch": 2, "input_size": [14, 18], "filter_size": 3, "padding": 1}
+_IMAGE: dict[str, Any] = {
+    "layout": "NHWC",
+    "dtype": "fp16",
+    "batch": 2,
+    "input_size": [14, 18],
+    "filter_size": 3,
+    "padding": 1,
+}
 _DENSE = {**_IMAGE, "in_channels": 64, "out_channels": 128}
 _UNFOLD = {**_IMAGE, "op": "image_to_column", "channels": 16}
 _SHAPES = [_DENSE, {**_DENSE, "groups": 64, "out_channels": 64}, {**_DENSE, "groups": 16, "out_channels": 64}]
@@ -43,6 +50,10 @@ _ASYNC = {
     "fp16": {"pipeline": "async", "tile": [256, 128, 64], "scheduler": "interwave"},
     "fp8": {"pipeline": "async", "tile": [128, 128, 128]},
 }
+_RESAMPLED: list[dict[str, Any]] = [
+    *({**_DENSE, "direction": each, "upsample": 2, "padding_mode": ["reflect", "circular"]} for each in Direction),
+    {**_DENSE, "upsample": 2, "padding_mode": "replicate", "implementation": {"fold_upsample": True}},
+]
 # Between them these reach every family, and every type of matrix and dot instruction.
 _PROBLEMS: list[dict[str, Any]] = [
     *({**shape, "direction": direction} for shape in _SHAPES for direction in Direction),
@@ -54,6 +65,7 @@ _PROBLEMS: list[dict[str, Any]] = [
     *({**_DENSE, "dtype": dtype} for dtype in ("fp32", "int8", "fp8")),
     {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[70, 128, 64], [0, 128, 64], [150, 128, 64]]},
     *({**_DENSE, "dtype": x, "direction": way, "implementation": _ASYNC[x]} for x in _ASYNC for way in Direction),
+    *_RESAMPLED,
     _UNFOLD,
     {**_UNFOLD, "op": "column_to_image"},
 ]
@@ -153,13 +165,21 @@ def _probe_compiler(target: Target) -> str:
 
 
 def _trials(target: Target) -> list[tuple[Problem, Candidate]]:
-    """Each family's best candidate, once for each direction and type that it takes, and again in the async pipeline."""
-    trials: dict[tuple[str, str, str, bool], tuple[Problem, Candidate]] = {}
-    for problem in map(parse_problem, _PROBLEMS):
+    """Each family's best candidate, once for each direction and type that it takes.
+
+    The async pipeline and resampled images, with and without added weights, are checked apart.
+    """
+    trials: dict[tuple[str, str, str, bool, int], tuple[Problem, Candidate]] = {}
+    for fields in _PROBLEMS:
+        problem = parse_problem(fields)
+        resampling = ("upsample" in fields) + ("fold_upsample" in fields.get("implementation", ()))
         for candidate in rank(bind_usual(problem, target).work, target):
             if candidate.refusal is None:
                 is_async = candidate.settings.get("pipeline") == "async"
-                trials.setdefault((candidate.family, job_of(problem), problem.dtype, is_async), (problem, candidate))
+                key = candidate.family, job_of(problem), problem.dtype, is_async, resampling
+                trials.setdefault(key, (problem, candidate))
+                if resampling:  # The families share that code, so the best one will do.
+                    break
     return [trials[key] for key in sorted(trials)]
 
 

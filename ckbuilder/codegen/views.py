@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ckbuilder.codegen.expressions import ARITHMETIC_TYPES, Term, write_expression
-from ckbuilder.codegen.program import Program
+from ckbuilder.codegen.program import Program, literal
 from ckbuilder.elements import Element
 from ckbuilder.index.tensors import Scalar, Tensor
 from ckbuilder.index.values import Expr, Value, is_constant, multiple
@@ -64,12 +64,32 @@ def _side(program: Program, view: View, name: str, side: Side, modes: Sequence[M
 
 def _origin(program: Program, view: View) -> str:
     def starts(tensor: Tensor) -> list[tuple[str, Value]]:
-        moved = {axis: tensor.strides.get(axis, 0) for axis, start in view.origin.items() if not is_constant(start, 0)}
+        moved = {axis: view.stride(tensor, axis) for axis, start in view.origin.items() if not is_constant(start, 0)}
         terms = [(program.number(view.origin[axis]), step) for axis, step in moved.items() if not is_constant(step, 0)]
         return [*terms, ("1", tensor.lead)]
 
     offsets = [_total(program, "offset_t", starts(tensor)) for tensor in view.operand.tensors]
     return _return_coord(offsets, [f"uindex_t({program.index(view.origin.get(axis, 0))})" for axis in view.guards])
+
+
+def _pixel_maps(program: Program, view: View) -> tuple[list[str], list[str]]:
+    """The statements that add the mapped axes to a coordinate's offsets, and the adjoint maps' tests."""
+    moves, tests = [], []
+    for axis, (padding_mode, upsample, size, number_axis, before) in view.maps.items():
+        program.need_index(2 * size * upsample + before)
+        at, pixels = f"index_t(coord.at[{view.guards.index(axis)}])", program.index(size)
+        pixel_at = f"pixel_at<Padding::{padding_mode}, {literal(upsample)}>"
+        index = f"{pixel_at}({at}, {pixels})"
+        if number_axis:
+            number, first = f"index_t(coord.at[{view.guards.index(number_axis)}])", program.index(before)
+            position = f"position_for<{literal(upsample)}>({at}, {number}, {pixels}, {first})"
+            index = f"{position} + {first}"
+            tests.append(f"({pixel_at}({position}, {pixels}) == {at})")
+        for i, tensor in enumerate(view.operand.tensors):
+            moves.append(
+                f"coord.offset[{i}] += {_total(program, 'offset_t', [(index, tensor.strides.get(axis, 0))])}; "
+            )
+    return moves, tests
 
 
 def _elementwise_op(program: Program, view: View, along_rows: bool, vector: int, operands: Element) -> list[str]:
@@ -110,7 +130,10 @@ def write_view(program: Program, name: str, view: View, along_rows: bool, vector
     tensor, inner = view.tensor, view.col_modes[-1]
     for axis in view.guards:
         program.need_index(*view.reach(axis))
-    tests = [f"(coord.at[{i}] < uindex_t({program.index(view.bounds[axis])}))" for i, axis in enumerate(view.guards)]
+    bounded = [(i, axis) for i, axis in enumerate(view.guards) if axis in view.bounds]
+    tests = [f"(coord.at[{i}] < uindex_t({program.index(view.bounds[axis])}))" for i, axis in bounded]
+    moves, map_tests = _pixel_maps(program, view)
+    tests += map_tests
     members = [
         f"static DEVICE Element* data({_CONTEXT}) {{ return {write_pointer(program, tensor)}; }}",
         f"static DEVICE Coord origin({_CONTEXT}) {{ {_origin(program, view)} }}",
@@ -118,6 +141,7 @@ def write_view(program: Program, name: str, view: View, along_rows: bool, vector
         *_side(program, view, "col", view.cols, view.col_modes),
         f"static DEVICE Coord run({_CONTEXT}, index_t j) {{ {_coord_of(program, view, ['j'], [inner])} }}",
         f"static DEVICE bool inside({_CONTEXT}, const Coord& coord) {{ return {' & '.join(tests) or 'true'}; }}",
+        f"static DEVICE Coord mapped({_CONTEXT}, Coord coord) {{ {''.join(moves)}return coord; }}",
         *_elementwise_op(program, view, along_rows, vector, operands),
     ]
     return program.struct(

@@ -14,7 +14,7 @@ from ckbuilder.families.sm90.family import Wgmma
 from ckbuilder.families.sm90.forward import ForwardSearch
 from ckbuilder.families.sm90.grouped_gemm import GroupedGemmSearch
 from ckbuilder.families.tiled.family import Dl, PatchEmbedding, Xdl
-from ckbuilder.index.work import Work
+from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem.spelling import quote, suggest
 from ckbuilder.targets import Target
 
@@ -56,6 +56,8 @@ def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]
         try:
             if how.family is not None and how.family.lower() != family.name.lower():
                 raise Decline(f"implementation.family asks for {how.family!r}")
+            if isinstance(work, Convolution) and work.window.is_resampled and not family.resamples:
+                raise Decline("it takes no upsample, and no padding_mode but zeros")
             family.check_requests(how)
             candidates += with_calibrated_costs(family, family.candidates(work, target), target)
         except Decline as reason:

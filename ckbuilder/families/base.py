@@ -109,6 +109,8 @@ class Family(ABC):
 
     coefficients: ClassVar[type[Coefficients]] = Coefficients
     """Its cost model's."""
+    resamples: ClassVar[bool] = False
+    """Whether it takes an image that is upsampled, or padded with other values than zero."""
 
     def __init__(self, name: str, *operations: str) -> None:
         """An operation is a direction of convolution, or the `op` of another descriptor."""

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ckbuilder.index.tensors import Operand
 from ckbuilder.index.values import Expr, Value, ceil_div, derived, named, upper_bound, value_range, variable
-from ckbuilder.index.views import Dim, Side, View, along
+from ckbuilder.index.views import Dim, PixelMap, Side, View, along
 from ckbuilder.index.work import Axis, Convolution, Groups
 from ckbuilder.problem import Direction
 
@@ -102,11 +102,18 @@ def output_pixels(work: Convolution) -> Side:
     return along("n", work.window.batch) + Side(tuple(dims))
 
 
-def _with_channels(taps: Side, channels: Side, operand: Operand, axis: str) -> Side:
+def with_channels(taps: Side, channels: Side, operand: Operand, axis: str) -> Side:
     """Channels are the faster digit unless the tensor that is read the most keeps them apart."""
     strides = operand.tensor.strides
     last_spatial = next(strides[name] for name in "wq" if name in strides)
     return channels + taps if last_spatial == 1 and strides[axis] not in (0, 1) else taps + channels
+
+
+def image_view(view: View, axes: Sequence[Axis]) -> View:
+    """The view of the image that the filter slides over: upsampled and padded."""
+    bounds = {axis.image: axis.positions for axis in axes if axis.padding_mode == "zeros"}
+    maps = {axis.image: PixelMap(axis.padding_mode, axis.upsample, axis.size) for axis in axes if axis.is_resampled}
+    return replace(view, bounds=bounds, maps=maps)
 
 
 def convolve(work: Convolution, merged: int = 1) -> Product:
@@ -114,22 +121,21 @@ def convolve(work: Convolution, merged: int = 1) -> Product:
     window, direction = work.window, work.problem.direction
     taps = Side(tuple(Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}) for axis in window.axes))
     c, k, siblings = along("c", window.c), along("k", window.k), along("g", merged) if merged > 1 else Side()
-    image_bounds = {axis.image: axis.size for axis in window.axes}
     origin: dict[str, Value] = {axis.image: -axis.before for axis in window.axes}
     batches = window.groups // merged
     a_bounds: Mapping[str, Value] = {}
-    b_bounds: Mapping[str, Value] = {}
     e_bounds: Mapping[str, Value] = {}
     phases = 1
 
     if direction is Direction.FORWARD:
-        a, b, e, a_bounds = work.image, work.weight, work.output, image_bounds
-        m, n, gemm_k = output_pixels(work) + siblings, siblings + k, _with_channels(taps, c, work.image, "c")
+        a, b, e = work.image, work.weight, work.output
+        m, n, gemm_k = output_pixels(work) + siblings, siblings + k, with_channels(taps, c, work.image, "c")
     elif direction is Direction.BACKWARD_WEIGHT:
-        a, b, e, b_bounds = work.output, work.image, work.weight, image_bounds
-        m, n, gemm_k = siblings + k, _with_channels(taps, siblings + c, work.image, "c"), output_pixels(work)
+        a, b, e = work.output, work.image, work.weight
+        m, n, gemm_k = siblings + k, with_channels(taps, siblings + c, work.image, "c"), output_pixels(work)
     else:
-        a, b, e, e_bounds = work.output, work.weight, work.image, image_bounds
+        a, b, e = work.output, work.weight, work.image
+        e_bounds = {axis.image: axis.size for axis in window.axes}
         a_bounds = {axis.output: axis.output_size for axis in window.axes}
         phases = math.prod(phase_count(axis) for axis in window.axes)
         pixels, reaching = Side(), Side()
@@ -137,7 +143,7 @@ def convolve(work: Convolution, merged: int = 1) -> Product:
             origin |= phase.origin(axis)
             pixels, reaching = pixels + Side((phase.pixels(axis),)), reaching + Side((phase.reaching(axis),))
         m, n = along("n", window.batch) + pixels + siblings, siblings + c
-        gemm_k = _with_channels(reaching, k, work.output, "k")
+        gemm_k = with_channels(reaching, k, work.output, "k")
 
     origin["g"] = 0 if batches == 1 else named(variable("t.batch", batches * phases) // phases * merged, "group")
     e_view = View(e, m, n, origin, e_bounds)
@@ -153,7 +159,11 @@ def convolve(work: Convolution, merged: int = 1) -> Product:
     strides = 1 if direction is Direction.BACKWARD_DATA else math.prod(axis.stride for axis in window.axes)
     reuse = max(upper_bound(taps.extent) / strides, 1)
     a_reuse, b_reuse = (1, reuse) if direction is Direction.BACKWARD_WEIGHT else (reuse, 1)
-    a_view, b_view = View(a, m, gemm_k, origin, a_bounds, a_reuse), View(b, n, gemm_k, origin, b_bounds, b_reuse)
+    a_view, b_view = View(a, m, gemm_k, origin, a_bounds, a_reuse), View(b, n, gemm_k, origin, reuse=b_reuse)
+    if direction is Direction.FORWARD:
+        a_view = image_view(a_view, window.axes)
+    elif direction is Direction.BACKWARD_WEIGHT:
+        b_view = image_view(b_view, window.axes)
     return Product(a_view, b_view, e_view, batches * phases, mean_k)
 
 

@@ -1,7 +1,8 @@
 """Tensors seen as matrices.
 
 CK's three transforms are all affine, so one description holds them: `merge` is a side's list of dimensions, `embed`
-is a dimension that steps along several axes, and `pad` is an origin outside an axis that has a bound.
+is a dimension that steps along several axes, and `pad` is an origin outside an axis that has a bound. Upsampling
+and other padding than zeros are not, so such an axis has a `PixelMap`, which is applied to the finished coordinate.
 """
 
 import math
@@ -50,6 +51,20 @@ class Side:
         return Side(self.dims + inner.dims, window)
 
 
+class PixelMap(NamedTuple):
+    """Makes an axis count positions in the upsampled and padded image, while the tensor holds the `size` pixels.
+
+    With `number_axis` it is the adjoint. The tensor then holds the positions, from `-before` on. The axis counts
+    pixels, and `number_axis` the positions at which each might be seen. The others are outside.
+    """
+
+    padding_mode: str
+    upsample: int
+    size: int
+    number_axis: str | None = None
+    before: int = 0
+
+
 def _always_equal(a: Value, b: Value) -> bool:
     return a is b if isinstance(a, Expr) or isinstance(b, Expr) else for_all_sizes(eq, a, b)
 
@@ -79,6 +94,7 @@ class View:
     """The extents of the axes that a coordinate might leave. Outside them a load gives zero and a store is dropped."""
     reuse: float = 1
     """How often the matrix repeats each of the tensor's elements in a large image, because windows overlap."""
+    maps: Mapping[str, PixelMap] = field(default_factory=dict)
 
     @property
     def tensor(self) -> Tensor:
@@ -97,13 +113,22 @@ class View:
 
     @cached_property
     def guards(self) -> tuple[str, ...]:
-        """The bounded axes that coordinates can leave."""
+        """The axes whose coordinates the device keeps: bounded ones that they can leave, and those of the maps."""
 
         def stays_inside(axis: str) -> bool:
             (low, high), (bound, _) = self.reach(axis), value_range(self.bounds[axis])
             return for_all_sizes(ge, low, 0) and for_all_sizes(lt, high, bound)
 
-        return tuple(axis for axis in self.bounds if not stays_inside(axis))
+        numbers = (each.number_axis for each in self.maps.values() if each.number_axis)
+        return (
+            *(axis for axis in self.bounds if axis not in self.maps and not stays_inside(axis)),
+            *self.maps,
+            *numbers,
+        )
+
+    def stride(self, tensor: Tensor, axis: str) -> Value:
+        """What a step along the axis adds to an offset before the maps are applied."""
+        return 0 if axis in self.maps else tensor.strides.get(axis, 0)
 
     def _modes(self, side: Side) -> tuple[Mode, ...]:
         """Dimensions that continue one another everywhere become one, which saves the device a division."""
@@ -112,7 +137,7 @@ class View:
             if is_constant(extent, 1):
                 continue
             offsets = [
-                sum((step * tensor.strides.get(axis, 0) for axis, step in moves.items()), 0)
+                sum((step * self.stride(tensor, axis) for axis, step in moves.items()), 0)
                 for tensor in self.operand.tensors
             ]
             steps = (*offsets, *(moves.get(axis, 0) for axis in self.guards))
@@ -141,8 +166,9 @@ class View:
         factors += [multiple(value) for value in (inner.extent, *(mode.steps[index] for mode in others))]
         factors += [multiple(start) * multiple(tensor.strides.get(axis, 0)) for axis, start in self.origin.items()]
         factors += [multiple(value) for value in (self.rows if along_rows else self.cols).window or ()]
+        factors += [multiple(tensor.strides.get(axis, 0)) for axis in self.maps]
         for guard, axis in enumerate(self.guards, first_guard):
-            if inner.steps[guard] == 1:
+            if inner.steps[guard] == 1 and axis in self.bounds and axis not in self.maps:
                 edges = (self.origin.get(axis, 0), self.bounds[axis], *(mode.steps[guard] for mode in others))
                 factors += map(multiple, edges)
             elif inner.steps[guard] != 0:

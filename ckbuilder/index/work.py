@@ -13,6 +13,7 @@ from ckbuilder.problem import (
     ImageToColumnDescriptor,
     ProblemDescriptor,
 )
+from ckbuilder.problem.models import PaddingMode
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,19 @@ class Axis:
     dilation: int
     before: int
     """The padding before the first pixel."""
+    after: int = 0
+    """The padding after the last one. It is known only where that is not zeros."""
+    padding_mode: PaddingMode = "zeros"
+    upsample: int = 1
+
+    @property
+    def positions(self) -> int:
+        """The size of the upsampled image, over which the filter slides."""
+        return self.size * self.upsample
+
+    @property
+    def is_resampled(self) -> bool:
+        return self.upsample > 1 or self.padding_mode != "zeros"
 
 
 @dataclass(frozen=True)
@@ -50,8 +64,14 @@ class Window:
         return extents
 
     @property
+    def is_resampled(self) -> bool:
+        return any(axis.is_resampled for axis in self.axes)
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether the filter is one tap that never meets padding."""
+        if self.is_resampled:
+            return False
         return all(a.taps == 1 and a.before == 0 and (a.output_size - 1) * a.stride < a.size for a in self.axes)
 
 

@@ -36,13 +36,13 @@ def plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def per_axis(value: object, rank: int) -> list[Any]:
+def per_axis(value: object, rank: int, one: str = "a number") -> list[Any]:
     """One value for each spatial axis; a scalar means every axis."""
     value = plain(value)
     if not isinstance(value, list | tuple):
         return [value] * rank
     if len(value) != rank:
-        raise ValueError(f"expected a number, or {rank} of them for this {rank}-D layout; got {quote(value)}")
+        raise ValueError(f"expected {one}, or {rank} of them for this {rank}-D layout; got {quote(value)}")
     return list(value)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from math import prod
+from operator import mul
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator, model_validator
@@ -25,6 +26,7 @@ _WIDER_RESULTS = {
 
 
 Subnormals: TypeAlias = Literal["keep", "flush", "bf16"]
+PaddingMode: TypeAlias = Literal["zeros", "replicate", "reflect", "circular"]
 
 
 class Implementation(Model):
@@ -40,6 +42,7 @@ class Implementation(Model):
     merged_groups: Positive | None = None
     algorithm: Annotated[Literal["implicit", "explicit"], AnyCase] | None = None
     subnormals: Annotated[Subnormals, AnyCase] | None = None
+    fold_upsample: bool = False
 
     if TYPE_CHECKING:
 
@@ -138,15 +141,15 @@ class _Window(_Typed):
             if total and self.groups and total % self.groups:
                 raise ValueError(f"{name} counts all groups: expected a multiple of groups={self.groups}; got {total}")
 
-    def _output_places(self) -> int:
-        """Output pixels in one image, or 1 if the sizes are open."""
-        if self.input_size is None or self.filter_size is None:
+    def _output_places(self, image: tuple[int, ...] | None) -> int:
+        """Output pixels when the filter slides over an image of these sizes, or 1 if the sizes are open."""
+        if image is None or self.filter_size is None:
             return 1
         if self.padding == "same":
-            return prod(-(-size // stride) for size, stride in zip(self.input_size, self.stride, strict=True))
+            return prod(-(-size // stride) for size, stride in zip(image, self.stride, strict=True))
         places = 1
         for axis, letter in enumerate("DHW"[-self.layout.rank :]):
-            padded = self.input_size[axis] + sum(self.padding[axis])
+            padded = image[axis] + sum(self.padding[axis])
             span = (self.filter_size[axis] - 1) * self.dilation[axis] + 1
             if span > padded:
                 raise ValueError(
@@ -163,6 +166,14 @@ def _check_elements(array: str, *extents: int | None) -> None:
         raise ValueError(f"expected at most 2**48 elements in an array; the {array} would hold {elements}")
 
 
+def padding_too_wide(mode: PaddingMode, padding: int, size: int, axis: str) -> str | None:
+    """As in PyTorch, a reflection leaves the edge out, and circular padding goes round only once."""
+    if mode in ("reflect", "circular") and padding > size - (mode == "reflect"):
+        limit = "less than" if mode == "reflect" else "at most"
+        return f"padding_mode {mode!r} needs a padding of {limit} the image's {size} pixels along {axis}; got {padding}"
+    return None
+
+
 class ProblemDescriptor(_Product, _Window):
     """A convolution. In every direction the fields describe the forward one; sizes left out come from the arrays."""
 
@@ -171,10 +182,28 @@ class ProblemDescriptor(_Product, _Window):
     weight_layout: str | None = None
     in_channels: Positive | None = None
     out_channels: Positive | None = None
+    padding_mode: tuple[Annotated[PaddingMode, AnyCase], ...] = Field(default="zeros", validate_default=True)
+    upsample: tuple[Positive, ...] = Field(default=1, validate_default=True)
 
     if TYPE_CHECKING:
 
         def __init__(self, *, layout: str, dtype: object, **fields: Any) -> None: ...
+
+    @field_validator("padding_mode", mode="before", json_schema_input_type=PaddingMode | list[PaddingMode])
+    @classmethod
+    def _mode_of_each_axis(cls, value: object, info: ValidationInfo) -> object:
+        return per_axis(value, info.data["layout"].rank, "a mode") if "layout" in info.data else ()
+
+    @field_validator("upsample", mode="before", json_schema_input_type=Positive | list[Positive])
+    @classmethod
+    def _factor_of_each_axis(cls, value: object, info: ValidationInfo) -> object:
+        return per_axis(value, info.data["layout"].rank) if "layout" in info.data else ()
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """The defaults of fields that a pickle lacks depend on the layout's rank."""
+        rank = state["__dict__"]["layout"].rank
+        defaults = {"padding_mode": ("zeros",) * rank, "upsample": (1,) * rank}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
 
     @field_validator("weight_layout")
     @classmethod
@@ -190,7 +219,14 @@ class ProblemDescriptor(_Product, _Window):
     def _consistent(self) -> Self:
         self._check_groups(in_channels=self.in_channels, out_channels=self.out_channels)
         _check_elements("input", self.batch, self.in_channels, *self.input_size or ())
-        _check_elements("output", self.batch, self.out_channels, self._output_places())
+        image = self.input_size and tuple(map(mul, self.input_size, self.upsample))
+        if image and self.padding != "same":
+            for letter, mode, ends, size in zip(
+                "DHW"[-self.layout.rank :], self.padding_mode, self.padding, image, strict=True
+            ):
+                if reason := padding_too_wide(mode, max(ends), size, letter):
+                    raise ValueError(reason)
+        _check_elements("output", self.batch, self.out_channels, self._output_places(image))
         per_group = self.in_channels and self.groups and self.in_channels // self.groups
         _check_elements("weight", self.out_channels, per_group, *self.filter_size or ())
         return self
@@ -238,7 +274,9 @@ class _Rearrangement(_Window):
     def _consistent(self) -> Self:
         self._check_groups(channels=self.channels)
         _check_elements("image", self.batch, self.channels, *self.input_size or ())
-        _check_elements("columns", self.batch, self.channels, self._output_places(), *self.filter_size or ())
+        _check_elements(
+            "columns", self.batch, self.channels, self._output_places(self.input_size), *self.filter_size or ()
+        )
         return self
 
 

@@ -6,12 +6,13 @@ from math import gcd, prod
 from typing import Any, TypeAlias
 
 import numpy as np
+from ml_dtypes import finfo
 
 from ckbuilder.elements import Element
 from ckbuilder.problem import Implementation
 from ckbuilder.problem.expression import parse_expression
 from ckbuilder.reference.arrays import Array, Arrays
-from ckbuilder.reference.bounds import Bounded, Sum, evaluate, number
+from ckbuilder.reference.bounds import FP32_ROUNDING, FP64_ROUNDING, Bounded, Sum, evaluate, number
 from ckbuilder.reference.shapes import Axis, Form, Storage, Window
 
 Box: TypeAlias = tuple[range, ...]
@@ -93,6 +94,8 @@ def _shape(box: Box) -> tuple[int, ...]:
 
 def _phases(axis: Axis) -> list[tuple[range, range]]:
     """Pixels a stride apart are reached by the same taps. Each such set of pixels, with those taps."""
+    if axis.is_resampled:
+        return [(range(axis.pixels), range(axis.taps))]
     period = axis.stride // gcd(axis.stride, axis.dilation)
     first_tap = {(tap * axis.dilation - axis.before) % axis.stride: tap for tap in range(min(period, axis.taps))}
     return [
@@ -129,14 +132,23 @@ class Sliding:
         shape = [len(values) if axis == position else 1 for axis in range(2 * self.rank)]
         return self.arrays.upload(np.arange(values.start, values.stop, values.step).reshape(shape))
 
-    def _patches(self, points: Box, taps: Box) -> Bounded:
-        """The first operand's value that each point meets at each tap, or zero where it meets none."""
+    def _patches(self, points: Box, taps: Box, numbers: Sequence[int] = ()) -> Bounded:
+        """The first operand's value that each point meets at each tap, or zero where it meets none.
+
+        In backward data a resampled pixel has several positions, and `numbers` picks one on each axis.
+        """
         backward = self.window.job in ("backward_data", "column_to_image")
         sources, tap_indices = [], []
         inside: Array = True
         for position, axis in enumerate(self.window.axes):
             point, tap = self._along(points[position + 1], position), self._along(taps[position], self.rank + position)
-            if backward:  # The division is exact within a phase.
+            if axis.is_resampled and backward:
+                seen_at = self.arrays.upload(axis.seen_at[numbers[position]])[point]
+                source, size = (seen_at - tap * axis.dilation) // axis.stride, axis.places
+                inside = ((seen_at - tap * axis.dilation) % axis.stride == 0) & inside
+            elif axis.is_resampled:
+                source, size = self.arrays.upload(axis.seen)[point * axis.stride + tap * axis.dilation], axis.pixels
+            elif backward:  # The division is exact within a phase.
                 source, size = (point + axis.before - tap * axis.dilation) // axis.stride, axis.places
             else:
                 source, size = point * axis.stride + tap * axis.dilation - axis.before, axis.pixels
@@ -169,16 +181,30 @@ class Sliding:
         order, width = ((1, 0, 2, 3), window.k) if window.job == "forward" else ((1, 0, 3, 2), window.c)
         point_limit, tap_limit = self._limits(all_taps)
 
+        counts = [len(axis.seen_at) if axis.is_resampled and window.job != "forward" else 1 for axis in window.axes]
+
         def matrix(weight: Array) -> Array:
             return permute(weight.reshape(-1, groups, window.c, window.k), order).reshape(groups, -1, width)
 
         for points in _boxes(all_points, point_limit):
             rows = prod(_shape(points))
             total = self._sum(groups, rows, width)
-            for taps in _boxes(all_taps, tap_limit):
-                patches = self._by_group(self._patches(points, taps), rows)
-                total.add_product(patches, self.operands[1][_slices(taps)].map(matrix))
+            for taps, numbers in product(_boxes(all_taps, tap_limit), product(*map(range, counts))):
+                patches = self._by_group(self._patches(points, taps, numbers), rows)
+                total.add_product(patches, self._weights(taps).map(matrix))
             yield _slices(points), self._arrange(total, (groups, rows, width), (1, 0, 2), points, (groups, width))
+
+    def _weights(self, taps: Box) -> Bounded:
+        """A sum of weights that is rounded is no further off than if each had been, and by as much in its sum."""
+        weights, element = self.operands[1][_slices(taps)], self.operands[1].element
+        if not (self.how.fold_upsample and any(axis.upsample > 1 for axis in self.window.axes)):
+            return weights
+        added = prod(min(axis.upsample, axis.taps) for axis in self.window.axes)
+        limits = finfo(element.value)  # type: ignore[no-untyped-call]
+        in_sum = FP64_ROUNDING if element is Element.FP64 else FP32_ROUNDING
+        error = abs(weights.value) * (float(limits.eps) / 2 + added * in_sum) + float(limits.smallest_subnormal) / 2
+        # `Sum` lets an operand be off by its interval's whole width.
+        return Bounded(weights.value, weights.low - error / 2, weights.high + error / 2)
 
     def _weight_gradient(self) -> Iterator[Block]:
         groups, c, k = self.window.groups, self.window.c, self.window.k

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem import (
@@ -59,7 +61,7 @@ class Storage:
 
 @dataclass(frozen=True)
 class Axis:
-    """One spatial axis: output place `o` meets pixel `o * stride + tap * dilation - before`."""
+    """One spatial axis: output place `o` meets position `o * stride + tap * dilation` of the padded image."""
 
     pixels: int
     taps: int
@@ -68,6 +70,31 @@ class Axis:
     dilation: int
     before: int
     after: int
+    padding_mode: str = "zeros"
+    upsample: int = 1
+
+    @property
+    def is_resampled(self) -> bool:
+        return self.upsample > 1 or self.padding_mode != "zeros"
+
+    @cached_property
+    def seen(self) -> Array:
+        """The pixel at each position of the upsampled and padded axis, or -1 for a zero."""
+        repeated, ends = np.repeat(np.arange(self.pixels), self.upsample), (self.before, self.after)
+        if self.padding_mode == "zeros":
+            return np.pad(repeated, ends, constant_values=-1)
+        mode: Any = {"replicate": "edge", "reflect": "reflect", "circular": "wrap"}[self.padding_mode]
+        return np.pad(repeated, ends, mode)
+
+    @cached_property
+    def seen_at(self) -> Array:
+        """The inverse: row n has the n-th position of each pixel, or -1 if it has fewer."""
+        order = np.argsort(self.seen, kind="stable")
+        pixels = self.seen[order]
+        number, is_pixel = np.arange(len(order)) - np.searchsorted(pixels, pixels), pixels >= 0
+        table = np.full((number[is_pixel].max() + 1, self.pixels), -1)
+        table[number[is_pixel], pixels[is_pixel]] = order[is_pixel]
+        return table
 
 
 class Window:
@@ -117,7 +144,10 @@ class Window:
     @staticmethod
     def _axis(problem: ProblemDescriptor | ColumnToImageDescriptor | ImageToColumnDescriptor, index: int) -> Axis:
         assert problem.input_size and problem.filter_size
-        pixels, taps = problem.input_size[index], problem.filter_size[index]
+        mode, upsample = (
+            (problem.padding_mode[index], problem.upsample[index]) if problem.op == "conv" else ("zeros", 1)
+        )
+        pixels, taps = problem.input_size[index] * upsample, problem.filter_size[index]
         stride, dilation = problem.stride[index], problem.dilation[index]
         reach = (taps - 1) * dilation
         if problem.padding == "same":
@@ -126,7 +156,7 @@ class Window:
         else:
             before, after = problem.padding[index]
         places = len(range(-before, pixels + after - reach, stride))
-        return Axis(pixels, taps, places, stride, dilation, before, after)
+        return Axis(pixels // upsample, taps, places, stride, dilation, before, after, mode, upsample)
 
 
 def matrices(problem: GroupedGemmDescriptor, form: Form) -> list[tuple[Storage, Storage, Storage]]:

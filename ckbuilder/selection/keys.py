@@ -55,6 +55,8 @@ def key_of(work: Work) -> Key:
             words.append(letter + "x".join(str(getattr(axis, field)) for axis in axes))
         same = work.problem.padding == "same" and any(axis.stride > 1 for axis in axes)  # It varies with the image.
         words.append("psame" if same else "p" + "x".join(str(int(axis.before)) for axis in axes))
+        if window.is_resampled:
+            words += ["x".join(axis.padding_mode for axis in axes), "u" + "x".join(str(axis.upsample) for axis in axes)]
         arrays = (work.image, work.weight, work.output) if isinstance(work, Convolution) else (work.image, work.columns)
         words.append(f"inner={_innermost(arrays, extents | {'n': 1})}")
         sizes = [window.batch, *(axis.size for axis in axes)]

@@ -6,6 +6,8 @@
 //   rows(p, t), cols(p, t)        the matrix's extents, for the kernel's parameters p and the block's tile t
 //   origin + row(i) + col(j)      the `Coord` of element (i, j)
 //   inside(coord)                 false where the element is padding
+//   mapped(coord)                 the coordinate with its offsets complete, where an image is upsampled or padded
+//                                 with its own pixels. Only the tiled and gather kernels get such views
 //   data(p, t) + coord.offset[0]  the element's address
 //   read(coord), apply(...)       its elementwise op: `read` loads the op's other tensors, and `apply` evaluates it
 #pragma once
@@ -26,6 +28,24 @@ DEVICE index_t divide(index_t x, uindex_t constant) { return index_t(uindex_t(x)
 
 // Unlike the conditional operator, it evaluates both sides, which keeps branches out of main loops.
 DEVICE index_t select(bool condition, index_t yes, index_t no) { return condition ? yes : no; }
+
+// Upsampling, and padding with other values than zero, map an image's axis. A `pixel` counts in the stored image, which
+// has `size` of them. A `position` counts in the upsampled one, and lies below 0 or past its end in the padding.
+enum class Padding { zeros, replicate, reflect, circular };
+
+// The pixel that is seen at a position. Rows past a GEMM's end may ask for any position, so the result is always a pixel.
+template <Padding padding, index_t upsample> DEVICE index_t pixel_at(index_t position, index_t size) {
+  const index_t last = size * upsample - 1;
+  if constexpr (padding == Padding::reflect) position = math::min(math::max(position, -position), 2 * last - position);
+  if constexpr (padding == Padding::circular) position += position < 0 ? last + 1 : position > last ? -last - 1 : 0;
+  return divide(math::min(math::max(position, index_t(0)), last), upsample);
+}
+
+// The positions at which a pixel might be seen, by their `number`: its own repeats, and then all of the padding.
+template <index_t upsample> DEVICE index_t position_for(index_t pixel, index_t number, index_t size, index_t before) {
+  const index_t in_padding = number - upsample;
+  return in_padding < 0 ? pixel * upsample + number : in_padding - before + (in_padding < before ? 0 : size * upsample);
+}
 
 // An element offset into each of a view's tensors, and a coordinate on each axis that needs a bounds check.
 // Both are unsigned and wrap around: a part may be negative, and only the sum of the parts has to fit.

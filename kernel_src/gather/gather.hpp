@@ -53,7 +53,7 @@ template <class Config> struct Gather {
                                                const typename Terms::Coord (&rows)[loads], index_t term, bool valid) {
     Pack<Element, width> pack;
     UNROLL for (int i = 0; i < loads; ++i) {
-      const auto coord = rows[i] + Terms::col(p, t, term);
+      const auto coord = Terms::mapped(p, t, rows[i] + Terms::col(p, t, term));
       pack.put(i * Terms::vector, load_operand<Terms>(p, t, reader, coord, valid & Terms::inside(p, t, coord)));
     }
     return pack;

@@ -50,7 +50,7 @@ template <class Config, bool is_b, int stages, int stage_bytes, int offset_in_st
     UNROLL for (int load = 0; load < loads; ++load) {
       const int i = load % Loader::row_count, j = load / Loader::row_count;
       const Coord coord = loader.row_coords[i] + View::run(p, t, Loader::uniform_k_tiles ? loader.k_of(j) : 0) + taps[j];
-      next.aim(load, coord.offset[0], (!Config::has_k_residue || loader.k_of(j) < k_left) & View::inside(p, t, coord));
+      next.aim(load, View::mapped(p, t, coord).offset[0], (!Config::has_k_residue || loader.k_of(j) < k_left) & View::inside(p, t, coord));
     }
   }
   DEVICE void start(int load, int first) const {

@@ -122,7 +122,7 @@ template <class Config, bool is_b> struct Loader {
       const Coord within_tap = View::run(p, t, uniform_k_tiles ? k_of(j) : j % k_per_division * k_stride);
       const Coord tap = uniform_k_tiles ? k_tile_coord : View::col(p, t, first_k + k_of(j - j % k_per_division));
       UNROLL for (int i = 0; i < row_count; ++i) {
-        const Coord coord = row_coords[i] + within_tap + tap;
+        const Coord coord = View::mapped(p, t, row_coords[i] + within_tap + tap);
         const bool valid = k_valid & View::inside(p, t, coord);
         if constexpr (is_async) {
           const int to = k_major ? advance(write_offset, i * thread_lines, j * View::vector)
