@@ -62,6 +62,7 @@ class Instance:
 
         Operands are (x, w), (dy, w) for backward data, (x, dy) for backward weight, (a, b), (columns,) or (image,).
         The other keywords are the expressions' names, `offsets` for packed groups and `accumulate` for column to image.
+        With the problem's `statistics`, it returns (the result, its mean, its variance).
         """
         try:
             call, addresses, numbers = self._prepare(operands, out, named, True, stream)
@@ -80,7 +81,9 @@ class Instance:
         workspace = importer.view(workspace, "workspace")
         with importer.launching():
             result = self.run(*operands, out=out_view, stream=stream, workspace=workspace, **named)
-        return result if out is None else out
+        if out is None:
+            return result
+        return (out, *result[1:]) if getattr(self.problem, "statistics", None) else out
 
     def check(
         self, /, *operands: Any, out: Any = None, stream: Any = None, workspace: Any = None, **named: Any

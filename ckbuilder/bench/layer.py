@@ -101,9 +101,9 @@ class Layer:
     def check(self, instance: Any) -> str:
         """What is wrong with an instance's result, or nothing. Unless it agrees with the peer's, float64 decides."""
         out = self.case.blank()
-        self.case.run(instance, out=out)
+        returned = self.case.run(instance, out=out)
         self.judge = "peer" if self._agrees(out) else "float64"
-        return "" if self.judge == "peer" else self.case.compare(out).complaint
+        return "" if self.judge == "peer" else self.case.compare(returned).complaint
 
     def _agrees(self, out: Any) -> bool:
         if self._peer_result is None or self.problem.dtype not in _AGREEMENT:

@@ -54,7 +54,7 @@ def make_peer(case: Case) -> Peer | None:
     if isinstance(problem, GroupedGemmDescriptor):
         return _grouped_gemm(case)
     window = Window(problem)
-    if any(axis.is_resampled for axis in window.axes):
+    if any(axis.is_resampled for axis in window.axes) or getattr(problem, "statistics", None):
         return None
     sliding = _Sliding(case, window, problem.layout.channels_first or problem.op != "conv")
     if is_fused(problem):

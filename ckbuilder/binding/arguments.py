@@ -107,7 +107,7 @@ class Arguments:
 class Bound:
     work: Work
     shapes: list[Shape]
-    """Of the result, or of each result of a list."""
+    """Of the result and then of any statistics, or of each result of a list."""
     element: Element
     is_list: bool = False
     is_declared: bool = True

@@ -1,21 +1,22 @@
 """Binds a convolution or a rearrangement."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from ckbuilder.binding.arguments import Arguments, Bound, Given, operand_names
+from ckbuilder.binding.arguments import Arguments, Bound, Given, Shape, operand_names
 from ckbuilder.binding.stand_ins import Role, stand_ins
 from ckbuilder.binding.storage import Storage, check_element, one_array, operand
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 from ckbuilder.index.dynamic import maximum, open_size
-from ckbuilder.index.tensors import ElementwiseOp, Operand
-from ckbuilder.index.values import ceil_div, derived, is_constant
+from ckbuilder.index.tensors import ElementwiseOp, Operand, Tensor
+from ckbuilder.index.values import ceil_div, derived, is_constant, round_up
 from ckbuilder.index.work import Axis, Convolution, Rearrangement, Window
 from ckbuilder.problem import ColumnToImageDescriptor, Direction, ImageToColumnDescriptor, ProblemDescriptor
 from ckbuilder.problem.expression import Call, Name
-from ckbuilder.problem.models import padding_too_wide
+from ckbuilder.problem.models import padding_too_wide, uneven_statistics
 
 Sliding: TypeAlias = ProblemDescriptor | ColumnToImageDescriptor | ImageToColumnDescriptor
 
@@ -139,7 +140,11 @@ def _stand_ins(geometry: _Geometry, element: Element, result: Element) -> tuple[
     problem = geometry.problem
     merged = getattr(getattr(problem, "implementation", None), "merged_groups", None)
     declared = geometry.declared(problem.groups or (merged if merged and problem.layout.has_groups else 1))
-    extents = {"n": open_size(32, "n"), "c": 64, "k": 64} | dict.fromkeys(geometry.letters("zyx"), 3) | declared
+    statistics = getattr(problem, "statistics", None)
+    channels = round_up(64, statistics) if isinstance(statistics, int) else 64
+    extents = (
+        {"n": open_size(32, "n"), "c": channels, "k": channels} | dict.fromkeys(geometry.letters("zyx"), 3) | declared
+    )
     for i, (image, tap) in enumerate(zip(geometry.letters("dhw"), geometry.letters("zyx"), strict=True)):
         if tap not in declared and image in declared:
             extents[tap] = 1 + 2 * (declared[image] > 2 * problem.dilation[i])
@@ -195,9 +200,26 @@ def bind_window(problem: Sliding, element: Element, result_element: Element, arg
         for (subject, role), storage, given in zip(geometry.roles.items(), storages, arrays, strict=True)
     }
     window = Window(extents["n"], extents["g"], extents["c"], extents["k"], axes)
-    work = (
-        Convolution(problem, arguments.signature, window, **operands)
-        if isinstance(problem, ProblemDescriptor)
-        else Rearrangement(problem, arguments.signature, window, **operands)
-    )
-    return Bound(work, [arrays[-1].shape], result_element, is_declared=is_declared)
+    shapes, signature = [arrays[-1].shape], arguments.signature
+    work: Convolution | Rearrangement
+    if not isinstance(problem, ProblemDescriptor):
+        work = Rearrangement(problem, signature, window, **operands)
+    elif problem.statistics is None:
+        work = Convolution(problem, signature, window, statistics=None, **operands)
+    else:
+        shapes.append(_statistics_shape(problem, window))
+        mean, variance = (Tensor(Element.FP32, {}, arguments.result_slot + i, math.prod(shapes[1])) for i in (1, 2))
+        signature = replace(signature, addresses=signature.addresses + 2)
+        work = Convolution(problem, signature, window, statistics=(mean, variance), **operands)
+    return Bound(work, shapes, result_element, is_declared=is_declared)
+
+
+def _statistics_shape(problem: ProblemDescriptor, window: Window) -> Shape:
+    channels = window.groups * (window.k if problem.direction is Direction.FORWARD else window.c)
+    if reason := uneven_statistics(problem.statistics, channels):
+        raise ArgumentError(reason)
+    if isinstance(problem.statistics, int):
+        return window.batch, problem.statistics
+    if not window.batch:
+        raise ArgumentError("statistics: a channel's mean needs at least one image; got an empty batch")
+    return (channels,)

@@ -66,6 +66,7 @@ _PROBLEMS: list[dict[str, Any]] = [
     {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[70, 128, 64], [0, 128, 64], [150, 128, 64]]},
     *({**_DENSE, "dtype": x, "direction": way, "implementation": _ASYNC[x]} for x in _ASYNC for way in Direction),
     *_RESAMPLED,
+    {**_DENSE, "statistics": 32},
     _UNFOLD,
     {**_UNFOLD, "op": "column_to_image"},
 ]
@@ -167,18 +168,18 @@ def _probe_compiler(target: Target) -> str:
 def _trials(target: Target) -> list[tuple[Problem, Candidate]]:
     """Each family's best candidate, once for each direction and type that it takes.
 
-    The async pipeline and resampled images, with and without added weights, are checked apart.
+    The async pipeline, and what only some of the problems' fields reach, are checked apart.
     """
-    trials: dict[tuple[str, str, str, bool, int], tuple[Problem, Candidate]] = {}
+    trials: dict[tuple[Any, ...], tuple[Problem, Candidate]] = {}
     for fields in _PROBLEMS:
         problem = parse_problem(fields)
-        resampling = ("upsample" in fields) + ("fold_upsample" in fields.get("implementation", ()))
+        extras = sorted({*fields, *fields.get("implementation", ())} & {"upsample", "fold_upsample", "statistics"})
         for candidate in rank(bind_usual(problem, target).work, target):
             if candidate.refusal is None:
                 is_async = candidate.settings.get("pipeline") == "async"
-                key = candidate.family, job_of(problem), problem.dtype, is_async, resampling
+                key = candidate.family, job_of(problem), problem.dtype, is_async, *extras
                 trials.setdefault(key, (problem, candidate))
-                if resampling:  # The families share that code, so the best one will do.
+                if extras:  # The families share that code, so the best one will do.
                     break
     return [trials[key] for key in sorted(trials)]
 

@@ -13,6 +13,7 @@ from ckbuilder.families.sm90.backward_weight import BackwardWeightSearch
 from ckbuilder.families.sm90.family import Wgmma
 from ckbuilder.families.sm90.forward import ForwardSearch
 from ckbuilder.families.sm90.grouped_gemm import GroupedGemmSearch
+from ckbuilder.families.statistics.plan import with_statistics
 from ckbuilder.families.tiled.family import Dl, PatchEmbedding, Xdl
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem.spelling import quote, suggest
@@ -59,7 +60,8 @@ def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]
             if isinstance(work, Convolution) and work.window.is_resampled and not family.resamples:
                 raise Decline("it takes no upsample, and no padding_mode but zeros")
             family.check_requests(how)
-            candidates += with_calibrated_costs(family, family.candidates(work, target), target)
+            listed = with_calibrated_costs(family, family.candidates(work, target), target)
+            candidates += (with_statistics(each, work, target) for each in listed)
         except Decline as reason:
             candidates.append(Candidate(family.name, family.name, str(reason)))
     return sorted(candidates, key=lambda each: math.inf if each.refusal or each.cost is None else each.cost)
@@ -72,5 +74,7 @@ def stored_candidate(
     usable = [each for each in ranked if each.family == family_name and each.refusal is None]
     if not usable:
         return None
-    listed = next((each for each in usable if each.has_settings(settings)), None)
-    return listed or next(each for each in FAMILIES if each.name == family_name).unlisted(work, target, settings)
+    if listed := next((each for each in usable if each.has_settings(settings)), None):
+        return listed
+    unlisted = next(each for each in FAMILIES if each.name == family_name).unlisted(work, target, settings)
+    return unlisted and with_statistics(unlisted, work, target)

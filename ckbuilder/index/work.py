@@ -83,6 +83,8 @@ class Convolution:
     image: Operand
     weight: Operand
     output: Operand
+    statistics: tuple[Tensor, Tensor] | None = None
+    """Where the result's mean and variance go."""
 
 
 @dataclass(frozen=True)

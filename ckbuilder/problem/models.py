@@ -174,6 +174,12 @@ def padding_too_wide(mode: PaddingMode, padding: int, size: int, axis: str) -> s
     return None
 
 
+def uneven_statistics(groups: object, channels: int) -> str | None:
+    if isinstance(groups, int) and channels % groups:
+        return f"statistics: expected a number of groups that divides the result's {channels} channels; got {groups}"
+    return None
+
+
 class ProblemDescriptor(_Product, _Window):
     """A convolution. In every direction the fields describe the forward one; sizes left out come from the arrays."""
 
@@ -184,6 +190,7 @@ class ProblemDescriptor(_Product, _Window):
     out_channels: Positive | None = None
     padding_mode: tuple[Annotated[PaddingMode, AnyCase], ...] = Field(default="zeros", validate_default=True)
     upsample: tuple[Positive, ...] = Field(default=1, validate_default=True)
+    statistics: Annotated[Literal["channel"], AnyCase] | Positive | None = None
 
     if TYPE_CHECKING:
 
@@ -198,6 +205,14 @@ class ProblemDescriptor(_Product, _Window):
     @classmethod
     def _factor_of_each_axis(cls, value: object, info: ValidationInfo) -> object:
         return per_axis(value, info.data["layout"].rank) if "layout" in info.data else ()
+
+    @field_validator("statistics", mode="wrap")
+    @classmethod
+    def _statistics(cls, given: object, validate: Any) -> Any:
+        try:
+            return validate(given)
+        except ValueError:
+            raise ValueError(f"expected 'channel', or a number of channel groups; got {quote(given)}") from None
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """The defaults of fields that a pickle lacks depend on the layout's rank."""
@@ -219,6 +234,11 @@ class ProblemDescriptor(_Product, _Window):
     def _consistent(self) -> Self:
         self._check_groups(in_channels=self.in_channels, out_channels=self.out_channels)
         _check_elements("input", self.batch, self.in_channels, *self.input_size or ())
+        if self.statistics and self.direction is Direction.BACKWARD_WEIGHT:
+            raise ValueError("statistics are of an image's channels, and backward_weight gives no image")
+        channels = self.out_channels if self.direction is Direction.FORWARD else self.in_channels
+        if channels and (reason := uneven_statistics(self.statistics, channels)):
+            raise ValueError(reason)
         image = self.input_size and tuple(map(mul, self.input_size, self.upsample))
         if image and self.padding != "same":
             for letter, mode, ends, size in zip(

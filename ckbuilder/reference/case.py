@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from ckbuilder.reference.arrays import Array, Arrays
 from ckbuilder.reference.bounds import Bounded
 from ckbuilder.reference.operations import Block, Formula, Operand, Sliding, multiply_groups
 from ckbuilder.reference.shapes import Form, Storage, Window, matrices
+from ckbuilder.reference.statistics import complaint_about
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,8 @@ class Case:
     def check(self, instance: Any) -> Verdict:
         """Run into a blank `out`, and compare. The instance's own problem may leave sizes open."""
         out = self.blank()
-        self.run(instance, out=out)
-        return self.compare(out)
+        returned = self.run(instance, out=out)
+        return self.compare((out, *returned[1:]) if getattr(self.problem, "statistics", None) else out)
 
     def expected(self) -> Any:
         """The whole result in float64, before its rounding."""
@@ -98,7 +99,17 @@ class Case:
         return results if self._is_list else results[0]
 
     def compare(self, result: Any) -> Verdict:
-        """Each element must be a rounding of some value that the problem's arithmetic could have given."""
+        """Each element must be a rounding of some value that the problem's arithmetic could have given.
+
+        Statistics are judged too if they come with the result, as `run` returns them.
+        """
+        if (groups := getattr(self.problem, "statistics", None)) and isinstance(result, tuple):
+            y, mean, variance = result
+            if not (verdict := self.compare(y)):
+                return verdict
+            with np.errstate(all="ignore"):
+                view = self.storages[0][-1].view(self.arrays, y)
+                return replace(verdict, complaint=complaint_about(self.arrays, view, groups, mean, variance))
         arrays, xp, element = self.arrays, self.arrays.xp, self.result_element
         results = self.as_list(result)
         got_forms = [(tuple(each.shape), arrays.element(each).value) for each in results]

@@ -14,7 +14,7 @@ from ckbuilder.bounded import put_bounded
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 from ckbuilder.index.dynamic import concrete
-from ckbuilder.index.work import Groups
+from ckbuilder.index.work import Convolution, Groups
 from ckbuilder.runtime.overlap import Overlaps, check_distinct_elements
 from ckbuilder.selection import Choice
 
@@ -36,6 +36,7 @@ class Call:
         self._functions: list[Function] = []
         self._latest_maps: dict[tuple[int, int], tuple[Any, bytes]] = {}
         self._is_empty = bound.is_empty
+        self._has_statistics = isinstance(bound.work, Convolution) and bound.work.statistics is not None
         self._set_sizes(arguments.sizes, *concrete((bound.shapes, choice.plan.sizes)))
 
     def resized(self, sizes: list[int], shapes: Sequence[Shape], plan_sizes: tuple[Any, ...]) -> "Call":
@@ -98,6 +99,8 @@ class Call:
 
     def run(self, addresses: list[int], numbers: list[float], out: Any, workspace: int | None, stream: int) -> Any:
         """Launches into `out`, or into a new result, and returns that."""
+        if self._has_statistics:
+            return self._run_with_statistics(addresses, numbers, out, workspace, stream)
         if out is not None:
             self.launch(addresses, numbers, workspace, stream)
             for array in out if self._is_list else (out,):
@@ -115,6 +118,21 @@ class Call:
             addresses.append(self.library.address(out))
         self.launch(addresses, numbers, workspace, stream)
         return out
+
+    def _run_with_statistics(
+        self, addresses: list[int], numbers: list[float], out: Any, workspace: int | None, stream: int
+    ) -> tuple[Any, ...]:
+        """The mean and the variance are always new arrays."""
+        if not self._allocators:
+            pairs = zip(self._shapes, (self.choice.bound.element, Element.FP32), strict=True)
+            self._allocators = [self.library.allocator(shape, element, self.device) for shape, element in pairs]
+        for_result, for_statistics = self._allocators
+        results = for_result() if out is None else out, for_statistics(), for_statistics()
+        addresses += map(self.library.address, results if out is None else results[1:])
+        self.launch(addresses, numbers, workspace, stream)
+        if library := LIBRARIES.get(type(out)):
+            library.mark_written(out)
+        return results
 
     def launch(self, addresses: list[int], numbers: Sequence[float], workspace: int | None, stream: int) -> None:
         """`addresses` end with the results'. If compiling or allocating fails, nothing has been written."""

@@ -5,6 +5,7 @@
 
 import os
 import re
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -60,6 +61,12 @@ def emulate(alu, compile_for, monkeypatch):
     def emulate_(arch):
         gpu = EmulatedGpu(alu, arch, compile_for)
         monkeypatch.setattr(numpy_arrays, "CPU", gpu)
+
+        def allocate(shape, element):  # The statistics are the only arrays that a test cannot pass.
+            gpu.arrays.append(np.full(shape, np.nan, element.numpy))
+            return gpu.arrays[-1]
+
+        monkeypatch.setattr(numpy_arrays.NumPy, "_allocator", lambda _, *what: partial(allocate, *what[:2]))
         return gpu
 
     return emulate_
@@ -77,8 +84,7 @@ def check(gpu, instance, problem, form="list"):
     given = [*case.operands, *case.arguments.values(), out, workspace]
     listed = [each for argument in given for each in (argument if isinstance(argument, list) else [argument])]
     gpu.arrays = [each for each in listed if isinstance(each, np.ndarray)]
-    case.run(instance, out=out, workspace=workspace)
-    return case.compare(out)
+    return case.compare(case.run(instance, out=out, workspace=workspace))
 
 
 def verdict(gpu, fields):
@@ -266,6 +272,20 @@ def test_an_instance_with_open_sizes_takes_others_channels_first(emulate, arch, 
     instance, other = passes(gpu, fields, "open"), parse_problem(fields | {"input_size": [9, 10]})
     found = check(gpu, instance, other)
     assert found, found.complaint
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"upsample": 2, "padding_mode": ["reflect", "circular"], "statistics": "channel"},
+        {"upsample": [1, 2], "padding_mode": "replicate", "direction": "backward_data", "statistics": 4},
+        {"upsample": 2, "implementation": {"fold_upsample": True}},
+    ],
+    ids=["forward", "backward_data", "folded"],
+)
+@pytest.mark.parametrize("arch", GENERATIONS)
+def test_resampled_images_and_statistics(emulate, arch, more):
+    passes(emulate(arch), SMALL | {"input_size": [5, 4]} | more)
 
 
 def test_the_problems_reach_every_portable_family(emulate):

@@ -1,0 +1,1 @@
+"""The mean and the variance of a result: `kernel_src/statistics/`."""
