@@ -94,6 +94,7 @@ def test_bench(command):
     report = json.loads(out)
     row = report["problems"][1]
     assert status == 1
+    assert not row["failure"]
     assert 0 < row["floor"] < row["ours"]
     assert report["summaries"][0]["speedup"] == pytest.approx(row["peer"] / row["ours"])
     assert report["summaries"][0]["open_speedup"] == pytest.approx(row["peer"] / row["open_sizes"])

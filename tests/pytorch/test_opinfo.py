@@ -19,6 +19,12 @@ PLACES = [
 HANDED_BACK = ("empty", "output_padding is as large as its stride")
 
 
+@pytest.fixture(autouse=True)
+def flags_stay_writable(monkeypatch):
+    """Importing PyTorch's samples would freeze `torch.backends`' flags for all later tests in the process."""
+    monkeypatch.setattr(torch.backends, "disable_global_flags", lambda: None)
+
+
 @cache
 def op_info(name):
     from torch.testing._internal.common_methods_invocations import op_db
