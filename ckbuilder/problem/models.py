@@ -5,7 +5,16 @@ from math import prod
 from operator import mul
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from ckbuilder.limits import MAX_ELEMENTS, MAX_GROUPS
 from ckbuilder.problem.enums import DataType, Direction, Gemm, Layout, weight_layouts
@@ -213,6 +222,15 @@ class ProblemDescriptor(_Product, _Window):
             return validate(given)
         except ValueError:
             raise ValueError(f"expected 'channel', or a number of channel groups; got {quote(given)}") from None
+
+    @model_serializer(mode="wrap")
+    def _without_unused_resampling(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """Bundles and records know a problem by its dump, and pydantic cannot tell that these are the defaults."""
+        fields = dump(self)
+        for name, default in (("padding_mode", "zeros"), ("upsample", 1)):
+            if set(getattr(self, name)) == {default}:
+                fields.pop(name, None)
+        return fields
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """The defaults of fields that a pickle lacks depend on the layout's rank."""
