@@ -9,7 +9,9 @@ from pydantic import ValidationError
 
 from ckbuilder import ArgumentError, ConvolutionBuilder, parse_problem
 from ckbuilder.backends import current_device
+from ckbuilder.bench.selection import vary
 from ckbuilder.families.statistics.plan import KERNELS
+from ckbuilder.problem import Entry
 from ckbuilder.reference import make_case
 from kernels.space import space
 
@@ -112,6 +114,15 @@ def test_new_sizes_and_a_pickle():
     instance = pickle.loads(pickle.dumps(build(fields | {"batch": None, "input_size": None})))
     for batch, size in ((2, [37, 40]), (3, [35, 41]), (4, [36, 38]), (0, [36, 38])):
         passes(fields | {"batch": batch, "input_size": size}, instance=instance)
+
+
+def test_other_directions_of_a_problem_go_without():
+    problem = parse_problem(CONV | {"statistics": 6, "upsample": 2, "implementation": {"fold_upsample": True}})
+    varied = [each.problem for each in vary([Entry(problem, "layer")], direction="all")]
+    assert [(each.statistics, each.implementation.fold_upsample) for each in varied] == [
+        (6, True),
+        *[(None, False)] * 2,
+    ]
 
 
 def test_what_has_no_statistics_is_refused():
