@@ -4,6 +4,7 @@ Each name here has a stand-in for that case: a public way that is slower, or the
 Importing this file imports PyTorch.
 """
 
+import logging
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -217,6 +218,17 @@ def capturing(dynamo: Any) -> Iterator[None]:
             if hasattr(config, name):
                 patches.enter_context(config.patch(name, value))
         yield
+
+
+@contextmanager
+def without_fake_tensor_logs() -> Iterator[None]:
+    """A mistaken shape is logged with its traceback before it is raised."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 @_constant_to_dynamo

@@ -44,7 +44,7 @@ def _enter(module: nn.Module, forward: Any, arguments: tuple[Any, ...], keywords
 
 def _compile(function: Callable[..., Any], backend: Callable[..., Any], *call: Any) -> Any:
     """Sizes stay open, as they do in our kernels. A graph break would leave Dynamo at work on all that is called."""
-    with private.capturing(_DYNAMO):
+    with private.capturing(_DYNAMO), private.without_fake_tensor_logs():
         return torch.compile(function, backend=backend, fullgraph=True, dynamic=True)(*call)
 
 

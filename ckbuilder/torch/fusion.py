@@ -50,7 +50,7 @@ def _call(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> 
             record.last = "not fused", reason
     capture.forget_results()
     try:
-        return forward(module, *arguments, **keywords)
+        return super(Fusing, module).forward(*arguments, **keywords)
     except Exception:
         capture.forgive()
         raise
@@ -72,7 +72,9 @@ def _why_not_captured(module: nn.Module) -> str | None:
 
 def _is_worth_capturing(module: nn.Module) -> bool:
     """A capture takes seconds, which a transformer with a few convolutions would not repay. Its blocks may."""
-    if isinstance(module, Layer) or type(module).forward is nn.Module.forward:
+    # PyTorch's other containers wrap a model, as `DistributedDataParallel` does, or have a generated `forward`.
+    is_wrapper = type(module).__module__.startswith("torch.") and not isinstance(module, nn.Sequential)
+    if is_wrapper or isinstance(module, Layer | torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
         return False
     inside = list(module.modules())
     convolutions, products = (sum(isinstance(each, kind) for each in inside) for kind in (Conv, nn.Linear))
@@ -93,7 +95,7 @@ def _prepare(module: nn.Module) -> None:
 def fuse(model: nn.Module) -> None:
     """The outermost module that is called captures all that it calls. The inner ones wait for a call of their own."""
     for module in model.modules():
-        if not isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule) and _is_worth_capturing(module):
+        if _is_worth_capturing(module):
             if not isinstance(module, Fusing):
                 extend(module, Fusing)
             _prepare(module)

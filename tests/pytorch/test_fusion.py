@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import logging
 import pickle
 import weakref
+from logging.handlers import BufferingHandler
 from types import SimpleNamespace
 
 import pytest
@@ -480,6 +482,14 @@ def test_the_forecast_runs_nothing(launches):
     model = ck.convert(Remembers(), fuse=True)
     assert details(model) == {"conv": "batch norm"}
     assert (hasattr(model, "last"), model.bn.training, launches) == (False, True, [])
+
+
+def test_a_forecast_with_a_wrong_guess_is_silent_and_goes_on_to_the_parts():
+    model, logged = nn.Sequential(Block(), nn.Flatten(), nn.Linear(140, 3)), BufferingHandler(10)
+    logging.getLogger("torch._subclasses.fake_tensor").addHandler(logged)
+    assert set(statuses(ck.convert(model, fuse=True)).values()) == {"fused"}
+    logging.getLogger("torch._subclasses.fake_tensor").removeHandler(logged)
+    assert not logged.buffer
 
 
 def test_the_report_follows_the_last_call():

@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import pkgutil
+import runpy
 import subprocess
 import sys
 
@@ -17,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ckbuilder.torch as ck
 from ckbuilder import ArgumentError
+from ckbuilder.backends import torch_private
 
 from .nets import Block, assert_close, assert_same_function, conv_arguments, image, layout_of
 
@@ -279,6 +282,30 @@ def test_distributed_tensors(tmp_path):
     finally:
         destroy_process_group()
     assert set(rows(model)) == {("left", "it was given a DTensor")}
+
+
+def test_this_release_has_every_private_name(monkeypatch):
+    """Otherwise a stand-in would cost speed unnoticed."""
+    missing, resolve = set(), pkgutil.resolve_name
+
+    def noting(name):
+        missing.add(name)
+        found = resolve(name)
+        missing.remove(name)
+        return found
+
+    monkeypatch.setattr(pkgutil, "resolve_name", noting)
+    private = runpy.run_path(torch_private.__file__)
+    assert private["dynamo"]() and private["quantization_fusers"]()
+    assert private["CAN_REHEARSE"] and not private["may_have_global_hooks"]()
+    assert missing == (set() if torch.version.cuda or torch.version.hip else {"torch:_C._cuda_getCurrentRawStream"})
+
+
+@torch.no_grad()
+def test_a_wrapper_keeps_its_class_and_its_model_is_fused():
+    model = ck.convert(nn.DataParallel(Block().eval()), fuse=True)
+    assert type(model) is nn.DataParallel
+    assert {status for status, _ in rows(model)} == {"fused"}
 
 
 WITHOUT_PRIVATE_NAMES = """
