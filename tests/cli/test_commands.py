@@ -180,7 +180,8 @@ def test_doctor_has_a_problem_for_every_family():
 @pytest.mark.full
 def test_doctor_checks_the_async_pipeline_of_gfx950(command):
     status, out, _ = command("doctor", "--json", "--target", "host:gfx950")
-    kernels = [each["kernel"] for each in json.loads(out)["checks"]]
+    checks = json.loads(out)["checks"]
+    kernels = [each["kernel"] for each in checks if "pipeline" in each["problem"].get("implementation", {})]
     assert status == 0
     assert [sum(f"async, {how}" in each for each in kernels) for how in ("intrawave", "interwave")] == [6, 3]
 
