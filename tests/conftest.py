@@ -6,8 +6,10 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections import defaultdict
 from functools import cache
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -53,6 +55,12 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
+        counts = defaultdict(count)
+        for item in items:
+            sample = item.get_closest_marker("sample")
+            is_usual = not (item.get_closest_marker("gpu") or item.get_closest_marker("full"))
+            if sample and is_usual and next(counts[item.function]) % sample.kwargs["every"]:
+                item.add_marker("full")
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
 

@@ -42,7 +42,8 @@ def assert_fits(choice, arch, compile_for):
         assert arch.startswith("sm_") or used.waves_per_simd >= 2, f"{choice.name}: {used}"
 
 
-@pytest.mark.parametrize("arch", [*ARCHS, *DL_ONLY, "gfx950", "sm_80", "sm_90"])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx90a", "gfx1100", "gfx1201", *DL_ONLY, "sm_80", "sm_90", "gfx950"])
+@pytest.mark.sample(every=3)
 def test_every_family_compiles(compile_for, arch):
     for family, fields in FAMILIES.items():
         if has_family(arch, family, "fp16"):
@@ -91,6 +92,7 @@ def scheduled(arch, pipeline, scheduler):
 
 
 @pytest.mark.parametrize("arch", sampled([(arch,) for arch in ("gfx942", "gfx90a", "gfx1100", "gfx1201", "gfx908")], 3))
+@pytest.mark.sample(every=2)
 def test_pipelines_differ_and_keep_their_order(main_loop, arch):
     loops = set()
     for pipeline, scheduler in product(("v1", "v2", "v3", "v4", "v5"), ("intrawave", "interwave")):
@@ -149,7 +151,7 @@ def some_names(every, first):
 
 
 @pytest.mark.parametrize(
-    ("arch", "every"), [*product(ARCHS, [47]), *(pytest.param(arch, 1, marks=pytest.mark.full) for arch in ARCHS)]
+    ("arch", "every"), [*product(ARCHS, [97]), *(pytest.param(arch, 1, marks=pytest.mark.full) for arch in ARCHS)]
 )
 def test_default_choices(compile_for, main_loop, subtests, arch, every):
     for name, choice in distinct(arch, some_names(every, ARCHS.index(arch) * 10 % every)):

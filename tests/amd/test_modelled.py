@@ -199,6 +199,7 @@ def sanitized(needs):
         8,
     ),
 )
+@pytest.mark.sample(every=2)
 def test_sanitizers_find_nothing(sanitized, target, family, dtype):
     done = sanitized(target, FAMILIES[family] | {"dtype": dtype})
     assert done.returncode == 0, done.stderr
@@ -212,6 +213,7 @@ def test_sanitizers_find_nothing_in_the_direct_families(sanitized, family, targe
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.full
 def test_sanitizers_see_a_read_past_an_array(sanitized, edit_header):
     # Rows past the end are never stored, so without their clamp the result would still be right.
     edit_header("tiled/loader.hpp", r"math::min\(first_row \+ row_of\(i\), last_row\)", "first_row + row_of(i)")

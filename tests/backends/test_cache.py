@@ -39,9 +39,11 @@ def test_a_kernel_is_compiled_once(compiler):
     assert runs(compiler) == 1
 
 
-@pytest.mark.parametrize(("target", "tool"), [("host", "c++"), ("gfx942", "hiprtc"), ("sm_90", "nvrtc")])
-def test_a_cached_build_in_a_fresh_process_is_light(needs, target, tool):
-    needs(tool)
+EACH_COMPILER = pytest.mark.parametrize(("target", "tool"), [("host", "c++"), ("gfx942", "hiprtc"), ("sm_90", "nvrtc")])
+
+
+def cached_build(target):
+    """Its seconds in a fresh process, and the modules and processes that it loads."""
     script = """
         import sys, time
         from backends import tiny
@@ -55,12 +57,22 @@ def test_a_cached_build_in_a_fresh_process_is_light(needs, target, tool):
         print(time.thread_time() - start, len(events), code.resources)
     """
     resources_here = compile_kernel(tiny.kernel(), parse_target(target)).resources
-    for _ in range(3):  # A busy machine slows even a thread's own time.
-        seconds, events, resources = tiny.python(script, target).split(maxsplit=2)
-        assert (events, resources) == ("0", str(resources_here))
-        if float(seconds) < 0.005:
-            break
-    assert float(seconds) < 0.005
+    seconds, events, resources = tiny.python(script, target).split(maxsplit=2)
+    assert resources == str(resources_here)
+    return float(seconds), int(events)
+
+
+@EACH_COMPILER
+def test_a_cached_build_in_a_fresh_process_imports_and_starts_nothing(needs, target, tool):
+    needs(tool)
+    assert cached_build(target)[1] == 0
+
+
+@pytest.mark.full
+@EACH_COMPILER
+def test_a_cached_build_in_a_fresh_process_is_quick(needs, target, tool):
+    needs(tool)
+    assert any(cached_build(target)[0] < 0.005 for _ in range(5))  # A busy machine slows even a thread's own time.
 
 
 def test_the_key_covers_compiler_flags_and_headers(compiler, headers, monkeypatch):

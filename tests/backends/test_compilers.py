@@ -171,6 +171,7 @@ class TestHiprtcWorkers:
         compile_kernels([tiny.constant(1), tiny.constant(2)], GFX942)
         assert len(pids) == 2
 
+    @pytest.mark.full
     def test_a_script_with_no_main_guard_and_its_data_loader_workers(self, needs, tmp_path):
         needs("torch")
         script = tmp_path / "script.py"

@@ -190,6 +190,7 @@ def only_nvrtc(package):
     [({"MOCK_SM": 75}, "cuda:0 is sm_75"), ({"MOCK_DRIVER": 11080}, "supports CUDA 11.8, and ckbuilder needs 12.0")],
     ids=["T4", "old driver"],
 )
+@pytest.mark.sample(every=2)
 def test_an_unusable_gpu_leaves_the_cpu_working_and_doctor_says_why(calls, machine, reason):
     script = """
     try:
@@ -219,6 +220,7 @@ def test_a_gpu_without_nvrtc_leaves_the_cpu_working(calls):
 
 
 @pytest.mark.parametrize(("driver", "major"), [(12040, 12), (13000, 13), (14000, 13)])
+@pytest.mark.sample(every=3)
 def test_the_driver_decides_between_the_two_nvrtcs_of_the_extra(calls, driver, major):
     script = """
         from ckbuilder.backends.cuda_versions import compiler_version
@@ -241,6 +243,7 @@ def test_an_nvrtc_newer_than_the_driver_is_named_with_the_remedy(calls):
 
 
 @pytest.mark.parametrize(("sm", "loaded"), [(103, "load"), (129, "load PTX"), (190, "load PTX")])
+@pytest.mark.sample(every=2)
 def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(calls, sm, loaded):
     script = "print(gpu.target.name); gpu.load(tiny.kernel(), gpu.target)"
     assert calls(script, MOCK_SM=sm) == [f"sm_{sm}", loaded]

@@ -195,11 +195,13 @@ def script(target, tmp_path):
     return run
 
 
+@pytest.mark.sample(every=2)
 def test_exit_during_a_compilation(script):
     assert script("start_kernels([kernel], target); freeze()") == []
 
 
 @pytest.mark.parametrize("where", ["call", pytest.param("pool", marks=pytest.mark.full)])
+@pytest.mark.sample(every=2)
 def test_ctrl_c_during_a_compilation(script, where):
     code = f"""
         threading.Thread(target=interrupt).start()
@@ -214,6 +216,7 @@ def test_ctrl_c_during_a_compilation(script, where):
     assert script(code) == ["ELF"]
 
 
+@pytest.mark.sample(every=3)
 def test_a_forked_child_compiles_what_is_in_flight_and_leaves_the_parents_alone(script):
     code = """
         import warnings
@@ -234,6 +237,7 @@ def test_a_forked_child_compiles_what_is_in_flight_and_leaves_the_parents_alone(
     assert script(code) == ["True", "0", "False", "1"]
 
 
+@pytest.mark.sample(every=3)
 def test_children_forked_while_compilers_start_hold_up_nothing(target):
     code = """
         import os, sys

@@ -170,6 +170,7 @@ def test_bad_input_is_refused_before_anything_is_timed(calibrate, timed, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["sm_90", "gfx942"])
+@pytest.mark.full
 def test_the_first_samples_reach_every_family_and_the_rest_share_the_time(name, empty_cache):
     target, problems = parse_target(name), sampling.default_problems()
     usable = {family.name for family in FAMILIES if target.has_wgmma or "Wgmma" not in family.name}

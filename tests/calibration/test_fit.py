@@ -32,6 +32,7 @@ def tiled_timings(planted, count):
         yield TimedProblem(version=1, target="gfx942", units=304, problem=entry.problem, timings=timings)
 
 
+@pytest.mark.full
 def test_the_tiled_models_planted_values_are_recovered(monkeypatch):
     monkeypatch.setattr("ckbuilder.calibration.fit._PULL", 0.01)  # These timings have no noise to guard against.
     shipped = TiledCoefficients.of(GFX942)

@@ -176,6 +176,7 @@ def test_building_without_waiting_leaves_the_wait_and_the_error_to_the_first_run
 
 
 @pytest.mark.parametrize("target", ["host", "gfx942", "sm_90"])
+@pytest.mark.full
 def test_a_cached_build_takes_under_20_ms(target, needs):
     if target != "host":
         needs("nvrtc" if target == "sm_90" else "hiprtc")
@@ -240,6 +241,7 @@ def test_an_instance_describes_itself():
 
 
 @pytest.mark.parametrize("target", ["host", "host:gfx942"])
+@pytest.mark.full
 def test_matrix_families_reach_a_gigaflop_on_the_host(target):
     fields = LAYER | {"batch": 1, "input_size": 16, "gemm": "xdl"}
     instance, case, seconds = build(fields, target), case_of(fields, target), []

@@ -45,6 +45,7 @@ def test_offsets_override_declared_sizes_and_are_read_at_each_call():
 
 @pytest.mark.parametrize("target", ["host", "host:gfx942", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("ragged", ["m", "k"])
+@pytest.mark.sample(every=3)
 def test_bad_offsets_stay_in_bounds(target, ragged):
     """Ends are clamped to the arrays. A load from the guard bands would give a NaN."""
     target, library = (current_device().target.name, "torch:cuda") if target == "gpu" else (target, "numpy")

@@ -34,6 +34,7 @@ HUGE = {
         pytest.param("image_to_column", marks=pytest.mark.full),
     ],
 )
+@pytest.mark.sample(every=2)
 def test_huge_strides_and_paddings_do_not_wrap(job, window):
     fields = (
         FOLD | {"op": job, "batch": 2, "channels": 8} if "column" in job else CONVOLUTION | SIZES | {"direction": job}

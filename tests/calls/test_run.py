@@ -175,6 +175,7 @@ def spoilt_cases():
         for target, marks in (("host", [] if in_ci else [pytest.mark.full]), ("gpu", [pytest.mark.gpu]))
     ],
 )
+@pytest.mark.sample(every=2)
 def test_nan_and_infinity_reach_only_the_results_that_they_belong_to(fields, form, target):
     """In the first operand, and then in the second. A tap that meets padding multiplies a zero, as in the reference."""
     instance = build(fields, None if target == "gpu" else target)

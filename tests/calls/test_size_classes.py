@@ -89,6 +89,7 @@ def walk(random, side, count):
 
 
 @pytest.mark.parametrize(("name", "target"), sampled(["sm_90", "gfx942", "gfx1100"], 7))
+@pytest.mark.sample(every=2)
 def test_a_stream_of_sizes_gets_what_planning_afresh_gives(name, target, traces):
     problem, target, random = parse_problem(PROBLEMS[name]), parse_target(target), Random(name)
     stream = [each for side in (12, 60) for each in walk(random, side, 10)]
@@ -146,6 +147,7 @@ def test_a_fivefold_range_of_areas_takes_three_kernels(name, target, traces):
         *(pytest.param(name, None, marks=pytest.mark.gpu) for name in PROBLEMS),
     ],
 )
+@pytest.mark.sample(every=2)
 def test_results_are_right_and_do_not_depend_on_earlier_sizes(name, target):
     problem = parse_problem(PROBLEMS[name])
     sizes = [(2, [16, 16]), (2, [24, 16]), (2, [17, 16]), (3, [23, 24]), (2, [8, 24]), (2, [15, 16])]

@@ -107,6 +107,7 @@ def test_bench_plots(command, tmp_path, needs):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.full
 def test_a_record_resumes_and_is_reported(command, tmp_path):
     record = tmp_path / "record.jsonl"
     words = ("bench", "--fused", "--record", str(record), "--json")

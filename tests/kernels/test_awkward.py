@@ -35,6 +35,7 @@ TRIALS = {
 
 
 @pytest.mark.parametrize("name", TRIALS)
+@pytest.mark.sample(every=2)
 def test_on_the_host(name):
     assert check(TRIALS[name])
 

@@ -77,6 +77,7 @@ def visited_kernels(monkeypatch):
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sample(every=2)
 def test_a_visitor_sees_each_element_once(name, visited_kernels):
     target, fields, how = KERNELS[name]
     case = make_case(parse_problem(fields | {"out_dtype": "fp32"}), target, form="packed")

@@ -152,6 +152,7 @@ def candidate_for(name, target):
 
 
 @pytest.mark.parametrize("name", TRAITS)
+@pytest.mark.sample(every=4)
 def test_a_trait_compiles_without_spills(needs, name):
     needs("nvrtc")
     for launch in candidate_for(name, SM_90)[1]._plan().launches:

@@ -42,6 +42,7 @@ WRONG = {
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", WRONG)
+@pytest.mark.sample(every=2)
 def test_the_result_is_right_and_repeats(request, name, on_gpu):
     trial = WRONG[name]
     assert check(replace(trial, target=request.getfixturevalue("gpu"), library="torch:cuda") if on_gpu else trial)

@@ -50,6 +50,7 @@ SPANS = {"host": (2**32 + 2**20, 2**31 + 2**20, -(2**33)), "host:gfx942": (2**31
         for axis in (0, 1, -1)
     ],
 )
+@pytest.mark.sample(every=3)
 def test_vast_strides(job, target, span, axis):
     fields, form = JOBS[job]
     case = make_case(parse_problem(fields), target, form=form)

@@ -47,6 +47,7 @@ def every_family(drawn):
 
 
 @pytest.mark.parametrize(("place", "shard"), list(shards(32, 1000)))
+@pytest.mark.sample(every=2)
 def test_every_family_matches_float64(place, shard):
     for_each_space(place, shard, every_family)
 

@@ -134,6 +134,7 @@ IN_CI = ("a float", "a function", "a list", "a hook", "_conv_forward", "Conv2d.f
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.full) for name in CHANGES | SHARED_CHANGES]
 )
+@pytest.mark.sample(every=2)
 def test_later_changes_are_followed(name, monkeypatch):
     (model, exact), x = fused_and_exact(Configured()), image()
     assert_same_inference(model, exact, x)
@@ -262,6 +263,7 @@ GELU, WHOLE = "gelu(acc + bias)", "(acc + bias) * scale + residual"
         (AddsToTheInput, None),  # The sum has the input's memory format.
     ],
 )
+@pytest.mark.sample(every=3)
 def test_linear_layers_on_pixels_are_pointwise_convolutions(model, last, launches):
     model, exact = fused_and_exact(model().half())
     assert_same_inference(model, exact, image(size=(4, 4)).half())

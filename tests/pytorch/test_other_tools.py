@@ -333,12 +333,7 @@ with torch.no_grad():
 """
 
 
-@pytest.mark.parametrize(
-    "part",
-    [
-        "torch",
-        *(pytest.param(each, marks=pytest.mark.full) for each in ("TensorGuards", "_dynamo:", "_inductor", "mode")),
-    ],
-)
+@pytest.mark.parametrize("part", ["torch", "TensorGuards", "_dynamo:", "_inductor", "mode"])
+@pytest.mark.full
 def test_a_release_that_lacks_private_names_gives_the_same_results(part, pytestconfig):
     subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES, part], cwd=pytestconfig.rootpath, check=True)

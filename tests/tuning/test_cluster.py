@@ -34,6 +34,7 @@ def kill_a_busy_worker(client):
     return 0
 
 
+@pytest.mark.full
 def test_a_killed_worker_loses_nothing(tuning_file, tmp_path, capsys, needs, monkeypatch):
     needs("dask")
     from distributed import Client, LocalCluster

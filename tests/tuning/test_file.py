@@ -74,6 +74,7 @@ def test_files_merge_although_the_last_newline_is_missing(tuning_file, joint):
         assert (chosen(), unreadable_lines()) == (expected, [])
 
 
+@pytest.mark.full
 def test_a_file_appended_to_a_torn_line_is_used(tuning_file):
     line, candidates = winner(2).model_dump_json().encode(), rank(WORK, HOST)
     for length in range(1, len(line)):
