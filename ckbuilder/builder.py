@@ -20,7 +20,7 @@ from ckbuilder.tuning.declared import bind_expected
 
 
 class ConvolutionBuilder:
-    """Selects and compiles kernels for a convolution, a grouped GEMM or a rearrangement.
+    """Selects and compiles kernels for a convolution, a grouped GEMM, a norm or a rearrangement.
 
     `target` is an architecture such as "gfx942" or "sm_90", "host", or "host:gfx942". With None, an instance runs
     wherever its arrays are, and listing is for the current GPU, else the host.

@@ -62,7 +62,7 @@ class Instance:
 
         Operands are (x, w), (dy, w) for backward data, (x, dy) for backward weight, (a, b), (columns,) or (image,).
         The other keywords are the expressions' names, `offsets` for packed groups and `accumulate` for column to image.
-        With the problem's `statistics`, it returns (the result, its mean, its variance).
+        Several results come as a tuple, such as (y, mean, variance). `out` is then the first, or a tuple of all.
         """
         try:
             call, addresses, numbers = self._prepare(operands, out, named, True, stream)
@@ -83,7 +83,7 @@ class Instance:
             result = self.run(*operands, out=out_view, stream=stream, workspace=workspace, **named)
         if out is None:
             return result
-        return (out, *result[1:]) if getattr(self.problem, "statistics", None) else out
+        return (out, *result[1:]) if isinstance(result, tuple) and not isinstance(out, list | tuple) else out
 
     def check(
         self, /, *operands: Any, out: Any = None, stream: Any = None, workspace: Any = None, **named: Any

@@ -13,6 +13,8 @@ MAX_EXPRESSION_DEPTH = 100
 """Operations applied one to the result of another."""
 MAX_EXPRESSION_NAMES = 32
 """Names of the user's choice in one expression."""
+MAX_GRADIENTS = 6
+"""Arrays of a norm's epilogue whose gradients one call gives."""
 
 MAX_FILE_BYTES = 16 * 2**20
 """A JSON or TOML problem file."""

@@ -7,8 +7,9 @@ import numpy as np
 
 from ckbuilder.bench.peer import peer_settings
 from ckbuilder.elements import Element
-from ckbuilder.problem import DataType, GroupedGemmDescriptor, Problem
+from ckbuilder.problem import DataType, GroupedGemmDescriptor, NormalizationDescriptor, Problem
 from ckbuilder.reference import TorchArrays
+from ckbuilder.reference.normalization import image_of
 from ckbuilder.reference.shapes import Axis, Window
 from ckbuilder.reference.timing import time_calls
 
@@ -19,6 +20,12 @@ def work(problem: Problem) -> tuple[int, int]:
     if isinstance(problem, GroupedGemmDescriptor):
         sizes = [(m, n, k) for m, n, k in problem.sizes or () if m and n]
         return sum(2 * m * n * k for m, n, k in sizes), sum((m + n) * k * read + m * n * written for m, n, k in sizes)
+    if isinstance(problem, NormalizationDescriptor):
+        # Statistics over the image take a pass of their own, unless they are given.
+        is_backward, spans_pixels = problem.direction == "backward", problem.kind not in ("layer", "rms")
+        sums = spans_pixels and (problem.statistics != "frozen" if is_backward else problem.statistics == "computed")
+        inputs = read + written * is_backward
+        return 0, prod(image_of(problem).shape) * (inputs * (1 + sums) + (read if is_backward else written))
     window = Window(problem)
     needed = window.batch * window.groups * window.c * prod(map(_pixels_met, window.axes))
     inputs = sum(needed if storage is window.image else prod(storage.shape) for storage in window.operands)

@@ -103,8 +103,11 @@ class Layer:
         out = self.case.blank()
         returned = self.case.run(instance, out=out)
         self.judge = "peer" if self._agrees(out) else "float64"
-        result = returned if getattr(self.problem, "statistics", None) else out
-        return "" if self.judge == "peer" else self.case.compare(result).complaint
+        return (
+            ""
+            if self.judge == "peer"
+            else self.case.compare(returned if isinstance(returned, tuple) else out).complaint
+        )
 
     def _agrees(self, out: Any) -> bool:
         if self._peer_result is None or self.problem.dtype not in _AGREEMENT:

@@ -88,6 +88,8 @@ class Summary:
 
 def job_of(problem: Problem) -> str:
     """A convolution's direction, or another problem's `op`."""
+    if problem.op == "normalization":
+        return f"{problem.kind}_norm_{problem.direction}"
     return str(getattr(problem, "direction", problem.op))
 
 

@@ -52,7 +52,8 @@ def vary(
             problem = entry.problem
             if position and problem.op != "conv":
                 continue
-            changes: dict[str, Any] = {"direction": each_direction, "dtype": dtype, "gemm": gemm, "batch": batch}
+            changes: dict[str, Any] = {"dtype": dtype, "gemm": gemm, "batch": batch}
+            changes["direction"] = each_direction if problem.op == "conv" else None
             changes = {
                 field: value for field, value in changes.items() if value is not None and hasattr(problem, field)
             }

@@ -76,10 +76,12 @@ class Arguments:
         return [size for given in self.arrays for size in (*given.shape, *given.strides)]
 
     def with_sizes(self, sizes: Iterable[int]) -> "Arguments":
-        """The same arguments with other `sizes`. None of them may be a list."""
+        """The same arguments with other `sizes`."""
         left = iter(sizes)
 
         def resized(argument: Any) -> Any:
+            if isinstance(argument, list):
+                return [*map(resized, argument)]
             return argument.with_sizes(left) if isinstance(argument, Given) else argument
 
         operands = tuple(map(resized, self.operands))
@@ -100,18 +102,23 @@ class Arguments:
     @property
     def signature(self) -> Signature:
         """With one result, and the workspace."""
-        return Signature(self.result_slot + 2, self.scalars)
+        return self.signature_with(1)
+
+    def signature_with(self, results: int) -> Signature:
+        return Signature(self.result_slot + results + 1, self.scalars)
 
 
 @dataclass(frozen=True)
 class Bound:
     work: Work
     shapes: list[Shape]
-    """Of the result and then of any statistics, or of each result of a list."""
+    """Of the result and then of the further ones, or of each result of a list."""
     element: Element
     is_list: bool = False
     is_declared: bool = True
     """False if typical sizes stand in for open ones."""
+    further: tuple[Element, ...] = ()
+    """The types of the results that come after the first, such as its mean and variance."""
 
     @property
     def is_empty(self) -> bool:
@@ -136,4 +143,8 @@ def operand_names(problem: Problem) -> tuple[str, ...]:
     if problem.op == "conv":
         pairs = {Direction.FORWARD: "x w", Direction.BACKWARD_DATA: "dy w", Direction.BACKWARD_WEIGHT: "x dy"}
         return tuple(pairs[problem.direction].split())
+    if problem.op == "normalization":
+        if problem.direction == "backward":
+            return "dy", "x", "mean", "variance"
+        return ("x",) if problem.statistics == "computed" else ("x", "mean", "variance")
     return {"grouped_gemm": ("a", "b"), "column_to_image": ("columns",), "image_to_column": ("image",)}[problem.op]

@@ -11,7 +11,7 @@ from ckbuilder.elements import Element
 from ckbuilder.index.tensors import Scalar
 from ckbuilder.problem import DataType, Problem
 
-_USUALLY_NUMBERS = ("alpha", "beta", "scale", "slope", "lo", "hi")
+USUALLY_NUMBERS = ("alpha", "beta", "scale", "slope", "lo", "hi")
 
 
 class Role(NamedTuple):
@@ -43,7 +43,7 @@ def stand_ins(problem: Problem, roles: Mapping[str, Role], groups: Sequence[Mapp
     named: dict[str, Argument] = {}
     for name in keyword_names(problem):
         subject, *others = (subject for subject in SUBJECTS if name in names_of(problem, subject))
-        if name in _USUALLY_NUMBERS or others:
+        if name in USUALLY_NUMBERS or others:
             named[name] = Scalar(next(scalars), is_integer=False, is_fp64=problem.dtype is DataType.FP64)
         else:
             named[name] = made(name, subject, is_vector="bias" in name)

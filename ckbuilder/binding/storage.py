@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 
-from ckbuilder.binding.arguments import Argument, Given, Shape, expression_in
+from ckbuilder.binding.arguments import Argument, Arguments, Given, Shape, arrays_in, expression_in
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 from ckbuilder.index.dynamic import open_size
@@ -20,6 +20,15 @@ def one_array(argument: Argument | None, name: str) -> Given:
     if not isinstance(argument, Given):
         raise ArgumentError(f"{name}: expected one array; got a list")
     return argument
+
+
+def first_out(arguments: Arguments, names: Sequence[str]) -> Given | None:
+    """`out` is the first of the results with these names, or a tuple of all of them."""
+    if not isinstance(arguments.out, list) or len(names) == 1:
+        return None if arguments.out is None else one_array(arguments.out, "out")
+    if len(arguments.out) != len(names):
+        raise ArgumentError(f"out: expected one array, or all of ({', '.join(names)}); got {len(arguments.out)}")
+    return arguments.out[0]
 
 
 def check_element(given: Given, expected: Element, why: str) -> None:
@@ -76,6 +85,14 @@ class Storage:
             raise ArgumentError(f"{name}: expected at most 2**48 elements; the result would have shape {shape}")
         return Given.dense(name, shape, element, slot)
 
+    def result(self, arguments: Arguments, position: int, extents: Mapping[str, int], element: Element) -> Given:
+        """The result at this position: the array that `out` has for it, or else one that is yet to be allocated."""
+        for given in arrays_in(arguments.out)[position : position + 1]:
+            check_element(given, element, "the type of this result")
+            self.check(given, extents)
+            return given
+        return self.dense("out", extents, element, arguments.result_slot + position)
+
     def tensor(self, given: Given, extents: Mapping[str, int]) -> Tensor:
         """`given` has this shape, or 1 on axes where it is broadcast."""
         shape = self.shape(extents)
@@ -107,6 +124,13 @@ class Storage:
             f"{given.name}: expected a number, a vector of the {vector.shape(extents)[0]} channels, or an array of "
             f"{len(shape)} axes that broadcasts to {shape} ({self.label}); got shape {given.shape}"
         )
+
+
+def image_storage(label: str, channel: str, letters: str | None = None) -> Storage:
+    """For a layout, whose axes are its own letters by default. With no G, the channels' axis holds the groups too."""
+    letters = letters or label.lower()
+    axes = tuple(f"g{axis}" if axis == channel and "g" not in letters else axis for axis in letters)
+    return Storage(axes, label, f"g{channel}")
 
 
 def _strides(given: Given, sizes: Sequence[int]) -> list[int]:

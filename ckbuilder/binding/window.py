@@ -1,17 +1,16 @@
 """Binds a convolution or a rearrangement."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
-from ckbuilder.binding.arguments import Arguments, Bound, Given, Shape, operand_names
+from ckbuilder.binding.arguments import Arguments, Bound, Given, operand_names
 from ckbuilder.binding.stand_ins import Role, stand_ins
-from ckbuilder.binding.storage import Storage, check_element, one_array, operand
+from ckbuilder.binding.storage import Storage, check_element, first_out, image_storage, one_array, operand
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 from ckbuilder.index.dynamic import maximum, open_size
-from ckbuilder.index.tensors import ElementwiseOp, Operand, Tensor
+from ckbuilder.index.tensors import ElementwiseOp, Operand
 from ckbuilder.index.values import ceil_div, derived, is_constant, round_up
 from ckbuilder.index.work import Axis, Convolution, Rearrangement, Window
 from ckbuilder.problem import ColumnToImageDescriptor, Direction, ImageToColumnDescriptor, ProblemDescriptor
@@ -55,10 +54,8 @@ class _Geometry:
             return Storage((rows, f"g{cols}"), "N x places, taps x C", "gc")
         label = {"image": layout.value, "output": layout.output}.get(role)
         label = label or getattr(self.problem, "weight_layout", None) or layout.weight
-        channel = "c" if role == "image" else "k"
-        axes = label.lower().translate(str.maketrans("dhw", "opq") if role == "output" else {})
-        merged = tuple(f"g{axis}" if axis == channel and "g" not in axes else axis for axis in axes)
-        return Storage(merged, label, f"g{channel}")
+        letters = label.lower().translate(str.maketrans("dhw", "opq") if role == "output" else {})
+        return image_storage(label, "c" if role == "image" else "k", letters)
 
     def declared(self, groups: int) -> dict[str, int]:
         problem = self.problem
@@ -186,8 +183,9 @@ def bind_window(problem: Sliding, element: Element, result_element: Element, arg
     ]
     for given in arrays:
         check_element(given, element, "the problem's dtype")
-    if arguments.out is not None:
-        arrays.append(one_array(arguments.out, "out"))
+    results = ("y", "mean", "variance") if getattr(problem, "statistics", None) else ("y",)
+    if out := first_out(arguments, results):
+        arrays.append(out)
         check_element(arrays[-1], result_element, "the problem's out_dtype")
     for storage, given in zip(storages, arrays, strict=False):
         storage.check_rank(given)
@@ -200,26 +198,28 @@ def bind_window(problem: Sliding, element: Element, result_element: Element, arg
         for (subject, role), storage, given in zip(geometry.roles.items(), storages, arrays, strict=True)
     }
     window = Window(extents["n"], extents["g"], extents["c"], extents["k"], axes)
-    shapes, signature = [arrays[-1].shape], arguments.signature
+    shapes, signature = [arrays[-1].shape], arguments.signature_with(len(results))
     work: Convolution | Rearrangement
     if not isinstance(problem, ProblemDescriptor):
         work = Rearrangement(problem, signature, window, **operands)
     elif problem.statistics is None:
         work = Convolution(problem, signature, window, statistics=None, **operands)
     else:
-        shapes.append(_statistics_shape(problem, window))
-        mean, variance = (Tensor(Element.FP32, {}, arguments.result_slot + i, math.prod(shapes[1])) for i in (1, 2))
-        signature = replace(signature, addresses=signature.addresses + 2)
+        storage, counts = _statistics(problem, window)
+        further = [storage.result(arguments, position, counts, Element.FP32) for position in (1, 2)]
+        shapes += (given.shape for given in further)
+        mean, variance = (storage.tensor(given, counts) for given in further)
         work = Convolution(problem, signature, window, statistics=(mean, variance), **operands)
-    return Bound(work, shapes, result_element, is_declared=is_declared)
+    return Bound(work, shapes, result_element, is_declared=is_declared, further=(Element.FP32,) * len(results[1:]))
 
 
-def _statistics_shape(problem: ProblemDescriptor, window: Window) -> Shape:
+def _statistics(problem: ProblemDescriptor, window: Window) -> tuple[Storage, dict[str, int]]:
+    """How the mean is stored, and its extents. The axis s counts an image's groups, or the channels."""
     channels = window.groups * (window.k if problem.direction is Direction.FORWARD else window.c)
     if reason := uneven_statistics(problem.statistics, channels):
         raise ArgumentError(reason)
     if isinstance(problem.statistics, int):
-        return window.batch, problem.statistics
+        return Storage(("n", "s"), "N, groups", "s"), {"n": window.batch, "s": problem.statistics}
     if not window.batch:
         raise ArgumentError("statistics: a channel's mean needs at least one image; got an empty batch")
-    return (channels,)
+    return Storage(("s",), "channels", "s"), {"s": channels}

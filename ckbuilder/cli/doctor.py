@@ -43,6 +43,9 @@ _IMAGE: dict[str, Any] = {
 }
 _DENSE = {**_IMAGE, "in_channels": 64, "out_channels": 128}
 _UNFOLD = {**_IMAGE, "op": "image_to_column", "channels": 16}
+_NORM = {name: _IMAGE[name] for name in ("layout", "dtype", "batch", "input_size")}
+_NORM |= {"op": "normalization", "channels": 48, "epilogue": "silu(acc * gamma + beta + residual)"}
+_NORM_BACKWARD = {"direction": "backward", "gradients": ["gamma", "beta", "residual"]}
 _SHAPES = [_DENSE, {**_DENSE, "groups": 64, "out_channels": 64}, {**_DENSE, "groups": 16, "out_channels": 64}]
 # By type. Only gfx950 has this pipeline, and picks it by itself only for far larger problems.
 _ASYNC = {
@@ -67,6 +70,7 @@ _PROBLEMS: list[dict[str, Any]] = [
     *({**_DENSE, "dtype": x, "direction": way, "implementation": _ASYNC[x]} for x in _ASYNC for way in Direction),
     *_RESAMPLED,
     {**_DENSE, "statistics": 32},
+    *({**_NORM, "kind": kind, **more} for kind in ("batch", "rms") for more in ({}, _NORM_BACKWARD)),
     _UNFOLD,
     {**_UNFOLD, "op": "column_to_image"},
 ]

@@ -8,6 +8,7 @@ from ckbuilder.elements import Element
 from ckbuilder.index.tensors import Scalar, Tensor
 from ckbuilder.index.values import Expr, Value, is_constant, multiple
 from ckbuilder.index.views import Mode, Side, View
+from ckbuilder.problem.expression import Name, Node
 
 _CONTEXT = "const Parameters& p, const Tile& t"
 
@@ -109,16 +110,18 @@ def _elementwise_op(program: Program, view: View, along_rows: bool, vector: int,
         if argument.element.accumulator not in (Element.INT32, operands.real):
             value = f"{ARITHMETIC_TYPES[operands.real]}({value})"
         inputs[name] = Term(value, argument.element.is_integer)
-    result = (
-        write_expression(op.tree, inputs, Term("value", operands.is_integer), operands.real).code if op else "value"
-    )
+
+    def function(name: str, tag: str, tree: Node) -> list[str]:
+        parameters = f"const Parameters& p, const Inputs& inputs, int e, {ARITHMETIC_TYPES[operands.accumulator]} value"
+        result = write_expression(tree, inputs, Term("value", operands.is_integer), operands.real)
+        return [f"static DEVICE auto {name}({tag}{parameters}) {{", f"  return {result.code};", "}"]
+
+    derivatives = enumerate(op.derivatives if op else ())
     return [
         f"struct Inputs {{ {' '.join(fields)} }};",
         f"static DEVICE Inputs read({_CONTEXT}, const Coord& coord) {{ return {{{', '.join(loads)}}}; }}",
-        f"static DEVICE auto apply(const Parameters& p, const Inputs& inputs, int e, "
-        f"{ARITHMETIC_TYPES[operands.accumulator]} value) {{",
-        f"  return {result};",
-        "}",
+        *function("apply", "", op.tree if op else Name("value")),
+        *(line for i, tree in derivatives for line in function("derivative", f"Constant<{i}>, ", tree)),
     ]
 
 

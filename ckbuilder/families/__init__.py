@@ -9,11 +9,12 @@ from ckbuilder.families.depthwise.banded import BandedFamily
 from ckbuilder.families.depthwise.sliding_family import SlidingWindowFamily
 from ckbuilder.families.direct.family import FewChannels, SmallGroups
 from ckbuilder.families.gather.family import Rearrange
+from ckbuilder.families.normalization.family import Norm
+from ckbuilder.families.normalization.moments import with_statistics
 from ckbuilder.families.sm90.backward_weight import BackwardWeightSearch
 from ckbuilder.families.sm90.family import Wgmma
 from ckbuilder.families.sm90.forward import ForwardSearch
 from ckbuilder.families.sm90.grouped_gemm import GroupedGemmSearch
-from ckbuilder.families.statistics.plan import with_statistics
 from ckbuilder.families.tiled.family import Dl, PatchEmbedding, Xdl
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem.spelling import quote, suggest
@@ -40,6 +41,8 @@ FAMILIES: tuple[Family, ...] = (
     Xdl("DeviceGroupedGemm_Xdl", "grouped_gemm"),
     Rearrange("DeviceColumnToImage", "column_to_image"),
     Rearrange("DeviceImageToColumn", "image_to_column"),
+    Norm("DeviceNormalizationFwd", "forward"),
+    Norm("DeviceNormalizationBwdData", "backward"),
 )
 
 

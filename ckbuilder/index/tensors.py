@@ -45,6 +45,8 @@ class ElementwiseOp:
 
     tree: Node
     arguments: Mapping[str, Tensor | Scalar]
+    derivatives: tuple[Node, ...] = ()
+    """Those that a backward pass needs. They have the same names."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from ckbuilder.problem import (
     ColumnToImageDescriptor,
     GroupedGemmDescriptor,
     ImageToColumnDescriptor,
+    NormalizationDescriptor,
     ProblemDescriptor,
 )
 from ckbuilder.problem.models import PaddingMode
@@ -96,6 +97,25 @@ class Rearrangement:
     columns: Operand
 
 
+@dataclass(frozen=True)
+class Normalization:
+    problem: NormalizationDescriptor
+    signature: Signature
+    extents: Mapping[str, int]
+    """Those of n, the image's axes, g and c, in this order."""
+    statistics_axes: str
+    """The axes along which the mean varies. It is taken over the others."""
+    x: Tensor
+    y: Operand
+    """In the backward pass this is dy, and its op has the derivatives by `acc` and by each gradient's name in turn."""
+    mean: Tensor
+    variance: Tensor
+    dx: Tensor | None = None
+    vector_gradients: tuple[Tensor, ...] = ()
+    """Those with one value for each channel."""
+    array_gradients: tuple[Tensor, ...] = ()
+
+
 @dataclass
 class Table:
     """What differs between the groups of a list, for the device to look up. Groups with no result are left out."""
@@ -153,4 +173,4 @@ class Groups:
     ends: Tensor | None = None
 
 
-Work: TypeAlias = Convolution | Rearrangement | Groups
+Work: TypeAlias = Convolution | Rearrangement | Groups | Normalization

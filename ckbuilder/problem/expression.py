@@ -51,7 +51,8 @@ class Expression:
     """The user's names in order of first appearance, without the subject."""
 
 
-_UNARY = "neg abs relu gelu gelu_tanh silu sigmoid tanh hardswish softplus exp log sqrt rsqrt round floor sin cos atan"
+_ACTIVATIONS = "relu gelu gelu_tanh silu sigmoid tanh hardswish softplus"
+_UNARY = f"neg abs {_ACTIVATIONS} exp log sqrt rsqrt round floor step sin cos atan"
 _BINARY = "add sub mul div pow min max fmax leaky_relu elu"
 FUNCTIONS = {**dict.fromkeys(_UNARY.split(), 1), **dict.fromkeys(_BINARY.split(), 2), "clamp": 3}
 """Every function that a tree can hold, and how many arguments it takes."""

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from ckbuilder.limits import MAX_ELEMENTS, MAX_GROUPS
+from ckbuilder.limits import MAX_ELEMENTS, MAX_GRADIENTS, MAX_GROUPS
 from ckbuilder.problem.enums import DataType, Direction, Gemm, Layout, weight_layouts
 from ckbuilder.problem.expression import parse_expression
 from ckbuilder.problem.fields import AnyCase, Model, Natural, Positive, per_axis, plain, spelt
@@ -26,6 +26,7 @@ from ckbuilder.problem.spelling import quote, squash, suggest
 # form, so each public model shows it a looser `__init__`.
 
 _Op = BeforeValidator(lambda op: _op_name(op))
+_REALS = DataType.FP64, DataType.FP32, DataType.FP16, DataType.BF16
 _WIDER_RESULTS = {
     DataType.INT8: DataType.INT32,
     DataType.UINT8: DataType.INT32,
@@ -338,18 +339,82 @@ class ImageToColumnDescriptor(_Rearrangement):
         def __init__(self, *, layout: str, dtype: object, **fields: Any) -> None: ...
 
 
-Problem: TypeAlias = ProblemDescriptor | GroupedGemmDescriptor | ColumnToImageDescriptor | ImageToColumnDescriptor
+class NormalizationDescriptor(_Typed):
+    """y = epilogue(acc), with acc = (x - mean) / sqrt(variance + eps). The fields describe the forward pass."""
+
+    op: Annotated[Literal["normalization"], _Op] = "normalization"
+    kind: Annotated[Literal["batch", "group", "instance", "layer", "rms"], AnyCase]
+    layout: Annotated[Layout, spelt(Layout)]
+    direction: Annotated[Literal["forward", "backward"], AnyCase] = "forward"
+    batch: Natural | None = None
+    channels: Positive | None = None
+    groups: Positive | None = None
+    input_size: tuple[Positive, ...] | None = None
+    eps: Annotated[float, Field(ge=0, le=1e38)] = 1e-5
+    epilogue: str | None = None
+    statistics: Annotated[Literal["computed", "given", "frozen"], AnyCase] = "computed"
+    gradients: Annotated[tuple[str, ...], BeforeValidator(plain)] = ()
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, kind: str, layout: str, dtype: object, **fields: Any) -> None: ...
+
+    @field_validator("input_size", mode="before", json_schema_input_type=Positive | list[Positive] | None)
+    @classmethod
+    def _each_axis(cls, value: object, info: ValidationInfo) -> object:
+        return None if value is None or "layout" not in info.data else per_axis(value, info.data["layout"].rank)
+
+    @field_validator("epilogue")
+    @classmethod
+    def _expression(cls, text: str | None) -> str | None:
+        if text is not None:
+            parse_expression(text, "acc")
+        return text
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for field in ("dtype", "out_dtype") if self.direction == "backward" else ("dtype",):
+            if getattr(self, field) not in (*_REALS, None):
+                raise ValueError(f"{field}: expected one of {', '.join(_REALS)}; got {getattr(self, field)}")
+        if self.kind == "group" and not (self.groups or self.layout.has_groups):
+            raise ValueError("groups: a group norm needs their number, or a layout with G")
+        if self.kind != "group" and (self.groups or 1) > 1 and not self.layout.has_groups:
+            raise ValueError(f"groups: {self.kind} norm has none; leave them out, or ask for kind='group'")
+        if self.channels and self.groups and self.channels % self.groups:
+            raise ValueError(f"groups: expected a number that divides the {self.channels} channels; got {self.groups}")
+        _check_elements("input", self.batch, self.channels, *self.input_size or ())
+        if self.gradients and self.direction == "forward":
+            raise ValueError("gradients: only direction='backward' has any")
+        names = parse_expression(self.epilogue or "acc", "acc").names
+        for position, name in enumerate(self.gradients):
+            if name not in names or name in self.gradients[:position]:
+                raise ValueError(f"gradients: expected names of the epilogue's arrays, once each; got {quote(name)}")
+        if len(self.gradients) > MAX_GRADIENTS:
+            raise ValueError(f"gradients: expected at most {MAX_GRADIENTS}; got {len(self.gradients)}")
+        return self
+
+
+Problem: TypeAlias = (
+    ProblemDescriptor
+    | GroupedGemmDescriptor
+    | ColumnToImageDescriptor
+    | ImageToColumnDescriptor
+    | NormalizationDescriptor
+)
 
 MODELS: dict[str, type[Problem]] = {
     "conv": ProblemDescriptor,
     "grouped_gemm": GroupedGemmDescriptor,
     "column_to_image": ColumnToImageDescriptor,
     "image_to_column": ImageToColumnDescriptor,
+    "normalization": NormalizationDescriptor,
 }
 _OPS = {squash(op): op for op in MODELS} | {
     "convolution": "conv",
     "col2im": "column_to_image",
     "im2col": "image_to_column",
+    "norm": "normalization",
+    "normalisation": "normalization",
 }
 
 

@@ -15,7 +15,7 @@ FP32_ROUNDING = 2.0**-24
 FP64_ROUNDING = 2.0**-53
 FP16_TINY = 2.0**-14
 """The smallest normal fp16 number."""
-_CORRECTLY_ROUNDED = INTEGER_FUNCTIONS | {"div", "sqrt", "leaky_relu", "round", "floor", "fmax"}
+_CORRECTLY_ROUNDED = INTEGER_FUNCTIONS | {"div", "sqrt", "leaky_relu", "round", "floor", "fmax", "step"}
 _ROUNDING_FUNCTIONS = {"add", "sub", "mul", "div", "sqrt", "leaky_relu"}
 """Those of them whose result can have more bits than their arguments."""
 _TURNING_POINTS = {
@@ -180,6 +180,7 @@ def _functions(arrays: Arrays) -> dict[str, Callable[..., Array]]:
         "rsqrt": lambda x: 1 / xp.sqrt(x),
         "round": xp.round,
         "floor": xp.floor,
+        "step": lambda x: arrays.convert(x > 0, "float64"),
         "fmax": xp.fmax,
         "sin": xp.sin,
         "cos": xp.cos,
@@ -198,6 +199,15 @@ def _approximation(function: str, x: Array, y: Array, real: Element) -> Array:
     if real is Element.FP64:  # The reference's own functions are approximations of the same kind.
         return 2 * 16 * FP64_ROUNDING * scale + 2.0**-1022
     return 16 * FP32_ROUNDING * scale + 2.0**-126
+
+
+def exact_value(arrays: Arrays, node: Node, lookup: Mapping[str, Array]) -> Array:
+    """An expression's value in float64, with no bounds."""
+    if isinstance(node, Name):
+        return lookup[node.name]
+    if isinstance(node, Number):
+        return arrays.scalar(node.value)
+    return _functions(arrays)[node.function](*(exact_value(arrays, each, lookup) for each in node.arguments))
 
 
 def evaluate(arrays: Arrays, node: Node, lookup: Mapping[str, Bounded], real: Element = Element.FP32) -> Bounded:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,17 @@ class Verdict:
 
     def __bool__(self) -> bool:
         return not self.complaint
+
+
+class Finding(NamedTuple):
+    """How one block of a result compares."""
+
+    wrong: int
+    error: float
+    largest: float
+    first: tuple[int, ...] = ()
+    """Where the first wrong element is."""
+    fault: str = ""
 
 
 @dataclass(frozen=True)
@@ -110,32 +121,42 @@ class Case:
             with np.errstate(all="ignore"):
                 view = self.storages[0][-1].view(self.arrays, y)
                 return replace(verdict, complaint=complaint_about(self.arrays, view, groups, mean, variance))
-        arrays, xp, element = self.arrays, self.arrays.xp, self.result_element
+        arrays, element = self.arrays, self.result_element
         results = self.as_list(result)
         got_forms = [(tuple(each.shape), arrays.element(each).value) for each in results]
         forms = [(storages[-1].shape, element.value) for storages in self.storages]
         if got_forms != forms:
             return Verdict(complaint=f"expected results of {forms[:8]}; got {got_forms[:8]}")
-        rounded = arrays.rounded_once if self._real is Element.FP64 else arrays.rounded
         wrong, error, largest, first = 0, 0.0, 0.0, ""
         with np.errstate(all="ignore"):
             for position, each in enumerate(results):
                 storage = self.storages[position][-1]
                 view = storage.view(arrays, each)
                 for index, block in self._blocks(position):
-                    got, bound = arrays.load(view, index), block.map(lambda x: rounded(x, element))
-                    right = ((bound.low <= got) & (got <= bound.high)) | block.undecided
-                    right |= xp.isnan(block.low) if element.is_integer else xp.isnan(block.low) & xp.isnan(got)
-                    finite = xp.isfinite(bound.value) & ~block.undecided
-                    difference = xp.where(finite, abs(got - bound.value), 0.0)
-                    error = max(error, float(xp.where(xp.isnan(difference), math.inf, difference).max()))
-                    largest = max(largest, float(xp.where(finite, abs(bound.value), 0.0).max()))
-                    wrong += int((~right).sum())
+                    got = arrays.load(view, index)
+                    found = self._judge_block(got, block, element)
+                    wrong, error, largest = wrong + found.wrong, max(error, found.error), max(largest, found.largest)
                     if wrong and not first:
                         group = f"group {position}, " if self._is_list else ""
-                        first = group + _describe(storage, index, xp.argwhere(~right)[0].tolist(), got, bound)
+                        first = f"{group}at {_place(storage, index, found.first)}: {found.fault}"
         complaint = f"{wrong} of {sum(math.prod(shape) for shape, _ in forms)} elements are wrong; {first}"
         return Verdict(wrong, error / (largest or 1.0), complaint if wrong else "")
+
+    def _judge_block(self, got: Array, block: Bounded, element: Element) -> Finding:
+        xp = self.arrays.xp
+        rounded = self.arrays.rounded_once if self._real is Element.FP64 else self.arrays.rounded
+        bound = block.map(lambda x: rounded(x, element))
+        right = ((bound.low <= got) & (got <= bound.high)) | block.undecided
+        right |= xp.isnan(block.low) if element.is_integer else xp.isnan(block.low) & xp.isnan(got)
+        finite = xp.isfinite(bound.value) & ~block.undecided
+        difference = xp.where(finite, abs(got - bound.value), 0.0)
+        error = float(xp.where(xp.isnan(difference), math.inf, difference).max())
+        found = Finding(int((~right).sum()), error, float(xp.where(finite, abs(bound.value), 0.0).max()))
+        if not found.wrong:
+            return found
+        at = tuple(xp.argwhere(~right)[0].tolist())
+        fault = f"expected {float(bound.low[at])} to {float(bound.high[at])}, got {float(got[at])}"
+        return found._replace(first=at, fault=fault)
 
     def _blocks(self, position: int) -> Iterator[Block]:
         """The blocks of one result, after the epilogue."""
@@ -176,10 +197,8 @@ class Case:
             yield (slice(ends[-1], rows, 1),), Bounded.exactly(arrays.zeros((rows - ends[-1], columns)))
 
 
-def _describe(storage: Storage, index: tuple[Any, ...], offsets: list[int], got: Array, bound: Bounded) -> str:
-    """One wrong element, by its logical coordinates."""
-    at = tuple(offsets)
+def _place(storage: Storage, index: tuple[Any, ...], offsets: tuple[int, ...]) -> str:
+    """The logical coordinates of an element of a block."""
     remaining = iter(offsets)
     coordinates = [part if isinstance(part, int) else part.start + part.step * next(remaining) for part in index]
-    place = ", ".join(f"{x}={i}" for x, i in zip(storage.logical, [*coordinates, *remaining], strict=True))
-    return f"at {place}: expected {float(bound.low[at])} to {float(bound.high[at])}, got {float(got[at])}"
+    return ", ".join(f"{x}={i}" for x, i in zip(storage.logical, [*coordinates, *remaining], strict=True))

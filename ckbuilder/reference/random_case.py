@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from ckbuilder.elements import Element
-from ckbuilder.problem import DataType, GroupedGemmDescriptor, Problem
+from ckbuilder.problem import DataType, GroupedGemmDescriptor, NormalizationDescriptor, Problem
 from ckbuilder.problem.expression import parse_expression
 from ckbuilder.reference.arrays import Array, Arrays, Shape, arrays_for
 from ckbuilder.reference.bounds import FP16_TINY
 from ckbuilder.reference.case import Case, Verdict
+from ckbuilder.reference.normalization import NormalizationCase, image_of, statistics_of
 from ckbuilder.reference.shapes import Form, Storage, Window, matrices
 from ckbuilder.targets import parse_target
 
@@ -21,6 +23,7 @@ Kind: TypeAlias = Literal["number", "vector", "array"]
 _INTEGER_SPREAD = 48
 _SUBNORMAL_DRAWS = 2.0**-5
 _NUMBERS = ("alpha", "beta", "scale", "slope", "lo", "hi")
+_NORM_VECTORS = ("weight", "bias", "gamma", "beta")
 
 
 class Draws:
@@ -57,6 +60,28 @@ def _terms(problem: Problem) -> float:
     return window.c * math.prod(axis.taps for axis in window.axes)
 
 
+def _normalization_case(problem: NormalizationDescriptor, fp8: Element, draw: Draws, kinds: Mapping[str, Kind]) -> Case:
+    arrays, shape, element = draw.arrays, image_of(problem).shape, problem.dtype.element(fp8)
+    arguments: dict[str, Any] = {}
+    for name in parse_expression(problem.epilogue or "acc", "acc").names:
+        is_number = name in _NUMBERS and name not in problem.gradients
+        kind = kinds.get(name, "vector" if name in _NORM_VECTORS else "number" if is_number else "array")
+        if kind == "number":
+            arguments[name] = -1.25 if name == "lo" else 1.5
+        else:
+            arguments[name] = draw((problem.channels or 0,) if kind == "vector" else shape, element)
+    # Values with a mean of zero and a variance of one would let a kernel ignore both.
+    x = arrays.store(arrays.load(draw(shape, element)) * 2 + 1, element)
+    case = NormalizationCase(problem, arrays, problem.result_dtype.element(fp8), (x,), arguments)
+    if problem.direction == "forward" and problem.statistics == "computed":
+        return case
+    factor, stored = 1.25 if problem.statistics == "frozen" else 1.0, statistics_of(problem).shape
+    given = [arrays.store(each.value.reshape(stored) * factor, element.real) for each in case.moments(x)]
+    if problem.direction == "forward":
+        return replace(case, operands=(x, *given))
+    return replace(case, result_element=element, operands=(draw(shape, case.result_element), x, *given))
+
+
 def make_case(
     problem: Problem,
     target: str = "host",
@@ -69,11 +94,14 @@ def make_case(
     """Random arguments for a problem, in the target's fp8 and by default in a library that can run on it.
 
     `kinds` says what the expressions' names are. By default alpha, beta, scale, slope, lo and hi are numbers, a
-    name that holds `bias` is a vector, and any other is an array of the full shape.
+    name that holds `bias` is a vector, and any other is an array of the full shape. In a norm, weight, bias, gamma
+    and beta are vectors.
     """
     parsed = parse_target(target)
     arrays = arrays or arrays_for(parsed)
     draw = Draws(arrays, seed)
+    if isinstance(problem, NormalizationDescriptor):
+        return _normalization_case(problem, parsed.fp8, draw, kinds or {})
     element, result_element = problem.dtype.element(parsed.fp8), problem.result_dtype.element(parsed.fp8)
     arguments: dict[str, Any] = {}
     storages: list[tuple[Storage, ...]]

@@ -100,7 +100,8 @@ class Axis:
 class Window:
     """The arrays of a convolution or a rearrangement. Output places have lower-case letters."""
 
-    def __init__(self, problem: ProblemDescriptor | ColumnToImageDescriptor | ImageToColumnDescriptor) -> None:
+    def __init__(self, problem: Problem) -> None:
+        assert isinstance(problem, ProblemDescriptor | ColumnToImageDescriptor | ImageToColumnDescriptor)
         require_sizes(problem)
         layout = problem.layout
         self.axes = [self._axis(problem, index) for index in range(layout.rank)]

@@ -10,6 +10,13 @@ _ROUNDINGS = 64
 """A bound for the roundings that matter, each of a running sum or of a running mean."""
 
 
+def moment_errors(arrays: Arrays, mean: Array, variance: Array, rounding: float) -> tuple[Array, Array]:
+    """How far each may be off. Partial means are rounded, so that is by a share of the mean too."""
+    deviation = arrays.xp.sqrt(variance)
+    mean_error = _ROUNDINGS * rounding * (abs(mean) / 8 + deviation) + 2.0**-126
+    return mean_error, _ROUNDINGS * rounding * 4 * variance + mean_error * (deviation + mean_error)
+
+
 def complaint_about(arrays: Arrays, result: Array, groups: int | str, mean: Array, variance: Array) -> str:
     """Empty if both are right. `result` is the stored one as (N, pixels..., G, channels)."""
     batch, channels = result.shape[0], math.prod(result.shape[-2:])
@@ -29,10 +36,7 @@ def complaint_about(arrays: Arrays, result: Array, groups: int | str, mean: Arra
 
     right_mean = means(arrays.zeros((batch, count)), 1)
     right_variance = means(right_mean, 2)
-    deviation = xp.sqrt(right_variance)
-    # Partial means are rounded to fp32. So they are off by a share of the mean, and not only of the deviation.
-    mean_error = _ROUNDINGS * FP32_ROUNDING * (abs(right_mean) / 8 + deviation) + 2.0**-126
-    variance_error = _ROUNDINGS * FP32_ROUNDING * 4 * right_variance + mean_error * (deviation + mean_error)
+    mean_error, variance_error = moment_errors(arrays, right_mean, right_variance, FP32_ROUNDING)
     is_decided = right_variance + right_mean**2 < 2.0**96  # Otherwise it is not finite, or fp32 may overflow.
     for name, got, right, error in (
         ("mean", mean, right_mean, mean_error),

@@ -14,7 +14,7 @@ from ckbuilder.bounded import put_bounded
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 from ckbuilder.index.dynamic import concrete
-from ckbuilder.index.work import Convolution, Groups
+from ckbuilder.index.work import Groups
 from ckbuilder.runtime.overlap import Overlaps, check_distinct_elements
 from ckbuilder.selection import Choice
 
@@ -36,7 +36,7 @@ class Call:
         self._functions: list[Function] = []
         self._latest_maps: dict[tuple[int, int], tuple[Any, bytes]] = {}
         self._is_empty = bound.is_empty
-        self._has_statistics = isinstance(bound.work, Convolution) and bound.work.statistics is not None
+        self._elements = [bound.element] * (len(bound.shapes) - len(bound.further)) + [*bound.further]
         self._set_sizes(arguments.sizes, *concrete((bound.shapes, choice.plan.sizes)))
 
     def resized(self, sizes: list[int], shapes: Sequence[Shape], plan_sizes: tuple[Any, ...]) -> "Call":
@@ -98,41 +98,23 @@ class Call:
         return address
 
     def run(self, addresses: list[int], numbers: list[float], out: Any, workspace: int | None, stream: int) -> Any:
-        """Launches into `out`, or into a new result, and returns that."""
-        if self._has_statistics:
-            return self._run_with_statistics(addresses, numbers, out, workspace, stream)
-        if out is not None:
-            self.launch(addresses, numbers, workspace, stream)
-            for array in out if self._is_list else (out,):
-                if library := LIBRARIES.get(type(array)):
-                    library.mark_written(array)
-            return out
-        if not self._allocators:
-            element = self.choice.bound.element
-            self._allocators = [self.library.allocator(shape, element, self.device) for shape in self._shapes]
+        """Launches into `out`, and into new arrays for the results that it lacks. Returns the results."""
+        given = () if out is None else out if isinstance(out, (list, tuple)) else (out,)
+        results = [*given]
+        if len(given) < len(self._shapes):
+            if not self._allocators:
+                pairs = zip(self._shapes, self._elements, strict=True)
+                self._allocators = [self.library.allocator(shape, element, self.device) for shape, element in pairs]
+            for allocate in self._allocators[len(given) :]:
+                results.append(array := allocate())
+                addresses.append(self.library.address(array))
+        self.launch(addresses, numbers, workspace, stream)
+        for array in given:
+            if library := LIBRARIES.get(type(array)):
+                library.mark_written(array)
         if self._is_list:
-            out = [allocate() for allocate in self._allocators]
-            addresses += map(self.library.address, out)
-        else:
-            out = self._allocators[0]()
-            addresses.append(self.library.address(out))
-        self.launch(addresses, numbers, workspace, stream)
-        return out
-
-    def _run_with_statistics(
-        self, addresses: list[int], numbers: list[float], out: Any, workspace: int | None, stream: int
-    ) -> tuple[Any, ...]:
-        """The mean and the variance are always new arrays."""
-        if not self._allocators:
-            pairs = zip(self._shapes, (self.choice.bound.element, Element.FP32), strict=True)
-            self._allocators = [self.library.allocator(shape, element, self.device) for shape, element in pairs]
-        for_result, for_statistics = self._allocators
-        results = for_result() if out is None else out, for_statistics(), for_statistics()
-        addresses += map(self.library.address, results if out is None else results[1:])
-        self.launch(addresses, numbers, workspace, stream)
-        if library := LIBRARIES.get(type(out)):
-            library.mark_written(out)
-        return results
+            return given or results
+        return results[0] if len(results) == 1 else tuple(results)
 
     def launch(self, addresses: list[int], numbers: Sequence[float], workspace: int | None, stream: int) -> None:
         """`addresses` end with the results'. If compiling or allocating fails, nothing has been written."""

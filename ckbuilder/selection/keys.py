@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ckbuilder.index.tensors import Operand
 from ckbuilder.index.values import Dynamic, Expr, Value
-from ckbuilder.index.work import Convolution, Groups, Work
+from ckbuilder.index.work import Convolution, Groups, Normalization, Work
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,13 @@ def key_of(work: Work) -> Key:
     problem = work.problem
     words = [str(getattr(problem, "direction", problem.op)), f"{problem.dtype}>{problem.result_dtype}"]
     sizes: Sequence[Value]
-    if not isinstance(work, Groups):
+    if isinstance(work, Normalization):
+        extents = work.extents
+        words += ["norm", work.problem.kind, work.problem.statistics, *work.problem.gradients]
+        words += [f"g{extents['g']}", f"c{extents['c']}", f"inner={_innermost((Operand(work.x), work.y), extents)}"]
+        sizes = [extent for axis, extent in extents.items() if axis not in "gc"]
+        is_open = any(isinstance(size, Dynamic) for size in sizes)
+    elif not isinstance(work, Groups):
         window, axes, extents = work.window, work.window.axes, work.window.extents
         words += [f"{axis}{extents[axis]}" for axis in "gck"]
         for letter, field in (("f", "taps"), ("s", "stride"), ("d", "dilation")):

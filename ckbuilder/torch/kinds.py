@@ -139,11 +139,14 @@ class Kinds(Generic[T]):
 
 
 class Launcher:
-    """An operator with its constants, for tensors of the one kind that it is first given."""
+    """An operator with its constants, for tensors of the one kind that it is first given.
+
+    `empty` gives its result, or a tuple of them.
+    """
 
     def __init__(
         self,
-        empty: Callable[..., Tensor],
+        empty: Callable[..., Any],
         request: Callable[..., Request],
         constants: tuple[Any, ...],
         fixes_sizes: bool = False,
@@ -152,26 +155,29 @@ class Launcher:
         self._call: Call | None = None
         self._allocate: Callable[[], Any]
 
-    def run(self, tensors: Tensors) -> Tensor:
+    def run(self, tensors: Tensors) -> Any:
         addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
         is_usual = not reduce(or_, addresses) & 15 and 0 not in addresses  # Others need other kernels, or none.
         call = self._call
         if call and is_usual:
-            out: Tensor = self._allocate()
+            out = self._allocate()
         else:
             call, out = self._prepare(tensors)
             if is_usual:
                 self._keep(call, out)
-        addresses.append(out.data_ptr())
+        if type(out) is tuple:
+            addresses += map(Tensor.data_ptr, out)
+        else:
+            addresses.append(out.data_ptr())
         call.launch(addresses, (), None, call.current_stream())
         return out
 
-    def _prepare(self, tensors: Tensors) -> tuple[Call, Tensor]:
+    def _prepare(self, tensors: Tensors) -> tuple[Call, Any]:
         """A new result overlaps nothing, so no check is left that depends on addresses."""
         (instance, operands, named), out = self.request(tensors)
         return instance._prepare(operands, out, named, is_new=True)[0], out
 
-    def request(self, tensors: Tensors) -> tuple[Request, Tensor]:
+    def request(self, tensors: Tensors) -> tuple[Request, Any]:
         """What it would ask of an instance, and a new result."""
         out, request = self._empty(tensors, *self._constants), self._request(tensors, *self._constants)
         return with_fixed_sizes(request, out) if self._fixes_sizes else request, out
@@ -186,8 +192,12 @@ class Launcher:
             self._keep(call, out)
         return call is not None
 
-    def _keep(self, call: Call, out: Tensor) -> None:
-        self._allocate = PYTORCH.allocator_like(out)
+    def _keep(self, call: Call, out: Any) -> None:
+        if type(out) is tuple:
+            allocators = [*map(PYTORCH.allocator_like, out)]
+            self._allocate = lambda: tuple([allocate() for allocate in allocators])
+        else:
+            self._allocate = PYTORCH.allocator_like(out)
         self._call = call
 
     @property

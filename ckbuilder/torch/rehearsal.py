@@ -34,7 +34,9 @@ class _Rehearsal(OwnMode, private.TorchDispatchMode):  # type: ignore[misc]
             with enabling.rehearsing(self._visit):
                 return func(*args, **kwargs or {})
         tensors, constants = operator.split(args)
-        out = operator.empty(tensors, *constants).zero_()
+        out = operator.empty(tensors, *constants)
+        for result in _tensors_in(out):
+            result.zero_()
         self._visit(operator.request(tensors, *constants), out)
         return out
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ckbuilder.binding import Arguments, Bound, Given, bind
+from ckbuilder.binding import Arguments, Bound, Given, bind, normalization
 from ckbuilder.binding.arguments import Argument, arrays_in
 from ckbuilder.binding.groups import TYPICAL_GROUPS
 from ckbuilder.binding.stand_ins import Role, stand_ins
@@ -13,9 +13,9 @@ from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 from ckbuilder.families import rank
 from ckbuilder.index.values import Expr
-from ckbuilder.index.work import Groups
-from ckbuilder.problem import GroupedGemmDescriptor, Problem
-from ckbuilder.reference.shapes import Form, Window, matrices
+from ckbuilder.index.work import Groups, Normalization
+from ckbuilder.problem import GroupedGemmDescriptor, NormalizationDescriptor, Problem
+from ckbuilder.reference.shapes import Form, Window, matrices, require_sizes
 from ckbuilder.targets import Target
 
 
@@ -27,6 +27,9 @@ def usual_form(problem: Problem) -> Form:
 
 
 def dense_arguments(problem: Problem, target: Target, form: Form) -> Arguments:
+    if isinstance(problem, NormalizationDescriptor):
+        require_sizes(problem)
+        return normalization.stand_ins(problem, target.fp8)[0]
     if isinstance(problem, GroupedGemmDescriptor):
         groups = [list(each) for each in matrices(problem, form)]
     else:
@@ -76,6 +79,10 @@ def even_shares(total: int, count: int) -> list[int]:
 def declare(bound: Bound, arguments: Arguments) -> tuple[Problem, Form]:
     """A call's problem with every size filled in. The host never reads offsets, so it takes groups to be even."""
     work, problem = bound.work, bound.work.problem
+    if isinstance(work, Normalization):
+        batch, *image, groups, c = map(int, work.extents.values())
+        declared = {"batch": batch, "input_size": image, "groups": groups, "channels": groups * c}
+        return problem.model_copy(update=declared), "list"
     if not isinstance(work, Groups):
         window = work.window
         update: dict[str, Any] = {"batch": int(window.batch), "groups": window.groups}

@@ -22,6 +22,7 @@ template <class T> DEVICE T fmax(T a, T b) { return b > a || a != a ? b : a; }
 template <class T> DEVICE T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> DEVICE T relu(T x) { return x < 0 ? 0 : x; }
 
+template <class T> DEVICE T step(T x) { return x > 0 ? 1 : 0; }
 template <class T> DEVICE T div(T a, T b) { return a / b; }
 template <class T> DEVICE T round(T x) { return native::rint(x); }
 template <class T> DEVICE T floor(T x) { return libm::floor(x); }
@@ -37,7 +38,7 @@ DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 DEVICE double expm1(double x) { return libm::expm1(x); }
 DEVICE double tanh(double x) { return libm::tanh(x); }
 DEVICE double softplus(double x) { return relu(x) + libm::log1p(exp(-abs(x))); }
-DEVICE double gelu(double x) { return x * (0.5 * libm::erfc(x * -0.7071067811865476)); }
+DEVICE double normal_cdf(double x) { return 0.5 * libm::erfc(x * -0.7071067811865476); }
 DEVICE double pow(double x, double y) { return libm::pow(x, y); }
 
 DEVICE float exp(float x) { return native::exp(x); }
@@ -64,11 +65,11 @@ DEVICE float softplus(float x) {
 }
 
 // The normal distribution's tail is Abramowitz and Stegun's 7.1.26, within 1e-7.
-DEVICE float gelu(float x) {
+DEVICE float normal_cdf(float x) {
   const float z = abs(x) * 0.70710678f, t = native::reciprocal(1 + 0.3275911f * z);
   const float series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
   const float tail = 0.5f * series * exp(-z * z);
-  return x * (x < 0 ? tail : 1 - tail);
+  return x < 0 ? tail : 1 - tail;
 }
 
 DEVICE float pow(float x, float y) {
@@ -86,6 +87,7 @@ DEVICE float pow(float x, float y) {
 
 template <class T> DEVICE T leaky_relu(T x, T slope) { return x < 0 ? x * slope : x; }
 template <class T> DEVICE T elu(T x, T alpha) { return x < 0 ? alpha * expm1(x) : x; }
+template <class T> DEVICE T gelu(T x) { return x * normal_cdf(x); }
 template <class T> DEVICE T silu(T x) { return x * sigmoid(x); }
 template <class T> DEVICE T hardswish(T x) { return x * clamp(x + 3, T(0), T(6)) * (T(1) / 6); }
 template <class T> DEVICE T gelu_tanh(T x) { return x * sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)); }

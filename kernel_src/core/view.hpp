@@ -10,6 +10,7 @@
 //                                 with its own pixels. Only the tiled and gather kernels get such views
 //   data(p, t) + coord.offset[0]  the element's address
 //   read(coord), apply(...)       its elementwise op: `read` loads the op's other tensors, and `apply` evaluates it
+//   derivative(Constant<i>, ...)  in a backward pass, the op's derivative by the i-th of the values that need one
 #pragma once
 
 #include "core/functions.hpp"

@@ -23,6 +23,7 @@ from amd.problems import (
     DTYPES,
     FAMILIES,
     FURTHER_DTYPES,
+    NORMS,
     REAL_TILES,
     SCHEDULES,
     TRANSPOSED_READS,
@@ -62,7 +63,7 @@ def emulate(alu, compile_for, monkeypatch):
         gpu = EmulatedGpu(alu, arch, compile_for)
         monkeypatch.setattr(numpy_arrays, "CPU", gpu)
 
-        def allocate(shape, element):  # The statistics are the only arrays that a test cannot pass.
+        def allocate(shape, element):  # The tests pass only a call's first result.
             gpu.arrays.append(np.full(shape, np.nan, element.numpy))
             return gpu.arrays[-1]
 
@@ -288,9 +289,15 @@ def test_resampled_images_and_statistics(emulate, arch, more):
     passes(emulate(arch), SMALL | {"input_size": [5, 4]} | more)
 
 
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize(("arch", "dtype"), list(zip(GENERATIONS, ("bf16", "fp16", "fp32"), strict=True)))
+def test_norms(emulate, arch, dtype, name):
+    passes(emulate(arch), NORMS[name] | {"dtype": dtype}, "open" if arch == "gfx942" else "declared")
+
+
 def test_the_problems_reach_every_portable_family(emulate):
     gpu = emulate("gfx942")
-    problems = [parse_problem(fields | {"dtype": "fp16"}) for fields in PROBLEMS.values()]
+    problems = [parse_problem(fields | {"dtype": "fp16"}) for fields in (PROBLEMS | NORMS).values()]
     reached = {instance_on(gpu, problem).configuration["family"] for problem in problems}
     assert reached == {family.name for family in families.FAMILIES if "Wgmma" not in family.name}
 

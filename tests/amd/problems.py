@@ -26,6 +26,13 @@ FAMILIES = {
     **{f"{name}_{gemm}": fields | {"gemm": gemm} for name, fields in PRODUCTS.items() for gemm in ("xdl", "dl")},
     **{op: REARRANGE | {"op": op} for op in ("column_to_image", "image_to_column")},
 }
+_NORM = {"op": "normalization", "layout": "NHWC", "batch": 2, "channels": 24, "input_size": [5, 9]}
+_NORM |= {"epilogue": "relu(acc * gamma + beta + residual)"}
+NORMS = {
+    f"{kind}_norm_{direction}": _NORM | more | {"kind": kind, "direction": direction, "gradients": gradients}
+    for kind, more in {"group": {"groups": 6}, "batch": {"layout": "NCHW"}, "rms": {}}.items()
+    for direction, gradients in {"forward": [], "backward": ["gamma", "beta", "residual"]}.items()
+}
 _DIRECT_SHAPES = {
     "DeviceDepthwiseConv_Direct": {"groups": 24, "in_channels": 24, "out_channels": 24, "stride": 2},
     "DeviceDepthwiseConv_Banded": {"groups": 8, "in_channels": 8, "out_channels": 8, "filter_size": 9, "padding": 4},

@@ -10,6 +10,7 @@ from amd.problems import (
     DIRECT,
     DTYPES,
     FAMILIES,
+    NORMS,
     direct_cases,
     distinct_instructions,
     dtype_of,
@@ -57,8 +58,13 @@ def test_every_direct_family_compiles(compile_for, arch, family, dtype):
     assert_fits(choose(DIRECT[family] | {"dtype": dtype}, arch), arch, compile_for)
 
 
+@pytest.mark.parametrize(("arch", "name"), sampled(list(product((*ARCHS, "gfx950", "sm_80", "sm_90"), NORMS)), 19))
+def test_norms_compile(compile_for, arch, name):
+    assert_fits(choose(NORMS[name] | {"dtype": "bf16"}, arch), arch, compile_for)
+
+
 def test_the_problems_reach_every_family_that_amd_has():
-    chosen = {choose(fields | {"dtype": "fp16"}, "gfx942").name for fields in (FAMILIES | DIRECT).values()}
+    chosen = {choose(fields | {"dtype": "fp16"}, "gfx942").name for fields in (FAMILIES | DIRECT | NORMS).values()}
     portable = {family.name for family in families.FAMILIES if not family.name.endswith("_Wgmma")}
     assert {name.partition("<")[0] for name in chosen} == portable
 

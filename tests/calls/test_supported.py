@@ -20,6 +20,7 @@ WITH_CORES = tuple(target for target in TARGETS if parse_target(target).matrix)
 TYPES = ("fp64", "fp32", "fp16", "bf16", "fp8", "bf8", "int8", "uint8")
 WINDOW = {"layout": "NHWC", "dtype": "fp16", "batch": 2, "input_size": 16, "filter_size": 3, "padding": 1}
 LAYER = WINDOW | {"in_channels": 64, "out_channels": 64}
+NORM = {"op": "normalization", "kind": "batch", "layout": "NHWC", "dtype": "fp16", "channels": 64}
 JOBS = {
     "forward": LAYER,
     "backward data": LAYER | {"direction": "backward_data"},
@@ -27,6 +28,8 @@ JOBS = {
     "grouped GEMM": {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[256, 64, 64]] * 2},
     "column to image": WINDOW | {"op": "column_to_image", "channels": 64},
     "image to column": WINDOW | {"op": "image_to_column", "channels": 64},
+    "norm": NORM,
+    "norm's gradients": NORM | {"direction": "backward"},
 }
 SHAPES = ({}, {"groups": 64, "filter_size": 7}, {"groups": 16}, {"in_channels": 3}, {"in_channels": 3, "stride": 3})
 """Of convolutions. Each family takes at least one."""
@@ -43,7 +46,17 @@ REQUESTS = {
 }
 
 
+def has_gemm(fields):
+    return fields.get("op", "conv") in ("conv", "grouped_gemm")
+
+
+def has_type(fields, dtype):
+    return fields.get("op") != "normalization" or dtype in (None, *TYPES[:4])
+
+
 def usable(fields, target, **changes):
+    if not has_type(fields, changes.get("dtype")):
+        return set()
     listing = builder(fields, target, **changes)
     candidates = listing.candidates()
     if listing.problem.op == "grouped_gemm":  # A builder lists for lists; some families take only packed groups.
@@ -83,12 +96,12 @@ def family_rows():
         found = [each for each in found if name in takers(*each)]
         assert found, f"{name} takes none of SHAPES: add one"
         job, shape, home = found[0]
-        gemms = [gemm for gemm in ("xdl", "dl") if "column" not in job and name in takers(job, shape, home, gemm=gemm)]
+        gemms = [gemm for gemm in ("xdl", "dl") if has_gemm(JOBS[job]) and name in takers(job, shape, home, gemm=gemm)]
         targets = among([target for target in TARGETS if name in takers(job, shape, target)], TARGETS)
         homes = [target for *problem, target in found if problem == [job, shape]]  # No one chip has every instruction.
         types = among([each for each in TYPES if any(name in takers(job, shape, t, dtype=each) for t in homes)], TYPES)
         jobs = among({each[0] for each in found}, tuple(JOBS))
-        gemm = "none" if "column" in job else ", ".join(gemms) or "auto"
+        gemm = ", ".join(gemms) or ("auto" if has_gemm(JOBS[job]) else "none")
         yield f"| `{name}` | {jobs} | {gemm} | {targets} | {types} |"
 
 
@@ -117,5 +130,5 @@ def test_every_problem_has_a_kernel_on_every_target(step):
     layouts = {job: map("".join, product("RC", repeat=3)) if job == "grouped GEMM" else Layout for job in JOBS}
     problems = [JOBS[job] | {"layout": layout} for job in JOBS for layout in layouts[job]]
     for fields, dtype, target in list(product(problems, TYPES, TARGETS))[::step]:
-        assert usable(fields, target, dtype=dtype), (fields, dtype, target)
-        assert "column" in fields.get("op", "") or usable(fields, target, dtype=dtype, gemm="dl")
+        assert usable(fields, target, dtype=dtype) or not has_type(fields, dtype), (fields, dtype, target)
+        assert not has_gemm(fields) or usable(fields, target, dtype=dtype, gemm="dl")

@@ -84,7 +84,8 @@ def check_family(family, trial):
 
 
 def test_every_family_has_shapes():
-    assert set(SHAPES) == {family.name for family in FAMILIES}
+    """Norms have several results, and their own such test."""
+    assert set(SHAPES) == {family.name for family in FAMILIES if "Normalization" not in family.name}
 
 
 PORTABLE = [family for family in SHAPES if not family.endswith("Wgmma")]

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from ckbuilder import ArgumentError, ConvolutionBuilder, parse_problem
 from ckbuilder.backends import current_device
 from ckbuilder.bench.selection import vary
-from ckbuilder.families.statistics.plan import KERNELS
+from ckbuilder.families.normalization.moments import KERNELS
 from ckbuilder.problem import Entry
 from ckbuilder.reference import make_case
 from kernels.space import space

@@ -18,6 +18,10 @@ class GatherCoefficients(Coefficients):
     dram_passes: float
     """How often the bytes of the source and the result cross DRAM."""
 
+    def microseconds(self, traffic: float, target: Target, launches: int = 1) -> float:
+        dram_cycles = self.dram_passes * traffic / target.dram_bytes_per_cycle / target.multiprocessors
+        return (launches * self.launch_cycles + dram_cycles) / self.cycles_per_microsecond
+
 
 class Rearrange(Family):
     """It has one configuration for a problem, whose cost is its memory traffic."""
@@ -32,8 +36,7 @@ class Rearrange(Family):
         traffic = sum(size_class(tensor.span, target) * tensor.element.bytes for tensor in tensors)
 
         def estimate(model: GatherCoefficients) -> float:
-            dram_cycles = model.dram_passes * traffic / target.dram_bytes_per_cycle / target.multiprocessors
-            return (model.launch_cycles + dram_cycles) / model.cycles_per_microsecond
+            return model.microseconds(traffic, target)
 
         def plan() -> Plan:
             return Plan((config.launch(self.name, job, work.signature, target),))

@@ -1,0 +1,1 @@
+"""Norms, and the statistics of a convolution's result: `kernel_src/normalization/`."""

@@ -1,1 +1,0 @@
-"""The mean and the variance of a result: `kernel_src/statistics/`."""

@@ -1,0 +1,69 @@
+// What a row is reduced to, and the kernel that merges the blocks' partial results in a fixed order, without atomics.
+#pragma once
+
+#include "normalization/rows.hpp"
+
+template <class Real, int count> struct Sums {
+  static constexpr int fields = count;
+  Real field[fields];
+
+  DEVICE void merge(const Sums& other) {
+    UNROLL for (int i = 0; i < fields; ++i) field[i] += other.field[i];
+  }
+  DEVICE Real output(int i) const { return field[i]; }
+};
+
+// Nothing here sums the values' own squares, which would cancel where the mean is far larger than the deviation.
+template <class Real> struct Moments {
+  enum { count, mean, squares, fields };  // `squares` sums the squared deviations from the mean.
+  Real field[fields];
+
+  // Takes in further values, by the sums of their distances from the mean so far and of those distances' squares.
+  DEVICE void add(int values, Real distances, Real squared_distances) {
+    field[count] += values;
+    const Real step = distances * (1 / fn::max(field[count], Real(1)));
+    field[mean] += step;
+    field[squares] += fn::max(squared_distances - distances * step, Real(0));
+  }
+
+  // The pairwise update of Chan, Golub and LeVeque.
+  DEVICE void merge(const Moments& other) {
+    if (other.field[count] == 0) return;
+    const Real total = field[count] + other.field[count], distance = other.field[mean] - field[mean];
+    const Real step = distance * (other.field[count] / total);
+    field[squares] += other.field[squares] + field[count] * step * distance;
+    field[mean] += step;
+    field[count] = total;
+  }
+
+  DEVICE Real variance() const { return field[squares] / field[count]; }
+  DEVICE Real output(int i) const { return i == 0 ? field[mean] : variance(); }
+};
+
+// Each column of `Config::Partials` is the first field of a partial result.
+template <class Config> struct MergePartials {
+  using Thread = RowThread<Config>;
+  using Real = typename Config::Real;
+  using Value = typename Config::Value;
+
+  static DEVICE void run(const typename Config::Parameters& p) {
+    if (block_index() >= Config::blocks(p)) return;
+    grid_dependency_wait_and_launch();
+    const Thread thread(p, block_index());
+    Value total[1] = {};
+    thread.for_each_step([&](const typename Thread::Step& step) CK_INLINE {
+      Value partials[Thread::unroll];
+      UNROLL for (int j = 0; j < Thread::unroll; ++j) {
+        const Real* const from = thread.template address<typename Config::Partials>(step.col[j]);
+        UNROLL for (int i = 0; i < Value::fields; ++i) partials[j].field[i] = Pack<Real, 1>{load_global<sizeof(Real)>(from + i)}[0];
+      }
+      UNROLL for (int j = 0; j < Thread::unroll; ++j)
+        if (step.valid[j]) total[0].merge(partials[j]);
+    });
+    thread.reduce(total);
+    if (thread.lane > 0 || !thread.has_row) return;
+    Config::for_each_output([&](auto view, auto number) CK_INLINE {
+      Thread::store_one(thread.template address<decltype(view)>(0), total[0].output(decltype(number)::value));
+    });
+  }
+};
