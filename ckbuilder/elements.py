@@ -24,6 +24,8 @@ class Element(Enum):
     INT8 = "int8"
     UINT8 = "uint8"
     INT32 = "int32"
+    INT64 = "int64"
+    """It is for indices alone."""
 
     @property
     def bytes(self) -> int:
@@ -31,7 +33,7 @@ class Element(Enum):
 
     @property
     def is_integer(self) -> bool:
-        return self in (Element.INT8, Element.UINT8, Element.INT32)
+        return self in (Element.INT8, Element.UINT8, Element.INT32, Element.INT64)
 
     @property
     def is_float8(self) -> bool:
@@ -71,4 +73,5 @@ _BYTES = {
     Element.INT8: 1,
     Element.UINT8: 1,
     Element.INT32: 4,
+    Element.INT64: 8,
 }

@@ -6,6 +6,8 @@ MAX_ELEMENTS = 2**48
 """Elements in one array."""
 MAX_GROUPS = 2**20
 """Groups of a grouped GEMM."""
+MAX_EXPERTS = 4096
+"""Experts that tokens are sorted among. Their counts have to fit in shared memory."""
 
 MAX_EXPRESSION_LENGTH = 4096
 """Characters."""

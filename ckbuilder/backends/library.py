@@ -10,7 +10,7 @@ from ckbuilder.backends.device import Device
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError, DeviceError
 
-_ELEMENTS = {element.value: element for element in Element}
+_ELEMENTS = {element.value: element for element in Element if element is not Element.INT64}
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,12 @@ class Library(ABC):
         """Tell the library that a kernel wrote to this array."""
 
     def describe(self, array: Any, name: str, wanted: str = "") -> Array:
-        """Raises ArgumentError, naming the argument and any `wanted` type, if kernels cannot address the array."""
+        """Raises ArgumentError, naming the argument and any `wanted` type, if kernels cannot address the array.
+
+        int64 is taken only where it is `wanted`.
+        """
         shape, byte_strides, type_name, size, device, writable = self.memory(array, name)
-        if type_name not in _ELEMENTS:
+        if type_name not in _ELEMENTS and type_name not in wanted.split():
             raise ArgumentError(f"{name}: expected {wanted or 'elements of ' + ', '.join(_ELEMENTS)}; got {type_name}")
         steps = [stride for extent, stride in zip(shape, byte_strides, strict=True) if extent > 1]
         if all(shape) and any(offset % size for offset in (self.address(array), *steps)):
@@ -86,7 +89,7 @@ class Library(ABC):
                 f"{name}: expected an address and strides that are multiples of the element's {size} bytes; "
                 f"got {self.address(array):#x} and {byte_strides}. Pass a copy"
             )
-        return Array(shape, tuple(stride // size for stride in byte_strides), _ELEMENTS[type_name], device, writable)
+        return Array(shape, tuple(stride // size for stride in byte_strides), Element(type_name), device, writable)
 
     def buffer(self, array: Any, name: str) -> tuple[int, int, Device]:
         """The address, size in bytes and device of a caller's workspace, which may be of any plain type."""

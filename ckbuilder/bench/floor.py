@@ -7,8 +7,9 @@ import numpy as np
 
 from ckbuilder.bench.peer import peer_settings
 from ckbuilder.elements import Element
-from ckbuilder.problem import DataType, GroupedGemmDescriptor, NormalizationDescriptor, Problem
+from ckbuilder.problem import DataType, ExpertStepDescriptor, GroupedGemmDescriptor, NormalizationDescriptor, Problem
 from ckbuilder.reference import TorchArrays
+from ckbuilder.reference.experts import step_storages
 from ckbuilder.reference.normalization import image_of
 from ckbuilder.reference.shapes import Axis, Window
 from ckbuilder.reference.timing import time_calls
@@ -19,7 +20,12 @@ def work(problem: Problem) -> tuple[int, int]:
     read, written = (dtype.element(Element.FP8_OCP).bytes for dtype in (problem.dtype, problem.result_dtype))
     if isinstance(problem, GroupedGemmDescriptor):
         sizes = [(m, n, k) for m, n, k in problem.sizes or () if m and n]
-        return sum(2 * m * n * k for m, n, k in sizes), sum((m + n) * k * read + m * n * written for m, n, k in sizes)
+        stored = 0.5 + problem.keep_ungated if problem.gate else 1
+        moved = sum((m + n) * k * read + int(m * n * stored) * written for m, n, k in sizes)
+        return sum(2 * m * n * k for m, n, k in sizes), moved
+    if isinstance(problem, ExpertStepDescriptor):
+        operands, results = step_storages(problem)
+        return 0, prod(results[0].shape) * written + sum(prod(each.shape) for each in operands + results[1:]) * read
     if isinstance(problem, NormalizationDescriptor):
         # Statistics over the image take a pass of their own, unless they are given.
         is_backward, spans_pixels = problem.direction == "backward", problem.kind not in ("layer", "rms")

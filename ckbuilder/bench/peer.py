@@ -11,7 +11,7 @@ from math import prod
 from typing import Any
 
 from ckbuilder.elements import Element
-from ckbuilder.problem import GroupedGemmDescriptor, NormalizationDescriptor, Problem
+from ckbuilder.problem import ExpertStepDescriptor, GroupedGemmDescriptor, NormalizationDescriptor, Problem
 from ckbuilder.reference import Case
 from ckbuilder.reference.arrays import Array
 from ckbuilder.reference.shapes import Axis, Window
@@ -52,8 +52,10 @@ def make_peer(case: Case) -> Peer | None:
     if problem.dtype.element(Element.FP8_OCP).bytes == 1:
         return None
     if isinstance(problem, GroupedGemmDescriptor):
-        return _grouped_gemm(case)
-    if isinstance(problem, NormalizationDescriptor):  # It is measured against the copy rate alone.
+        return None if problem.expert_fields else _grouped_gemm(case)
+    if isinstance(
+        problem, NormalizationDescriptor | ExpertStepDescriptor
+    ):  # It is measured against the copy rate alone.
         return None
     window = Window(problem)
     if any(axis.is_resampled for axis in window.axes) or getattr(problem, "statistics", None):

@@ -13,6 +13,7 @@ from ckbuilder.index.tensors import Scalar, Signature
 from ckbuilder.index.work import Work
 from ckbuilder.limits import MAX_ELEMENTS
 from ckbuilder.problem import Direction, Problem
+from ckbuilder.problem.expert_steps import OPERANDS
 from ckbuilder.problem.expression import Expression, parse_expression
 
 Shape: TypeAlias = tuple[int, ...]
@@ -135,8 +136,13 @@ def names_of(problem: Problem, subject: str) -> tuple[str, ...]:
     return expression.names if expression else ()
 
 
-def keyword_names(problem: Problem) -> tuple[str, ...]:
+def expression_names(problem: Problem) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for subject in SUBJECTS for name in names_of(problem, subject)))
+
+
+def keyword_names(problem: Problem) -> tuple[str, ...]:
+    """The keywords that every call must have."""
+    return expression_names(problem) + (problem.keywords if problem.op == "grouped_gemm" else ())
 
 
 def operand_names(problem: Problem) -> tuple[str, ...]:
@@ -147,4 +153,6 @@ def operand_names(problem: Problem) -> tuple[str, ...]:
         if problem.direction == "backward":
             return "dy", "x", "mean", "variance"
         return ("x",) if problem.statistics == "computed" else ("x", "mean", "variance")
+    if problem.op == "expert_step":
+        return OPERANDS[problem.step]
     return {"grouped_gemm": ("a", "b"), "column_to_image": ("columns",), "image_to_column": ("image",)}[problem.op]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ckbuilder.backends import LIBRARIES, Device, Library, library_of
-from ckbuilder.binding.arguments import Argument, Arguments, Given, keyword_names, operand_names
+from ckbuilder.binding.arguments import Argument, Arguments, Given, expression_names, keyword_names, operand_names
 from ckbuilder.errors import ArgumentError
 from ckbuilder.index.tensors import Scalar
 from ckbuilder.limits import MAX_GROUPS
@@ -19,6 +19,7 @@ from ckbuilder.problem import DataType, Problem
 from ckbuilder.problem.spelling import quote, suggest
 
 _OWN_KEYWORDS = {"grouped_gemm": ("offsets",), "column_to_image": ("accumulate",)}
+_INDICES = {"top_k_index": "int32 or int64", "positions": "int32", "rows": "int32"}
 _FP32_OVERFLOW = 2.0**128 - 2.0**103
 """The smallest magnitude that rounds to infinity in fp32."""
 _FP64_OVERFLOW = 2**1024 - 2**970
@@ -34,6 +35,8 @@ class Reader:
         self._is_fp64 = problem.dtype is DataType.FP64
         self._overflow: float = _FP64_OVERFLOW if self._is_fp64 else _FP32_OVERFLOW
         self._dtypes = f"{problem.dtype} (the problem's dtype)", f"{problem.result_dtype} (the problem's out_dtype)"
+        self._wanted = dict.fromkeys(self.operands, self._dtypes[0]) | _INDICES
+        self._of_expressions = expression_names(problem)
 
     def read(
         self, operands: tuple[Any, ...], out: Any, named: dict[str, Any]
@@ -87,7 +90,8 @@ class Reader:
                 raise ArgumentError(f"{quote(name)} is not a keyword of this problem; {suggest(name, known)}")
         for name in self.names:
             if name not in named:
-                raise ArgumentError(f"{name}: the problem's expressions name it, and it was not passed. Pass {name}=")
+                why = "expressions name it" if name in self._of_expressions else "fields call for it"
+                raise ArgumentError(f"{name}: the problem's {why}, and it was not passed. Pass {name}=")
 
     def _read_other(self, value: Any, addresses: list[int], numbers: list[float]) -> list[Hashable]:
         """Reads any other number, a list, or an array of a new type. A value that `describe` will refuse gives None."""
@@ -142,11 +146,13 @@ class Reader:
         if accumulate and out is None:
             raise ArgumentError("accumulate: expected out=, the array to add into; got none")
         arrays, scalars = _Arrays(), 0
-        described = tuple(arrays.add(x, name, self._dtypes[0]) for name, x in zip(self.operands, operands, strict=True))
+        described = tuple(
+            arrays.add(x, name, self._wanted[name]) for name, x in zip(self.operands, operands, strict=True)
+        )
         keywords: dict[str, Argument] = {}
         for name in self.names:
             if not _is_number(value := named[name]):
-                keywords[name] = arrays.add(value, name)
+                keywords[name] = arrays.add(value, name, "" if name in self._of_expressions else _INDICES.get(name, ""))
                 continue
             if self._is_integer(value) and not _fits_int32(value):
                 raise ArgumentError(f"{name}: expected an integer that fits int32. Pass a float for fp32 arithmetic")

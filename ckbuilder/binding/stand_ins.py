@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from ckbuilder.binding.arguments import SUBJECTS, Argument, Arguments, Given, keyword_names, names_of, operand_names
+from ckbuilder.binding.arguments import SUBJECTS, Argument, Arguments, Given, expression_names, names_of, operand_names
 from ckbuilder.binding.storage import Storage
 from ckbuilder.elements import Element
 from ckbuilder.index.tensors import Scalar
@@ -41,7 +41,7 @@ def stand_ins(problem: Problem, roles: Mapping[str, Role], groups: Sequence[Mapp
 
     operands = tuple(made(name, subject) for name, subject in zip(operand_names(problem), "ab", strict=False))
     named: dict[str, Argument] = {}
-    for name in keyword_names(problem):
+    for name in expression_names(problem):
         subject, *others = (subject for subject in SUBJECTS if name in names_of(problem, subject))
         if name in USUALLY_NUMBERS or others:
             named[name] = Scalar(next(scalars), is_integer=False, is_fp64=problem.dtype is DataType.FP64)

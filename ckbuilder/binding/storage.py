@@ -18,7 +18,8 @@ _TWO_FORMATS = {"fp8": {Element.FP8_OCP, Element.FP8_FNUZ}, "bf8": {Element.BF8_
 
 def one_array(argument: Argument | None, name: str) -> Given:
     if not isinstance(argument, Given):
-        raise ArgumentError(f"{name}: expected one array; got a list")
+        got = "a number" if isinstance(argument, Scalar) else "a list"
+        raise ArgumentError(f"{name}: expected one array; got {got}")
     return argument
 
 

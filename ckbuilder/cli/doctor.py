@@ -57,6 +57,18 @@ _RESAMPLED: list[dict[str, Any]] = [
     *({**_DENSE, "direction": each, "upsample": 2, "padding_mode": ["reflect", "circular"]} for each in Direction),
     {**_DENSE, "upsample": 2, "padding_mode": "replicate", "implementation": {"fold_upsample": True}},
 ]
+_TOKENS = {"op": "expert_step", "dtype": "bf16", "tokens": 150}
+_EXPERTS = {"op": "grouped_gemm", "layout": "RCR", "dtype": "bf16", "sizes": [[m, 256, 256] for m in (70, 0, 150)]}
+_EXPERT_LAYER: list[dict[str, Any]] = [
+    {**_TOKENS, "step": "sort", "top_k": 4, "experts": 16},
+    {**_TOKENS, "step": "sum", "top_k": 4, "width": 128},
+    {**_TOKENS, "step": "quantize", "width": 256},
+    {**_TOKENS, "step": "gate_gradient", "top_k": 4, "width": 128, "gate": "swiglu"},
+    {**_EXPERTS, "gather": "a", "gate": "swiglu", "keep_ungated": True},
+    {**_EXPERTS, "gather": "b", "layout": "CRR", "sizes": [[256, 128, k] for k in (120, 0, 150)]},
+    {**_EXPERTS, "dtype": "fp8", "block_scales": True},
+    {**_EXPERTS, "dtype": "fp8", "block_scales": True, "gate": "swiglu", "implementation": {"fast_sums": True}},
+]
 # Between them these reach every family, and every type of matrix and dot instruction.
 _PROBLEMS: list[dict[str, Any]] = [
     *({**shape, "direction": direction} for shape in _SHAPES for direction in Direction),
@@ -69,6 +81,7 @@ _PROBLEMS: list[dict[str, Any]] = [
     {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[70, 128, 64], [0, 128, 64], [150, 128, 64]]},
     *({**_DENSE, "dtype": x, "direction": way, "implementation": _ASYNC[x]} for x in _ASYNC for way in Direction),
     *_RESAMPLED,
+    *_EXPERT_LAYER,
     {**_DENSE, "statistics": 32},
     *({**_NORM, "kind": kind, **more} for kind in ("batch", "rms") for more in ({}, _NORM_BACKWARD)),
     _UNFOLD,
@@ -178,6 +191,7 @@ def _trials(target: Target) -> list[tuple[Problem, Candidate]]:
     for fields in _PROBLEMS:
         problem = parse_problem(fields)
         extras = sorted({*fields, *fields.get("implementation", ())} & {"upsample", "fold_upsample", "statistics"})
+        extras += [fields["step"]] if "step" in fields else sorted(getattr(problem, "expert_fields", ()))
         for candidate in rank(bind_usual(problem, target).work, target):
             if candidate.refusal is None:
                 is_async = candidate.settings.get("pipeline") == "async"

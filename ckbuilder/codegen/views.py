@@ -93,6 +93,17 @@ def _pixel_maps(program: Program, view: View) -> tuple[list[str], list[str]]:
     return moves, tests
 
 
+def _lookup(program: Program, view: View) -> list[str]:
+    """The function that gives the stored row or column for one of the matrix. Those past the end repeat the last."""
+    if view.lookup is None:
+        return []
+    indices, count = view.lookup.indices, (view.rows if view.gathers(view.rows) else view.cols).extent
+    entry = f"{program.number(view.lookup.first)} + math::min(i, index_t({program.index(count)} - 1))"
+    offset = _total(program, "offset_t", [(entry, indices.strides["r"]), ("1", indices.lead)])
+    load = f"int(load_global<4>({write_pointer(program, indices)} + offset_t({offset})).word[0])"
+    return [f"static DEVICE index_t look_up({_CONTEXT}, index_t i) {{ return {load}; }}"]
+
+
 def _elementwise_op(program: Program, view: View, along_rows: bool, vector: int, operands: Element) -> list[str]:
     """`read` loads what the op needs at a coordinate, and `apply` evaluates it for one element of the vector."""
     op, inner = view.operand.op, (view.row_modes if along_rows else view.col_modes)[-1]
@@ -145,6 +156,7 @@ def write_view(program: Program, name: str, view: View, along_rows: bool, vector
         f"static DEVICE Coord run({_CONTEXT}, index_t j) {{ {_coord_of(program, view, ['j'], [inner])} }}",
         f"static DEVICE bool inside({_CONTEXT}, const Coord& coord) {{ return {' & '.join(tests) or 'true'}; }}",
         f"static DEVICE Coord mapped({_CONTEXT}, Coord coord) {{ {''.join(moves)}return coord; }}",
+        *_lookup(program, view),
         *_elementwise_op(program, view, along_rows, vector, operands),
     ]
     return program.struct(
@@ -156,6 +168,8 @@ def write_view(program: Program, name: str, view: View, along_rows: bool, vector
             "col_run": column_run(view),
             "under_2gb": tensor.span * tensor.element.bytes < 2**31 - 1,
             "has_op": view.operand.op is not None,
+            "gathers_rows": view.gathers(view.rows),
+            "gathers_cols": view.gathers(view.cols),
         },
         members="\n".join(members),
     )
@@ -164,6 +178,8 @@ def write_view(program: Program, name: str, view: View, along_rows: bool, vector
 def column_run(view: View) -> int:
     """A power of two such that aligned runs of that many columns are evenly spaced; 0 if all columns are."""
     extent = view.col_modes[-1].extent
+    if view.gathers(view.cols):
+        return 1
     if len(view.col_modes) == 1:
         return 0
     return min(multiple(extent) & -multiple(extent), 256) if type(extent) is int else 1

@@ -8,6 +8,7 @@ from ckbuilder.families.calibrated import with_calibrated_costs
 from ckbuilder.families.depthwise.banded import BandedFamily
 from ckbuilder.families.depthwise.sliding_family import SlidingWindowFamily
 from ckbuilder.families.direct.family import FewChannels, SmallGroups
+from ckbuilder.families.experts.family import ExpertSteps
 from ckbuilder.families.gather.family import Rearrange
 from ckbuilder.families.normalization.family import Norm
 from ckbuilder.families.normalization.moments import with_statistics
@@ -43,6 +44,7 @@ FAMILIES: tuple[Family, ...] = (
     Rearrange("DeviceImageToColumn", "image_to_column"),
     Norm("DeviceNormalizationFwd", "forward"),
     Norm("DeviceNormalizationBwdData", "backward"),
+    ExpertSteps("DeviceExpertStep", "expert_step"),
 )
 
 

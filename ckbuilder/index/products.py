@@ -4,14 +4,29 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from ckbuilder.index.tensors import Operand
 from ckbuilder.index.values import Expr, Value, ceil_div, derived, named, upper_bound, value_range, variable
-from ckbuilder.index.views import Dim, PixelMap, Side, View, along
+from ckbuilder.index.views import Dim, Lookup, PixelMap, Side, View, along
 from ckbuilder.index.work import Axis, Convolution, Groups
 from ckbuilder.problem import Direction
+from ckbuilder.problem.expert_steps import SCALE_BLOCK
+from ckbuilder.problem.expression import Node
+from ckbuilder.problem.gates import parse_gate
 
 _FEW_PHASES = 8
+
+
+class Gate(NamedTuple):
+    """Makes a column of `result` from two of a product's E."""
+
+    tree: Node
+    result: View
+    keeps_ungated: bool
+    """Whether E is stored too."""
+    run: int | None
+    """E's columns are so many of the gate, then as many of up, and so on. It is None while they are two halves."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +42,18 @@ class Product:
     groups: Groups | None = None
     """Set where a table or offsets tell the batches apart."""
     is_transposed: bool = False
+    scales: tuple[View, ...] = ()
+    """With block scales, those of A and of B. They have the operands' rows, and a column for each block of K."""
+    gate: Gate | None = None
 
     def transposed(self) -> "Product":
-        return replace(self, a=self.b, b=self.a, e=self.e.transposed(), is_transposed=not self.is_transposed)
+        swapped = replace(self, a=self.b, b=self.a, scales=self.scales[::-1])
+        return replace(swapped, e=self.e.transposed(), is_transposed=not self.is_transposed)
 
     @cached_property
     def oriented(self) -> "Product":
-        """The form in which the result's memory runs along N, as kernels store it."""
-        return self.transposed() if self.e.along_rows else self
+        """The form in which the result's memory runs along N, as kernels store it. A gate's pairs must lie along N."""
+        return self.transposed() if self.e.along_rows and not self.gate else self
 
 
 @dataclass(frozen=True)
@@ -195,6 +214,44 @@ def multiply(work: Groups) -> Product:
         extents[ragged] = Expr("t.count", 0, total)
         mean_k = mean_k // max(count, 1) if ragged == "k" else mean_k
     m, n, k = (along(axis, extents[axis]) for axis in "mnk")
-    return Product(
-        View(work.a, m, k, origin), View(work.b, n, k, origin), View(work.e, m, n, origin), count, mean_k, work
+    a, b, problem = View(work.a, m, k, origin), View(work.b, n, k, origin), work.problem
+    if work.gather:
+        a, b = (_gathered(a, work), b) if problem.gather == "a" else (a, _gathered(b, work))
+    product = Product(a, b, View(work.e, m, n, origin), count, mean_k, work)
+    if work.scales:
+        blocks = along("k", ceil_div(upper_bound(extents["k"]), SCALE_BLOCK))
+        # A column of B finds its block as an upsampled image's position finds its pixel.
+        in_blocks = {"n": PixelMap("zeros", SCALE_BLOCK, ceil_div(upper_bound(extents["n"]), SCALE_BLOCK))}
+        of_a = replace(a, operand=Operand(work.scales.a), cols=blocks)
+        product = replace(product, scales=(of_a, View(Operand(work.scales.b), n, blocks, origin, maps=in_blocks)))
+    if work.gated and problem.gate:
+        result = View(Operand(work.gated), m, along("n", extents["n"] // 2), origin)
+        run = 1 if problem.gate_layout == "interleaved" else None
+        product = replace(product, gate=Gate(parse_gate(problem.gate), result, problem.keep_ungated, run))
+    return product
+
+
+def _gathered(view: View, work: Groups) -> View:
+    assert work.gather is not None
+    axis = work.form[-1]
+    lookup = Lookup(axis, work.gather.rows, view.origin[axis])
+    return replace(view, origin={**view.origin, axis: 0}, bounds={axis: work.gather.source_extent}, lookup=lookup)
+
+
+def in_runs(product: Product, run: int) -> Product:
+    """Brings a gate's two halves together: N becomes `run` columns of the gate, the same columns of up, and so on.
+
+    Beside n, the new N steps along "u", which tells the halves apart, and "j", the column within a half.
+    """
+    if product.gate is None or product.gate.run:
+        return product
+    half = upper_bound(product.gate.result.cols.extent)
+    runs, halves = Dim(ceil_div(half, run), {"n": run, "j": run}), Dim(2, {"n": half, "u": 1})
+    n, bounds = Side((runs, halves, Dim(run, {"n": 1, "j": 1}))), {"j": half}
+    return replace(
+        product,
+        b=replace(product.b, rows=n, bounds=bounds),
+        e=replace(product.e, cols=n, bounds=bounds),
+        scales=product.scales and (product.scales[0], replace(product.scales[1], rows=n)),
+        gate=product.gate._replace(run=run),
     )

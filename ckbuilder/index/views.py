@@ -65,6 +65,17 @@ class PixelMap(NamedTuple):
     before: int = 0
 
 
+class Lookup(NamedTuple):
+    """Makes one side of a view gather: its row or column i is the one that entry `first + i` of `indices` names.
+
+    That side has one dimension, along `axis`. The view's bound on the axis keeps wrong indices out of memory.
+    """
+
+    axis: str
+    indices: Tensor
+    first: Value
+
+
 def _always_equal(a: Value, b: Value) -> bool:
     return a is b if isinstance(a, Expr) or isinstance(b, Expr) else for_all_sizes(eq, a, b)
 
@@ -95,6 +106,7 @@ class View:
     reuse: float = 1
     """How often the matrix repeats each of the tensor's elements in a large image, because windows overlap."""
     maps: Mapping[str, PixelMap] = field(default_factory=dict)
+    lookup: Lookup | None = None
 
     @property
     def tensor(self) -> Tensor:
@@ -102,6 +114,10 @@ class View:
 
     def transposed(self) -> "View":
         return replace(self, rows=self.cols, cols=self.rows)
+
+    def gathers(self, side: Side) -> bool:
+        """Whether its rows, or its columns, are looked up."""
+        return self.lookup is not None and any(self.lookup.axis in dim.steps for dim in side.dims)
 
     def reach(self, axis: str) -> tuple[int, int]:
         """The lowest and highest coordinate on an axis."""
@@ -116,6 +132,8 @@ class View:
         """The axes whose coordinates the device keeps: bounded ones that they can leave, and those of the maps."""
 
         def stays_inside(axis: str) -> bool:
+            if self.lookup and axis == self.lookup.axis:
+                return False
             (low, high), (bound, _) = self.reach(axis), value_range(self.bounds[axis])
             return for_all_sizes(ge, low, 0) and for_all_sizes(lt, high, bound)
 
@@ -160,7 +178,7 @@ class View:
         """How many elements of one tensor an aligned access can take along a side, all inside or all outside."""
         tensor, first_guard = self.operand.tensors[index], len(self.operand.tensors)
         *others, inner = (self.col_modes + self.row_modes) if along_rows else (self.row_modes + self.col_modes)
-        if inner.steps[index] != 1:
+        if inner.steps[index] != 1 or self.gathers(self.rows if along_rows else self.cols):
             return 1
         factors = [VECTOR_BYTES // tensor.element.bytes, tensor.alignment // tensor.element.bytes]
         factors += [multiple(value) for value in (inner.extent, *(mode.steps[index] for mode in others))]

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import gcd
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from ckbuilder.index.tensors import Operand, Signature, Tensor
 from ckbuilder.index.values import Expr, Value
 from ckbuilder.problem import (
     ColumnToImageDescriptor,
+    ExpertStepDescriptor,
     GroupedGemmDescriptor,
     ImageToColumnDescriptor,
     NormalizationDescriptor,
@@ -157,6 +158,24 @@ class Table:
         return self.column([value for value in values if not isinstance(value, Expr)])
 
 
+class Gather(NamedTuple):
+    """The index through which one operand's ragged axis is read."""
+
+    rows: Tensor
+    """Its one axis is r."""
+    source_extent: int
+    """The stored operand's extent on the ragged axis."""
+
+
+class BlockScales(NamedTuple):
+    """Their k counts blocks, and so does the n of B's."""
+
+    a: Tensor
+    b: Tensor
+    b_is_ocp: bool
+    """Whether B holds OCP's e4m3, although its tensor has the target's FNUZ as its type."""
+
+
 @dataclass(frozen=True)
 class Groups:
     """A grouped GEMM: a list described by a table, or packed arrays whose m or k is split at `ends`."""
@@ -171,6 +190,20 @@ class Groups:
     e: Operand
     table: Table | None = None
     ends: Tensor | None = None
+    gather: Gather | None = None
+    gated: Tensor | None = None
+    """The result of a gate, with half the columns. Then `e` is the ungated one, which exists only if it is kept."""
+    scales: BlockScales | None = None
 
 
-Work: TypeAlias = Convolution | Rearrangement | Groups | Normalization
+@dataclass(frozen=True)
+class ExpertStep:
+    """`binding/expert_steps.py` names its axes and its tensors."""
+
+    problem: ExpertStepDescriptor
+    signature: Signature
+    extents: Mapping[str, int]
+    tensors: Mapping[str, Tensor]
+
+
+Work: TypeAlias = Convolution | Rearrangement | Groups | Normalization | ExpertStep

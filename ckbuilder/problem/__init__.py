@@ -2,6 +2,7 @@
 
 from ckbuilder.problem.entries import Entry
 from ckbuilder.problem.enums import DataType, Direction, Gemm, Layout
+from ckbuilder.problem.expert_steps import ExpertStepDescriptor
 from ckbuilder.problem.files import SkippedLineWarning, load_problems
 from ckbuilder.problem.models import (
     ColumnToImageDescriptor,
@@ -19,6 +20,7 @@ __all__ = [
     "DataType",
     "Direction",
     "Entry",
+    "ExpertStepDescriptor",
     "Gemm",
     "GroupedGemmDescriptor",
     "ImageToColumnDescriptor",

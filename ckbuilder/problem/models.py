@@ -18,8 +18,10 @@ from pydantic import (
 
 from ckbuilder.limits import MAX_ELEMENTS, MAX_GRADIENTS, MAX_GROUPS
 from ckbuilder.problem.enums import DataType, Direction, Gemm, Layout, weight_layouts
+from ckbuilder.problem.expert_steps import ExpertStepDescriptor
 from ckbuilder.problem.expression import parse_expression
 from ckbuilder.problem.fields import AnyCase, Model, Natural, Positive, per_axis, plain, spelt
+from ckbuilder.problem.gates import GateLayout, GateText
 from ckbuilder.problem.spelling import quote, squash, suggest
 
 # Fields take more forms than they keep: text for an enum, a number for every axis. A type checker would demand the kept
@@ -271,16 +273,54 @@ class ProblemDescriptor(_Product, _Window):
         return self
 
 
+_EXPERT_FIELDS = ("gather", "gate", "gate_layout", "keep_ungated", "block_scales")
+
+
 class GroupedGemmDescriptor(_Product):
-    """Matrix products E = A B of different sizes, in one launch. `layout` has R or C for each of A, B and E."""
+    """Matrix products E = A B of different sizes, in one launch. `layout` has R or C for each of A, B and E.
+
+    Packed groups may `gather` an operand's rows by an index, `gate` pairs of columns, and have `block_scales`.
+    """
 
     op: Annotated[Literal["grouped_gemm"], _Op] = "grouped_gemm"
     layout: str
     sizes: Annotated[tuple[tuple[Natural, Natural, Natural], ...], Field(fail_fast=True)] | None = None
+    gather: Annotated[Literal["a", "b"], AnyCase] | None = None
+    gate: GateText | None = None
+    gate_layout: GateLayout = "halves"
+    keep_ungated: bool = False
+    block_scales: bool = False
 
     if TYPE_CHECKING:
 
         def __init__(self, *, layout: str, dtype: object, **fields: Any) -> None: ...
+
+    @property
+    def expert_fields(self) -> dict[str, object]:
+        """Those of the fields for expert layers that are in use."""
+        defaults = {name: type(self).model_fields[name].default for name in _EXPERT_FIELDS}
+        return {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
+
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        """The arrays that those fields add to the keywords of `run`."""
+        return ("rows",) * bool(self.gather) + ("a_scale", "b_scale") * self.block_scales
+
+    @property
+    def usual_ragged_axis(self) -> str:
+        """The axis, "m" or "k", that packed groups are taken to divide until a call shows it."""
+        if self.gate or self.block_scales:
+            return "m"
+        if len({size[0] for size in self.sizes or ()}) > 1 and self.gather != "b":
+            return "m"
+        differs_in_k = len({size[2] for size in self.sizes or ()}) > 1
+        return "k" if differs_in_k or self.gather == "b" or self.layout[0] == "C" else "m"
+
+    @model_serializer(mode="wrap")
+    def _without_unused_fields(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """Records know a problem by its dump, which was without these before they existed."""
+        unused = set(_EXPERT_FIELDS) - self.expert_fields.keys()
+        return {name: value for name, value in dump(self).items() if name not in unused}
 
     @field_validator("layout")
     @classmethod
@@ -303,6 +343,19 @@ class GroupedGemmDescriptor(_Product):
         for group, (m, n, k) in enumerate(self.sizes or ()):
             if (largest := max(m * k, k * n, m * n)) > MAX_ELEMENTS:
                 _check_elements(f"largest matrix of group {group}", largest)
+        if self.gate is None and (self.keep_ungated or self.gate_layout != "halves"):
+            raise ValueError("gate_layout and keep_ungated go with a gate: leave them out")
+        if self.gate and self.dtype in (DataType.FP64, DataType.INT8, DataType.UINT8):
+            raise ValueError(f"a gate is computed in fp32: expected a dtype whose sums are fp32; got {self.dtype}")
+        if self.gate and any(n % 2 for _, n, _ in self.sizes or ()):
+            raise ValueError("a gate takes the product's columns in pairs: expected an even N in sizes")
+        if self.block_scales and (self.dtype is not DataType.FP8 or self.a_op or self.b_op):
+            raise ValueError(f"block_scales go with dtype fp8, and with no a_op or b_op; got dtype {self.dtype}")
+        if self.gather == "b" and (self.gate or self.block_scales):
+            raise ValueError("gather='b' is for groups that divide K, which take no gate and no block_scales")
+        for text, subject in ((self.epilogue, "acc"), (self.a_op, "a"), (self.b_op, "b")):
+            if taken := text and set(self.keywords).intersection(parse_expression(text, subject).names):
+                raise ValueError(f"{min(taken)!r} is a keyword of this problem: give the expression's another name")
         return self
 
 
@@ -400,6 +453,7 @@ Problem: TypeAlias = (
     | ColumnToImageDescriptor
     | ImageToColumnDescriptor
     | NormalizationDescriptor
+    | ExpertStepDescriptor
 )
 
 MODELS: dict[str, type[Problem]] = {
@@ -408,6 +462,7 @@ MODELS: dict[str, type[Problem]] = {
     "column_to_image": ColumnToImageDescriptor,
     "image_to_column": ImageToColumnDescriptor,
     "normalization": NormalizationDescriptor,
+    "expert_step": ExpertStepDescriptor,
 }
 _OPS = {squash(op): op for op in MODELS} | {
     "convolution": "conv",

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckbuilder.elements import Element
-from ckbuilder.problem import DataType, GroupedGemmDescriptor, Implementation, Problem
+from ckbuilder.problem import DataType, ExpertStepDescriptor, GroupedGemmDescriptor, Implementation, Problem
 from ckbuilder.problem.models import subnormal_mode
+from ckbuilder.reference import experts
 from ckbuilder.reference.arrays import Array, Arrays
 from ckbuilder.reference.bounds import Bounded
 from ckbuilder.reference.operations import Block, Formula, Operand, Sliding, multiply_groups
@@ -58,6 +59,8 @@ class Case:
     """What `out` holds before a column-to-image call with `accumulate=True`."""
     flushes_subnormals: bool = False
     """Whether the chip is one on which `implementation.subnormals` changes fp16 results."""
+    judged: int = 0
+    """Which result the reference gives, where `run` returns several. `result_element` is still the first one's."""
 
     @cached_property
     def _is_list(self) -> bool:
@@ -70,9 +73,21 @@ class Case:
     @cached_property
     def storages(self) -> list[tuple[Storage, ...]]:
         """The operands' and then the result's: once, or for each group of a list."""
-        if isinstance(self.problem, GroupedGemmDescriptor):
-            return list(matrices(self.problem, self.form))
-        window = Window(self.problem)
+        problem = self.problem
+        if isinstance(problem, ExpertStepDescriptor):
+            operands, results = experts.step_storages(problem)
+            return [(*operands, results[self.judged])]
+        if isinstance(problem, GroupedGemmDescriptor) and problem.expert_fields:
+            storages = list(matrices(problem, self.form)[0])
+            if problem.gather:
+                role = "ab".index(problem.gather)
+                storages[role] = experts.with_source_extent(storages[role], self.form, self.operands[role])
+            if problem.gate and not self.judged:
+                storages[2] = replace(storages[2], sizes=storages[2].sizes | {"N": storages[2].sizes["N"] // 2})
+            return [tuple(storages)]
+        if isinstance(problem, GroupedGemmDescriptor):
+            return list(matrices(problem, self.form))
+        window = Window(problem)
         return [(*window.operands, window.result)]
 
     def as_list(self, result: Any) -> list[Array]:
@@ -97,7 +112,7 @@ class Case:
         """Run into a blank `out`, and compare. The instance's own problem may leave sizes open."""
         out = self.blank()
         returned = self.run(instance, out=out)
-        return self.compare((out, *returned[1:]) if getattr(self.problem, "statistics", None) else out)
+        return self.compare((out, *returned[1:]) if isinstance(returned, tuple) else out)
 
     def expected(self) -> Any:
         """The whole result in float64, before its rounding."""
@@ -112,7 +127,7 @@ class Case:
     def compare(self, result: Any) -> Verdict:
         """Each element must be a rounding of some value that the problem's arithmetic could have given.
 
-        Statistics are judged too if they come with the result, as `run` returns them.
+        Statistics and other further results are judged too if they come with the result, as `run` returns them.
         """
         if (groups := getattr(self.problem, "statistics", None)) and isinstance(result, tuple):
             y, mean, variance = result
@@ -121,7 +136,10 @@ class Case:
             with np.errstate(all="ignore"):
                 view = self.storages[0][-1].view(self.arrays, y)
                 return replace(verdict, complaint=complaint_about(self.arrays, view, groups, mean, variance))
-        arrays, element = self.arrays, self.result_element
+        if isinstance(result, tuple) and not self._is_list:
+            verdicts = [replace(self, judged=number).compare(each) for number, each in enumerate(result)]
+            return max(verdicts, key=lambda verdict: (not verdict, verdict.error))
+        arrays, element = self.arrays, experts.result_elements(self.problem, self.result_element)[self.judged]
         results = self.as_list(result)
         got_forms = [(tuple(each.shape), arrays.element(each).value) for each in results]
         forms = [(storages[-1].shape, element.value) for storages in self.storages]
@@ -162,6 +180,12 @@ class Case:
         """The blocks of one result, after the epilogue."""
         problem, arrays = self.problem, self.arrays
         *inputs, result = self.storages[position]
+        if isinstance(problem, ExpertStepDescriptor):
+            if all(result.shape):
+                yield (), experts.step_result(arrays, problem, self.operands, self.result_element, self.judged)
+            return
+        is_gated = isinstance(problem, GroupedGemmDescriptor) and problem.gate and not self.judged
+        ungated = replace(self, judged=1).storages[0][-1] if is_gated else result
 
         def pick(value: Any) -> Any:
             return value[position] if isinstance(value, list | tuple) else value
@@ -179,7 +203,7 @@ class Case:
         how = how.model_copy(update={"subnormals": subnormal_mode(problem) if is_affected else None})
 
         def epilogue(arguments: dict[str, Any]) -> Formula:
-            return Formula(arrays, getattr(problem, "epilogue", None), "acc", result, arguments, self._real)
+            return Formula(arrays, getattr(problem, "epilogue", None), "acc", ungated, arguments, self._real)
 
         if not isinstance(problem, GroupedGemmDescriptor):
             initial = None if self.initial is None else result.view(arrays, self.initial)
@@ -189,9 +213,11 @@ class Case:
             return
         packed = self.form == "packed"
         ends = [] if self._is_list else arguments["offsets"].tolist()
-        for group, (index, total) in multiply_groups(operands[0], operands[1], self.form, ends, how):
+        a, b = experts.as_multiplied(problem, self.form, operands, inputs, arguments)
+        for group, (index, total) in multiply_groups(a, b, self.form, ends, how):
             own = {name: x[group] if packed and getattr(x, "ndim", 0) == 3 else x for name, x in arguments.items()}
-            yield index, epilogue(own).apply(total, index)
+            block = epilogue(own).apply(total, index)
+            yield index, experts.gated(arrays, problem, block) if is_gated else block
         rows, columns = result.extents("MN")
         if packed and ends[-1] < rows and columns:
             yield (slice(ends[-1], rows, 1),), Bounded.exactly(arrays.zeros((rows - ends[-1], columns)))

@@ -1,7 +1,7 @@
 """Seeded random operands and expression arguments for a fully declared problem."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, Literal, TypeAlias
@@ -9,11 +9,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from ckbuilder.elements import Element
-from ckbuilder.problem import DataType, GroupedGemmDescriptor, NormalizationDescriptor, Problem
+from ckbuilder.problem import DataType, ExpertStepDescriptor, GroupedGemmDescriptor, NormalizationDescriptor, Problem
 from ckbuilder.problem.expression import parse_expression
 from ckbuilder.reference.arrays import Array, Arrays, Shape, arrays_for
 from ckbuilder.reference.bounds import FP16_TINY
 from ckbuilder.reference.case import Case, Verdict
+from ckbuilder.reference.experts import in_blocks, step_storages
 from ckbuilder.reference.normalization import NormalizationCase, image_of, statistics_of
 from ckbuilder.reference.shapes import Form, Storage, Window, matrices
 from ckbuilder.targets import parse_target
@@ -46,6 +47,37 @@ class Draws:
             return self.arrays.xp.where(abs(normal) < _SUBNORMAL_DRAWS, normal * (FP16_TINY / _SUBNORMAL_DRAWS), drawn)
 
         return self.arrays.filled(shape, element, values)
+
+
+def _indices(arrays: Arrays, seed: int, shape: Shape, end: int, are_distinct: bool = False) -> Array:
+    """Random int32 indices below `end`. About one in sixteen is out of range, on either side."""
+    random, count = np.random.default_rng(seed), math.prod(shape)
+    indices = random.permutation(count) if are_distinct else random.integers(0, max(end, 1), count)
+    strays = random.choice([-1, end, end + 1, 2**31 - 1, -(2**31)], count)
+    return arrays.upload(np.where(random.random(count) < 1 / 16, strays, indices).astype(np.int32).reshape(shape))
+
+
+def _step_operands(problem: ExpertStepDescriptor, draw: Draws, seed: int) -> tuple[Array, ...]:
+    shapes, element = [each.shape for each in step_storages(problem)[0]], Element[problem.dtype.name]
+    if problem.step == "sort":
+        return (_indices(draw.arrays, seed, shapes[0], problem.experts or 0),)
+    if problem.step == "quantize":
+        return (draw(shapes[0], element),)
+    # The spread takes some values past the bounds of a clamped gate.
+    rows = (draw(shape, element, spread=3) for shape in shapes[:-2])
+    return *rows, _indices(draw.arrays, seed, shapes[-2], shapes[0][0], True), draw(shapes[-1], Element.FP32)
+
+
+def _expert_arguments(
+    problem: GroupedGemmDescriptor, storages: Sequence[Storage], form: Form, draw: Draws, seed: int
+) -> dict[str, Array]:
+    arguments = {}
+    if problem.gather:
+        extent = storages[0].sizes["M" if form == "packed" else "K"]
+        arguments["rows"] = _indices(draw.arrays, seed, (extent,), extent)
+    for name, storage in zip(("a_scale", "b_scale") * problem.block_scales, storages, strict=False):
+        arguments[name] = 2 ** draw(in_blocks(storage).shape, Element.FP32) / 2
+    return arguments
 
 
 def _terms(problem: Problem) -> float:
@@ -105,8 +137,13 @@ def make_case(
     element, result_element = problem.dtype.element(parsed.fp8), problem.result_dtype.element(parsed.fp8)
     arguments: dict[str, Any] = {}
     storages: list[tuple[Storage, ...]]
+    if isinstance(problem, ExpertStepDescriptor):
+        return Case(problem, arrays, result_element, _step_operands(problem, draw, seed), {})
     if isinstance(problem, GroupedGemmDescriptor):
+        if problem.expert_fields and form == "list":  # These problems have no lists.
+            form = "packed" if problem.usual_ragged_axis == "m" else "ragged"
         storages = list(matrices(problem, form))
+        arguments |= _expert_arguments(problem, storages[0], form, draw, seed)
         if form != "list":
             lengths = [size[0 if form == "packed" else 2] for size in problem.sizes or ()]
             arguments["offsets"] = arrays.upload(np.array(list(accumulate(lengths)), np.int32))

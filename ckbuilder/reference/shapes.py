@@ -24,6 +24,7 @@ Form: TypeAlias = Literal["list", "packed", "ragged"]
 def require_sizes(problem: Problem) -> None:
     """Refuse a problem whose arrays cannot be made because sizes are open. Open `groups` means 1."""
     sizes = ("batch", "in_channels", "out_channels", "channels", "input_size", "filter_size", "sizes")
+    sizes = getattr(problem, "size_fields", sizes)
     if missing := [name for name in sizes if getattr(problem, name, 0) is None]:
         raise ArgumentError(f"problem: making arrays needs every size declared; missing {', '.join(missing)}")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ckbuilder.index.tensors import Operand
 from ckbuilder.index.values import Dynamic, Expr, Value
-from ckbuilder.index.work import Convolution, Groups, Normalization, Work
+from ckbuilder.index.work import Convolution, ExpertStep, Groups, Normalization, Work
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,9 @@ def key_of(work: Work) -> Key:
         words += [f"g{extents['g']}", f"c{extents['c']}", f"inner={_innermost((Operand(work.x), work.y), extents)}"]
         sizes = [extent for axis, extent in extents.items() if axis not in "gc"]
         is_open = any(isinstance(size, Dynamic) for size in sizes)
+    elif isinstance(work, ExpertStep):
+        words += [work.problem.step, *(f"{axis}{work.extents[axis]}" for axis in "ekc" if axis in work.extents)]
+        sizes, is_open = [work.extents["t"]], True
     elif not isinstance(work, Groups):
         window, axes, extents = work.window, work.window.axes, work.window.extents
         words += [f"{axis}{extents[axis]}" for axis in "gck"]
@@ -80,6 +83,6 @@ def key_of(work: Work) -> Key:
         words.append(f"inner={_innermost((work.a, work.b, work.e), work.extents)}")
         sizes, is_open = [work.extents[work.form[-1]]], True
     wishes = problem.model_dump(include={"gemm", "epilogue", "a_op", "b_op", "implementation"}, exclude_defaults=True)
-    wishes |= wishes.pop("implementation", {})
+    wishes |= wishes.pop("implementation", {}) | getattr(problem, "expert_fields", {})
     words += [f"{field}={value}" for field, value in sorted(wishes.items())]
     return Key(" ".join(words), tuple(size for size in sizes if not isinstance(size, Expr)), is_open)

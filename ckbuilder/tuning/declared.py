@@ -4,23 +4,25 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ckbuilder.binding import Arguments, Bound, Given, bind, normalization
-from ckbuilder.binding.arguments import Argument, arrays_in
-from ckbuilder.binding.groups import TYPICAL_GROUPS
+from ckbuilder.binding import Arguments, Bound, bind, normalization
+from ckbuilder.binding.arguments import arrays_in
+from ckbuilder.binding.expert_steps import step_stand_ins
+from ckbuilder.binding.groups import TYPICAL_GROUPS, packed_stand_ins
 from ckbuilder.binding.stand_ins import Role, stand_ins
 from ckbuilder.binding.storage import Storage
-from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
 from ckbuilder.families import rank
 from ckbuilder.index.values import Expr
-from ckbuilder.index.work import Groups, Normalization
-from ckbuilder.problem import GroupedGemmDescriptor, NormalizationDescriptor, Problem
+from ckbuilder.index.work import ExpertStep, Groups, Normalization
+from ckbuilder.problem import ExpertStepDescriptor, GroupedGemmDescriptor, NormalizationDescriptor, Problem
 from ckbuilder.reference.shapes import Form, Window, matrices, require_sizes
 from ckbuilder.targets import Target
 
 
 def usual_form(problem: Problem) -> Form:
     """A grouped GEMM that has a mixture of experts' shapes is called packed."""
+    if isinstance(problem, GroupedGemmDescriptor) and problem.expert_fields:
+        return "packed" if problem.usual_ragged_axis == "m" else "ragged"
     if isinstance(problem, GroupedGemmDescriptor) and problem.layout[::2] == "RR":
         return "packed" if len({size[1:] for size in problem.sizes or ()}) == 1 else "list"
     return "list"
@@ -30,6 +32,11 @@ def dense_arguments(problem: Problem, target: Target, form: Form) -> Arguments:
     if isinstance(problem, NormalizationDescriptor):
         require_sizes(problem)
         return normalization.stand_ins(problem, target.fp8)[0]
+    if isinstance(problem, ExpertStepDescriptor):
+        require_sizes(problem)
+        return step_stand_ins(problem, target.fp8)
+    if isinstance(problem, GroupedGemmDescriptor) and problem.expert_fields and form == "list":
+        form = usual_form(problem)  # These problems have no lists.
     if isinstance(problem, GroupedGemmDescriptor):
         groups = [list(each) for each in matrices(problem, form)]
     else:
@@ -38,21 +45,14 @@ def dense_arguments(problem: Problem, target: Target, form: Form) -> Arguments:
     *operands, result = (Storage(each.axes, "", each.channels) for each in groups[0])
     roles = {name: Role(each, problem.dtype.element(target.fp8)) for name, each in zip("ab", operands, strict=False)}
     roles["acc"] = Role(result, problem.result_dtype.element(target.fp8))
-    arguments = stand_ins(problem, roles, [each[0].sizes for each in groups])
-    if form == "list":
-        return arguments
-
-    def only(argument: Argument) -> Argument:
-        return argument[0] if isinstance(argument, list) else argument
-
-    named = {name: only(argument) for name, argument in arguments.named.items()}
-    offsets = Given.dense("offsets", (groups[0][0].sizes["G"],), Element.INT32, arguments.result_slot)
-    return Arguments(tuple(map(only, arguments.operands)), named, arguments.result_slot + 1, offsets)
+    if isinstance(problem, GroupedGemmDescriptor) and form != "list":
+        return packed_stand_ins(problem, [role.element for role in roles.values()], "m" if form == "packed" else "k")
+    return stand_ins(problem, roles, [each[0].sizes for each in groups])
 
 
 def with_open_sizes(problem: Problem) -> Problem:
     """As a converted model has it: the batch and the image, or the groups' sizes, are left to the arrays."""
-    fields = ("sizes",) if problem.op == "grouped_gemm" else ("batch", "input_size")
+    fields = {"grouped_gemm": ["sizes"], "expert_step": ["tokens"]}.get(problem.op, ["batch", "input_size"])
     return problem.model_copy(update=dict.fromkeys(fields))
 
 
@@ -63,7 +63,7 @@ def bind_usual(problem: Problem, target: Target) -> Bound:
 def bind_expected(problem: Problem, target: Target) -> Bound:
     """What a builder lists and compiles for. Groups are lists, unless `implementation` asks for what lists lack."""
     bound = bind(problem, target.fp8)
-    is_particular = isinstance(problem, GroupedGemmDescriptor) and problem.implementation is not None
+    is_particular = isinstance(problem, GroupedGemmDescriptor) and problem.implementation and not problem.expert_fields
     if is_particular and rank(bound.work, target)[0].refusal:
         sized = problem if bound.is_declared else problem.model_copy(update={"sizes": TYPICAL_GROUPS})
         with suppress(ArgumentError):  # The declared sizes may be such that only lists can have them.
@@ -82,6 +82,10 @@ def declare(bound: Bound, arguments: Arguments) -> tuple[Problem, Form]:
     if isinstance(work, Normalization):
         batch, *image, groups, c = map(int, work.extents.values())
         declared = {"batch": batch, "input_size": image, "groups": groups, "channels": groups * c}
+        return problem.model_copy(update=declared), "list"
+    if isinstance(work, ExpertStep):
+        axes = {"tokens": "t", "top_k": "k", "width": "c"}
+        declared = {name: int(work.extents[axes[name]]) for name in work.problem.size_fields}
         return problem.model_copy(update=declared), "list"
     if not isinstance(work, Groups):
         window = work.window

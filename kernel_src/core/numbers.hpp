@@ -5,6 +5,7 @@
 
 using fp64 = double;
 using fp32 = float;
+using int64 = i64;
 using int32 = int;
 using int8 = signed char;
 using uint8 = unsigned char;
@@ -22,6 +23,8 @@ using fp8_ocp = SmallFloat<u8, 3, 7, 0x7e, 0x7f>;
 using fp8_fnuz = SmallFloat<u8, 3, 8, 0x7f, 0x80>;
 using bf8_ocp = SmallFloat<u8, 2, 15, 0x7b, 0x7e>;
 using bf8_fnuz = SmallFloat<u8, 2, 16, 0x7f, 0x80>;
+
+constexpr int scale_block = 128;  // the elements of a row that share a scale, in block-scaled fp8
 
 template <class T> constexpr bool is_byte_integer = is_same_v<T, int8> || is_same_v<T, uint8>;
 template <class T> constexpr int lowest_byte = is_same_v<T, int8> ? -128 : 0;

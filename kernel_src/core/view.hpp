@@ -8,6 +8,7 @@
 //   inside(coord)                 false where the element is padding
 //   mapped(coord)                 the coordinate with its offsets complete, where an image is upsampled or padded
 //                                 with its own pixels. Only the tiled and gather kernels get such views
+//   look_up(i)                    if it `gathers_rows` or `gathers_cols`: the index to give `row` or `col` in place of i
 //   data(p, t) + coord.offset[0]  the element's address
 //   read(coord), apply(...)       its elementwise op: `read` loads the op's other tensors, and `apply` evaluates it
 //   derivative(Constant<i>, ...)  in a backward pass, the op's derivative by the i-th of the values that need one
@@ -82,6 +83,12 @@ struct TileCoord {
     col = old_row;
   }
 };
+
+// The coordinate of a view's row i, gathered or not.
+template <class View, class Parameters, class Tile> DEVICE auto row_start(const Parameters& p, const Tile& t, index_t i) {
+  if constexpr (View::gathers_rows) i = View::look_up(p, t, i);
+  return View::origin(p, t) + View::row(p, t, i);
+}
 
 // Loads one vector of an operand and applies its prologue op. A vector that is not `valid` is zeros, whatever the op.
 template <class View, class Parameters, class Tile, class Reader>

@@ -7,7 +7,9 @@
 #pragma once
 
 #include "common/epilogue.hpp"
+#include "common/gate.hpp"
 #include "common/tile_scheduler.hpp"
+#include "tiled/block_scales.hpp"
 #include "tiled/loader.hpp"
 
 template <class Config, class Gemm> struct DmaLoop;  // The source includes tiled/dma_loop.hpp if it needs this.
@@ -20,11 +22,13 @@ template <class Config> struct TiledGemm {
   using E = typename Config::E;
   using LoaderA = Loader<Config, false>;
   using LoaderB = Loader<Config, true>;
+  using Scales = conditional_t<Config::block_scales, BlockScales<Config>, NoScales>;
+  using Gate = typename Config::Gate;
 
   static constexpr int wave_rows = Config::tile_m / Config::waves_m, wave_cols = Config::tile_n / Config::waves_n;
   static constexpr int m = wave_rows / Op::rows, n = wave_cols / Op::cols;  // MMA atoms in a wave's tile
   static constexpr int fragment_k = Op::elements * Op::groups, fragments = Config::tile_k / fragment_k;
-  static constexpr int stage_bytes = LoaderA::bytes + LoaderB::bytes;
+  static constexpr int operand_bytes = LoaderA::bytes + LoaderB::bytes, stage_bytes = operand_bytes + Scales::bytes;
   using Accumulators = typename Op::Accumulators[m][n];
 
   struct Fragments { typename Op::Fragment a[m], b[n]; };
@@ -55,6 +59,8 @@ template <class Config> struct TiledGemm {
     const index_t k_tiles = ceil_div(end_k - first_k, Config::tile_k);
     const LoaderA a(p, t, t.row, wave_row());
     const LoaderB b(p, t, t.col, wave_col());
+    const Scales scales(p, t);
+    typename Scales::Registers prefetched_scales[prefetch];
     typename LoaderA::Registers prefetched_a[prefetch];
     typename LoaderB::Registers prefetched_b[prefetch];
     Fragments deferred{};  // An interleaved iteration leaves its last fragments for the next one to multiply.
@@ -65,6 +71,7 @@ template <class Config> struct TiledGemm {
       if (Config::branch_free || k_tile < k_tiles) {
         a.load(p, t, first_k + k_tile * Config::tile_k, end_k, prefetched_a[set % prefetch], stage);
         b.load(p, t, first_k + k_tile * Config::tile_k, end_k, prefetched_b[set % prefetch], stage + LoaderA::bytes);
+        scales.load(p, t, first_k + k_tile * Config::tile_k, end_k, prefetched_scales[set % prefetch]);
       }
       cp_async_commit_group();
     };
@@ -72,6 +79,7 @@ template <class Config> struct TiledGemm {
       if (Config::branch_free || k_tile < k_tiles) {
         a.store(prefetched_a[set % prefetch], stage);
         b.store(prefetched_b[set % prefetch], stage + LoaderA::bytes);
+        scales.store(prefetched_scales[set % prefetch], stage + operand_bytes);
       }
     };
     const auto read = [&](Fragments& f, int k) CK_INLINE {
@@ -105,13 +113,15 @@ template <class Config> struct TiledGemm {
         end_region();
         // One fragment of dot products is hundreds of instructions already, so that loop is not unrolled.
         constexpr int unrolled = Op::accumulators == 1 ? 1 : fragments;
+        Accumulators unscaled = {};
         NO_UNROLL for (int first = 0; first < fragments; first += unrolled)
           UNROLL for (int k = first; k < first + unrolled; ++k) {
             Fragments f;
             read(f, k);
-            multiply(acc, f);
+            multiply(Config::block_scales ? unscaled : acc, f);
             if constexpr (sizeof(typename Op::Fragment) > 16) end_region();  // Reading these further ahead would spill.
           }
+        if constexpr (Config::block_scales) Scales::add_scaled(acc, unscaled, read_stage + operand_bytes, wave_row(), wave_col());
         if constexpr (Op::accumulators > 1) fence_accumulators(acc);
         end_region();
         if constexpr (stages == 1) barrier();
@@ -144,8 +154,9 @@ template <class Config> struct TiledGemm {
   static DEVICE void shuffle_and_store(const Parameters& p, const Tile& t, const Accumulators& acc) {
     constexpr int size = sizeof(Accumulator);
     constexpr int height = Config::shuffle_height, pitch = (wave_cols + Config::shuffle_padding) * size;
-    constexpr int vectors_per_row = wave_cols / E::vector, vectors_per_lane = ceil_div(height * vectors_per_row, CK_WAVE);
-    constexpr int unroll = vectors_per_lane % 4 ? 1 : 4, run = math::min(E::vector, 16 / size);
+    constexpr int adjacent = is_gated<Gate> ? 2 : 1;  // A lane takes so many vectors side by side.
+    constexpr int vectors_per_row = wave_cols / E::vector, vectors_per_lane = ceil_div(height * vectors_per_row, adjacent * CK_WAVE) * adjacent;
+    constexpr int unroll = vectors_per_lane % 4 ? adjacent : 4, run = math::min(E::vector, 16 / size);
     const int lane = lane_index(), base = wave_index() * height * pitch;
     Epilogue<typename Config::Visitor> epilogue;
     epilogue.begin_tile(p, t);
@@ -167,21 +178,24 @@ template <class Config> struct TiledGemm {
       NO_UNROLL for (int first = 0; first < vectors_per_lane; first += unroll) {
         typename E::Coord coord[unroll];
         typename E::Inputs inputs[unroll];
+        index_t rows[unroll], cols[unroll];
         int shared_offset[unroll];  // It is -1 for a vector outside the result.
         UNROLL for (int i = 0; i < unroll; ++i) {
-          const u32 vector = (first + i) * CK_WAVE + lane, r = vector / vectors_per_row, c = vector % vectors_per_row * E::vector;
-          const index_t row = t.row + wave_row() + top + r, col = t.col + wave_col() + c;
+          const u32 vector = (first + i - i % adjacent) * CK_WAVE + lane * adjacent + i % adjacent;
+          const u32 r = vector / vectors_per_row, c = vector % vectors_per_row * E::vector;
+          const index_t row = rows[i] = t.row + wave_row() + top + r, col = cols[i] = t.col + wave_col() + c;
           coord[i] = E::origin(p, t) + E::row(p, t, row) + E::col(p, t, col);
           const bool valid = r < height && row < E::rows(p, t) && col < E::cols(p, t) && E::inside(p, t, coord[i]);
           shared_offset[i] = valid ? int(base + r * pitch + c * size) : -1;
           if (valid && !t.zero_fill) inputs[i] = epilogue.template load<E>(p, t, coord[i]);
         }
-        UNROLL for (int i = 0; i < unroll; ++i) {
+        UNROLL for (int i = 0; i < unroll; i += adjacent) {
           if (shared_offset[i] < 0) continue;
-          Pack<Accumulator, E::vector> values;
-          UNROLL for (int e = 0; e < E::vector; e += run)
+          Pack<Accumulator, adjacent * E::vector> values;
+          UNROLL for (int e = 0; e < adjacent * E::vector; e += run)
             values.put(e, Pack<Accumulator, run>{load_shared<size * run>(shared_offset[i] + size * e)});
-          epilogue.template store<E>(p, t, coord[i], inputs[i], values);
+          if constexpr (is_gated<Gate>) store_gated<Gate, E>(epilogue, p, t, rows[i], cols[i], coord + i, inputs + i, values);
+          else epilogue.template store<E>(p, t, coord[i], inputs[i], values);
         }
       }
     }

@@ -19,6 +19,7 @@ template <class Config, bool is_b> struct Loader {
   static constexpr int rows = is_b ? Config::tile_n : Config::tile_m, tile_k = Config::tile_k;
   static constexpr bool transposes = is_b ? Config::transpose_b : Config::transpose_a;
   static constexpr bool is_async = is_b ? Config::async_b : Config::async_a;
+  static constexpr bool is_ocp_as_fnuz = is_b ? Config::ocp_as_fnuz_b : Config::ocp_as_fnuz_a;
   static constexpr int size = sizeof(Element), bytes = rows * tile_k * size;
   static constexpr bool k_major = !View::along_rows, shared_k_major = k_major || transposes;
   // For gfx950's transposed reads, the tile is cut into panels whose lines have 128 bytes, and a thread moves a vector
@@ -56,6 +57,7 @@ template <class Config, bool is_b> struct Loader {
 
   GlobalReader<Element, View::under_2gb> reader;
   Coord row_coords[row_count];
+  mutable index_t gathered_k[k_count];  // If K is gathered: where this thread's k of the next k-tile are stored.
   int first_element, thread_line;
   u32 write_offset, read_offset;  // of this thread's first store and first fragment within a stage
 
@@ -103,8 +105,15 @@ template <class Config, bool is_b> struct Loader {
                                    : offset_of(wave_row + lane / 8 % 2 * 8, lane / 16 * 8 + lane % 8);
     }
     const index_t last_row = View::rows(p, t) - (k_major ? 1 : View::vector);
-    UNROLL for (int i = 0; i < row_count; ++i)
-      row_coords[i] = View::origin(p, t) + View::row(p, t, math::min(first_row + row_of(i), last_row));
+    UNROLL for (int i = 0; i < row_count; ++i) row_coords[i] = row_start<View>(p, t, math::min(first_row + row_of(i), last_row));
+    look_up_k(p, t, 0);
+  }
+
+  // Indices are read one k-tile early, so that no load waits for its address. A gathered K is never split.
+  template <class Parameters, class Tile> DEVICE void look_up_k(const Parameters& p, const Tile& t, index_t first_k) const {
+    if constexpr (View::gathers_cols) {
+      UNROLL for (int j = 0; j < k_count; ++j) gathered_k[j] = View::look_up(p, t, first_k + k_of(j));
+    }
   }
 
   // Starts the global loads of the k-tile at `first_k`: with cp.async into `stage`, or else into `registers`.
@@ -120,7 +129,8 @@ template <class Config, bool is_b> struct Loader {
     UNROLL for (int j = 0; j < k_count; ++j) {
       const bool k_valid = Config::has_k_residue ? k_of(j) < end_k - first_k : !Config::branch_free || first_k < end_k;
       const Coord within_tap = View::run(p, t, uniform_k_tiles ? k_of(j) : j % k_per_division * k_stride);
-      const Coord tap = uniform_k_tiles ? k_tile_coord : View::col(p, t, first_k + k_of(j - j % k_per_division));
+      const index_t k = View::gathers_cols ? gathered_k[j] : first_k + k_of(j - j % k_per_division);
+      const Coord tap = uniform_k_tiles ? k_tile_coord : View::col(p, t, k);
       UNROLL for (int i = 0; i < row_count; ++i) {
         const Coord coord = View::mapped(p, t, row_coords[i] + within_tap + tap);
         const bool valid = k_valid & View::inside(p, t, coord);
@@ -133,6 +143,7 @@ template <class Config, bool is_b> struct Loader {
         }
       }
     }
+    look_up_k(p, t, first_k + tile_k);
   }
 
   // The transposition in registers: element e of each of the `store_width` lines from `first` on.
@@ -153,13 +164,23 @@ template <class Config, bool is_b> struct Loader {
     return stored;
   }
 
+  // Read as FNUZ, a byte of OCP's e4m3 has half its value, which the scales make good. Only its -0 would be a NaN, so
+  // the sign is cleared wherever the other seven bits are zero.
+  static DEVICE void store_elements(int at, Stored stored) {
+    if constexpr (is_ocp_as_fnuz) {
+      constexpr u32 magnitudes = 0x7f7f7f7f;
+      UNROLL for (u32& word : stored.word) word &= ((word & magnitudes) + magnitudes) | magnitudes;
+    }
+    store_shared<Stored::bytes>(at, stored);
+  }
+
   // Stores what `load` left in registers. Narrow vectors are packed only now, so that `load` waits for none of them.
   DEVICE void store(const Registers& registers, int stage) const {
     if (is_async || !is_active()) return;
     if constexpr (transposes) {
       UNROLL for (int e = 0; e < chunk; ++e)
         UNROLL for (int first = 0; first < lines; first += store_width)
-          store_shared<Stored::bytes>(stage + advance(write_offset, e, first), transposed(registers, first, e));
+          store_elements(stage + advance(write_offset, e, first), transposed(registers, first, e));
     } else if constexpr (in_panels) {
       UNROLL for (int l = 0; l < lines; ++l)
         UNROLL for (int i = 0; i < vectors; ++i)
@@ -168,7 +189,7 @@ template <class Config, bool is_b> struct Loader {
       UNROLL for (int l = 0; l < lines; ++l) {
         Stored stored;
         UNROLL for (int i = 0; i < vectors; ++i) stored.put(i * View::vector, registers.vector[l][i]);
-        store_shared<16>(stage + (k_major ? advance(write_offset, l * thread_lines, 0) : advance(write_offset, 0, l * thread_lines)), stored);
+        store_elements(stage + (k_major ? advance(write_offset, l * thread_lines, 0) : advance(write_offset, 0, l * thread_lines)), stored);
       }
     }
   }

@@ -12,6 +12,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from kernels import experts
 
 from amd.emulator.alu import TESTED_COMMIT, Alu
 from amd.emulator.device import EmulatedGpu
@@ -64,7 +65,7 @@ def emulate(alu, compile_for, monkeypatch):
         monkeypatch.setattr(numpy_arrays, "CPU", gpu)
 
         def allocate(shape, element):  # The tests pass only a call's first result.
-            gpu.arrays.append(np.full(shape, np.nan, element.numpy))
+            gpu.arrays.append(np.full(shape, -2 if element.is_integer else np.nan, element.numpy))
             return gpu.arrays[-1]
 
         monkeypatch.setattr(numpy_arrays.NumPy, "_allocator", lambda _, *what: partial(allocate, *what[:2]))
@@ -295,9 +296,16 @@ def test_norms(emulate, arch, dtype, name):
     passes(emulate(arch), NORMS[name] | {"dtype": dtype}, "open" if arch == "gfx942" else "declared")
 
 
+@pytest.mark.parametrize("name", experts.PROBLEMS)
+@pytest.mark.parametrize("arch", [*GENERATIONS, "gfx950"])
+def test_the_parts_of_an_expert_layer(emulate, arch, name):
+    passes(emulate(arch), experts.PROBLEMS[name])
+
+
 def test_the_problems_reach_every_portable_family(emulate):
     gpu = emulate("gfx942")
-    problems = [parse_problem(fields | {"dtype": "fp16"}) for fields in (PROBLEMS | NORMS).values()]
+    every = [*(PROBLEMS | NORMS).values(), experts.step("sum")]
+    problems = [parse_problem(fields | {"dtype": "fp16"}) for fields in every]
     reached = {instance_on(gpu, problem).configuration["family"] for problem in problems}
     assert reached == {family.name for family in families.FAMILIES if "Wgmma" not in family.name}
 

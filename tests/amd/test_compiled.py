@@ -4,6 +4,7 @@ import re
 from itertools import product
 
 import pytest
+from kernels.experts import step
 
 from amd.disassembly import cycles, kind, loads_left
 from amd.problems import (
@@ -64,7 +65,8 @@ def test_norms_compile(compile_for, arch, name):
 
 
 def test_the_problems_reach_every_family_that_amd_has():
-    chosen = {choose(fields | {"dtype": "fp16"}, "gfx942").name for fields in (FAMILIES | DIRECT | NORMS).values()}
+    problems = [*(FAMILIES | DIRECT | NORMS).values(), step("sum")]
+    chosen = {choose(fields | {"dtype": "fp16"}, "gfx942").name for fields in problems}
     portable = {family.name for family in families.FAMILIES if not family.name.endswith("_Wgmma")}
     assert {name.partition("<")[0] for name in chosen} == portable
 

@@ -56,7 +56,7 @@ def arrays():
     for element in Element:
         for device in (gpu, hip.device(1)):
             array = library.allocator((2, 3, 5), element, device)()
-            assert library.describe(array, "x") == Array((2, 3, 5), (15, 5, 1), element, device, True)
+            assert library.describe(array, "x", element.value) == Array((2, 3, 5), (15, 5, 1), element, device, True)
             assert library.buffer(array, "x") == (array.data.ptr, 30 * element.bytes, device)
     base = halves(4, 6)
     assert library.describe(base[::-1, 1::2], "x").strides == (-6, 2)

@@ -44,7 +44,7 @@ def test_address_and_strides_lead_to_every_element_of_a_view(index, axes):
     assert np.array_equal(first + offsets, view)
 
 
-@pytest.mark.parametrize("element", Element)
+@pytest.mark.parametrize("element", [each for each in Element if each is not Element.INT64])
 def test_allocation(library, element):
     allocate = library.allocator((2, 3, 5), element, CPU)
     first, second = allocate(), allocate()

@@ -41,7 +41,7 @@ def test_allocation_and_streams(module):
         assert library.current_stream(gpu)() == stream_handle(stream, "stream") != 0
         for element in Element:
             array = library.allocator((2, 3, 5), element, gpu)()
-            assert library.describe(array, "x") == Array((2, 3, 5), (15, 5, 1), element, gpu, True)
+            assert library.describe(array, "x", element.value) == Array((2, 3, 5), (15, 5, 1), element, gpu, True)
     assert library.current_stream(gpu)() == 0
 
 

@@ -174,6 +174,7 @@ def test_bad_input_is_refused_before_anything_is_timed(calibrate, timed, tmp_pat
 def test_the_first_samples_reach_every_family_and_the_rest_share_the_time(name, empty_cache):
     target, problems = parse_target(name), sampling.default_problems()
     usable = {family.name for family in FAMILIES if target.has_wgmma or "Wgmma" not in family.name}
+    usable -= {"DeviceExpertStep"}  # It has one configuration, so there is nothing to fit.
     first = list(islice(sampling.samples(problems, target, (), sampling.MAX_MICROSECONDS), len(usable)))
     assert {each.family for sample in first for each in sample.candidates} == usable
     assert len({sample.problem for sample in first}) == len(first)

@@ -35,7 +35,7 @@ def test_the_h100s_timings_can_still_be_fitted(empty_cache):
     file = TimingsFile(Path(__file__).parents[2] / "docs/measured/h100-timings.jsonl")
     assert not file.unreadable_lines
     timings = [timing for each in file.problems.values() for timing in each.timings]
-    untimed = {"DeviceNormalizationFwd", "DeviceNormalizationBwdData"}
+    untimed = {"DeviceNormalizationFwd", "DeviceNormalizationBwdData", "DeviceExpertStep"}
     assert {timing.family for timing in timings} == {family.name for family in FAMILIES} - untimed
     points = [point for each in observe(file.problems.values(), file.target) for point in each.points]
     assert len(points) == len(timings)

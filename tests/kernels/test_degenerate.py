@@ -12,6 +12,7 @@ import pytest
 
 from ckbuilder import Direction
 from ckbuilder.families import FAMILIES
+from kernels.experts import STEPS, step
 from kernels.trial import Trial, check, reaches
 
 PIXELS = {"n": 2, "h": 3, "w": 5}
@@ -41,6 +42,7 @@ SHAPES = {
     "DeviceGroupedGemm_Dl": (["list", "packed", "ragged"], MATRICES, {}),
     "DeviceGroupedGemm_Xdl": (["list", "packed", "ragged"], MATRICES, {}),
     "DeviceGroupedGemm_Wgmma": (["packed"], MATRICES, {}),
+    "DeviceExpertStep": (["sort", "sum", "quantize", "gate_gradient"], {"n": 5, "k": 3, "c": 70}, {}),
     "DeviceColumnToImage": (["column_to_image"], PIXELS | {"c": 13, "g": 2}, {}),
     "DeviceImageToColumn": (["image_to_column"], PIXELS | {"c": 13, "g": 2}, {}),
 }
@@ -53,6 +55,8 @@ def make_trial(job, extents, random):
         layout = "CRR" if job == "ragged" else "RCR"
         problem = {"op": "grouped_gemm", "layout": layout, "dtype": "bf16", "sizes": [[extents["m"], n, k]] * g}
         return Trial(problem, form=job, views=views)
+    if job in STEPS:
+        return Trial(step(job, tokens=n, top_k=k, width=c), views=views)
     problem = {
         "layout": random.choice(["NHWC", "NHWC", "NCHW"]),
         "dtype": random.choice(["fp16", "bf16"]),
@@ -91,10 +95,10 @@ def test_every_family_has_shapes():
 PORTABLE = [family for family in SHAPES if not family.endswith("Wgmma")]
 
 
-@pytest.mark.parametrize("step", [None, pytest.param(13, marks=pytest.mark.full)], ids=["all ones", "a sample"])
+@pytest.mark.parametrize("every", [None, pytest.param(13, marks=pytest.mark.full)], ids=["all ones", "a sample"])
 @pytest.mark.parametrize("family", PORTABLE)
-def test_on_the_host(family, step):
-    for trial in trials(family)[::step] if step else trials(family)[-1:]:
+def test_on_the_host(family, every):
+    for trial in trials(family)[::every] if every else trials(family)[-1:]:
         check_family(family, trial)
 
 

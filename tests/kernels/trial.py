@@ -42,7 +42,7 @@ class Trial:
     names: dict = field(default_factory=dict)
     """For names in expressions: [0 for a_op, 1 for b_op or -1, the kind, the type]."""
     views: dict = field(default_factory=dict)
-    """For a, b, out, offsets and the names."""
+    """For the operands (a, b, c and d), out, offsets and the names."""
     wildcard: bool = False
     """Whether a random candidate is tried beside each family's best."""
     seed: int = 0
@@ -67,12 +67,17 @@ def _each(function, value):
     return [function(each) for each in value] if isinstance(value, list) else function(value)
 
 
+def _results(returned):
+    return returned if isinstance(returned, tuple) else (returned,)
+
+
 def _argument(trial, case, role, kind, dtype, draw, random):
     if kind == "integer":
         return random.randint(-3, 3)
     element = DataType(dtype).element(parse_target(trial.target).fp8)
     made = []
-    for storage in (storages[role] for storages in case.storages):
+    # An epilogue's arrays go with the result before its gate.
+    for storage in (storages[role] for storages in replace(case, judged=1).storages):
         shape = {
             "scalar": (),
             "single": (1,),
@@ -98,7 +103,7 @@ class Arrangement:
                 named[name] = _argument(trial, case, role, kind, dtype, draw, self.random)
         if trial.spare_rows:
             named["offsets"] = np.minimum(named["offsets"], max(int(named["offsets"][-1]) - trial.spare_rows, 0))
-        operands = [self.place(name, value) for name, value in zip("ab", case.operands, strict=False)]
+        operands = [self.place(name, value) for name, value in zip("abcd", case.operands, strict=False)]
         placed = {name: self.place(name, x) for name, x in named.items() if not isinstance(x, int | float)}
 
         def taken(attribute):
@@ -128,18 +133,20 @@ class Arrangement:
         trial, (guarded, out) = self.trial, self.fresh_out()
         size = instance.workspace_size(*self.operands, **self.named, out=out)
         workspace = self.place("workspace", np.full(size, -1, np.int8))
-        assert instance.run(*self.operands, **self.named, out=out, workspace=workspace.array) is out
+        returned, *further = _results(instance.run(*self.operands, **self.named, out=out, workspace=workspace.array))
+        assert returned is out
         first = _each(lambda each: each.read("out"), guarded)
         workspace.read("the workspace")
-        verdict = self.case.compare(first)
+        verdict = self.case.compare((first, *map(download, further)) if further else first)
         assert verdict, verdict.complaint
 
-        if trial.accumulate or "out" in trial.views or {"input_size", "filter_size"} & set(trial.open):
+        leaves_rows = trial.problem.get("step") == "gate_gradient"
+        if trial.accumulate or leaves_rows or "out" in trial.views or {"input_size", "filter_size"} & set(trial.open):
             guarded, out = self.fresh_out()
             instance.run(*self.operands, **self.named, out=out)
             second = _each(lambda each: each.read("out"), guarded)
         else:
-            second = _each(download, instance.run(*self.operands, **self.named))
+            second = _each(download, _results(instance.run(*self.operands, **self.named))[0])
         pairs = zip(self.case.as_list(first), self.case.as_list(second), strict=True)
         assert all(same_bits(*pair) for pair in pairs), "a second run gave other bits"
 

@@ -62,8 +62,11 @@ def _builtin_arguments(instruction: MatrixInstruction) -> str:
     return f"{signed}, a, {signed}, b, c, false" if instruction.element.is_integer else "a, b, c"
 
 
-def write_matrix_op(program: Program, instruction: MatrixInstruction) -> str:
-    """The C++ type of `common/mma.hpp` that multiplies with this instruction."""
+def write_matrix_op(program: Program, instruction: MatrixInstruction, has_short_sums: bool = False) -> str:
+    """The C++ type of `common/mma.hpp` that multiplies with this instruction.
+
+    A kernel that `has_short_sums` adds them up in fp32 itself, so the instruction's results need no promotion.
+    """
     element = instruction.element
     program.macros["CK_MMA_NAME"] = instruction.name
     if program.target.compiler == "amdgpu":
@@ -78,6 +81,6 @@ def write_matrix_op(program: Program, instruction: MatrixInstruction) -> str:
         str(instruction.k),
         literal(instruction.tf32),
         (instruction.converts_to or element).cpp,
-        literal(instruction.fast_sums),
+        literal(instruction.fast_sums and not has_short_sums),
     )
     return f"MmaOp<{', '.join(arguments)}>"

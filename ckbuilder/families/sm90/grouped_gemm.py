@@ -38,6 +38,8 @@ class GroupedGemmSearch(Sm90Search):
     def __init__(self, work: Groups, element: Element, target: Target) -> None:
         if work.form == "list":
             raise Decline("its tensor maps cover packed arrays: pass those, with offsets=")
+        if work.problem.expert_fields:
+            raise Decline("it takes no gather, gate or block_scales")
         if work.a.op or work.b.op:
             raise Decline("operands go from memory to the matrix cores untouched: leave out a_op and b_op")
         if work.a.tensor.element is not element:

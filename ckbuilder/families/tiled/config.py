@@ -8,8 +8,9 @@ from ckbuilder.codegen.views import column_run
 from ckbuilder.elements import Element
 from ckbuilder.families.common.cost import SIMDS, occupancy
 from ckbuilder.index.products import Product
-from ckbuilder.index.values import ceil_div, is_constant
+from ckbuilder.index.values import ceil_div, is_constant, round_up
 from ckbuilder.index.views import View
+from ckbuilder.problem.expert_steps import SCALE_BLOCK
 from ckbuilder.targets import MatrixInstruction, Target
 
 MAX_REGISTERS = 255
@@ -62,6 +63,12 @@ class Loader(NamedTuple):
     instructions: int
 
 
+def result_vector(product: Product) -> int:
+    """The elements that a lane stores at once. For a gate it takes two such vectors, which the narrowest wave has."""
+    vector = product.e.vector(False)
+    return min(vector, product.gate.result.vector(False), 8) if product.gate else vector
+
+
 def _panels_lie_within_taps(view: View) -> bool:
     """Whether the guarded coordinates stay the same within each aligned run of rows that fills a panel."""
     extent, steps = view.row_modes[-1]
@@ -92,6 +99,11 @@ class TiledConfig:
     @cached_property
     def accumulator_bytes(self) -> int:
         return self.product.a.tensor.element.accumulator.bytes
+
+    @property
+    def _accumulator_sets(self) -> int:
+        """Under block scales each k-tile is summed in a second set."""
+        return 2 if self.product.scales else 1
 
     @property
     def tile_k_bytes(self) -> int:
@@ -125,6 +137,7 @@ class TiledConfig:
         if self.pipeline.dma:  # No k-tile waits in registers.
             has_room, min_waves = True, 2 * SIMDS * self._dma_shared_budget // target.shared_bytes
         max_accumulators = (128 if self.instructions and has_room else 64) * 4 // self.accumulator_bytes
+        max_accumulators //= self._accumulator_sets
         # Dot products read the least when each lane's accumulators form a square, and RDNA's lanes form a 4 x 8 grid.
         lane_aspect = 2 if is_amdgpu and target.wave_size == 32 and not self.instructions else 1
         waves_m = waves_n = 1
@@ -213,6 +226,8 @@ class TiledConfig:
         if transposes:
             k_coords //= min(max(column_run(view), 1), lines)
         address_registers = row_coords * (coord_registers - uniform_guards * len(view.guards))
+        if view.gathers(view.cols):
+            address_registers += k_coords
         if self.pipeline.dma and dividing:  # The results of divisions wait in registers, as do their temporaries.
             address_registers += k_coords * coord_registers + 2 * len(view.col_modes)
         is_repacked = not is_async and (transposes or vector_bytes < 4)
@@ -232,7 +247,10 @@ class TiledConfig:
     @cached_property
     def _pipeline_bytes(self) -> int:
         stages_a = 3 if self.pipeline.dma else self.pipeline.stages
-        return (stages_a * self.tile_m + self.pipeline.stages * self.tile_n) * self.tile_k_bytes
+        scale_bytes = (
+            round_up(4 * (self.tile_m + self.tile_n), 256) * self.pipeline.stages if self.product.scales else 0
+        )
+        return (stages_a * self.tile_m + self.pipeline.stages * self.tile_n) * self.tile_k_bytes + scale_bytes
 
     @cached_property
     def shuffle_padding(self) -> int:
@@ -277,7 +295,8 @@ class TiledConfig:
             operands += fragments  # ptxas widens these to fp16 ahead of their FMAs.
         loading = sum(each.data_registers * self.pipeline.prefetch + each.address_registers for each in self.loaders)
         other = self._other_amdgpu_registers(has_wide_fragments) if self.target.compiler == "amdgpu" else 36
-        return accumulators + operands + loading + other
+        scaling = 8 + 2 * self.pipeline.prefetch if self.product.scales else 0
+        return accumulators * self._accumulator_sets + operands + loading + scaling + other
 
     @property
     def _fragment_registers(self) -> int:
@@ -327,6 +346,8 @@ class TiledConfig:
             return "pipeline async takes operands of 8 or 16 bits: take v1 to v5"
         if any(view.width * self.element_bytes != 16 or view.operand.op for view in (self.product.a, self.product.b)):
             return "pipeline async copies 16 bytes at a time, and applies no op to an operand: take v1 to v5"
+        if any(view.gathers(view.cols) for view in (self.product.a, self.product.b)):
+            return "pipeline async gathers no K: take v1 to v5"
         if self.tile_k_bytes != PANEL_BYTES:
             return f"pipeline async takes a tile's K of {PANEL_BYTES // self.element_bytes} for this type"
         if not all(loader.is_async for loader in self.loaders):
@@ -341,6 +362,8 @@ class TiledConfig:
     @cached_property
     def refusal(self) -> str | None:
         """Why this configuration cannot run. Reasons that no other tile would mend come first."""
+        if self.product.scales and (self.pipeline.interleaved or self.tile_k > SCALE_BLOCK):
+            return f"block scales need pipeline v1 or v2, and a tile's K of at most {SCALE_BLOCK}"
         if self.pipeline.dma and (reason := self._dma_refusal):
             return reason
         if self.pipeline.interleaved and self.instruction is None:

@@ -10,11 +10,11 @@ from ckbuilder.families.common.cost import GemmSizes
 from ckbuilder.families.common.mma import dot_instruction, matrix_instructions
 from ckbuilder.families.common.split_k import REDUCTION_KERNEL, split_count
 from ckbuilder.families.gather.plan import IMAGE_TO_COLUMN
-from ckbuilder.families.tiled.config import TiledConfig
+from ckbuilder.families.tiled.config import TiledConfig, result_vector
 from ckbuilder.families.tiled.cost import TiledCoefficients, microseconds
 from ckbuilder.families.tiled.plan import plan_explicit, plan_implicit, plan_staged, staged_kernel
 from ckbuilder.families.tiled.search import CDNA_TILES, SQUARE_TILES, TILES, Search
-from ckbuilder.index.products import Product, convolve, multiply, unpatchify
+from ckbuilder.index.products import Product, convolve, in_runs, multiply, unpatchify
 from ckbuilder.index.resampling import Staged, folded_upsampling, image_gradient
 from ckbuilder.index.sums import Columns
 from ckbuilder.index.work import Convolution, Groups, Work
@@ -45,7 +45,10 @@ class TiledFamily(Family):
 
     def product(self, work: Convolution | Groups, merged_groups: int) -> Product:
         """The work as matrix products."""
-        return multiply(work) if isinstance(work, Groups) else convolve(work, merged_groups)
+        if isinstance(work, Convolution):
+            return convolve(work, merged_groups)
+        product = multiply(work)
+        return in_runs(product, result_vector(product))
 
     def name_parameters(self, work: Convolution | Groups, config: TiledConfig) -> tuple[object, ...]:
         """What a kernel's name prints after the block size and the tile's M and N."""

@@ -5,11 +5,12 @@ from dataclasses import replace
 from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_view
 from ckbuilder.families.base import Launch, Plan
+from ckbuilder.families.common.gate import write_gate
 from ckbuilder.families.common.mma import write_matrix_op
 from ckbuilder.families.common.split_k import SplitK
 from ckbuilder.families.common.tile_scheduler import write_tile_scheduler
 from ckbuilder.families.gather.plan import IMAGE_TO_COLUMN, gather_launch
-from ckbuilder.families.tiled.config import TiledConfig
+from ckbuilder.families.tiled.config import TiledConfig, result_vector
 from ckbuilder.index.products import Product
 from ckbuilder.index.resampling import Staged
 from ckbuilder.index.sums import Columns
@@ -73,7 +74,7 @@ def _gemm(entry: str, config: TiledConfig, product: Product, signature: Signatur
     target, (loader_a, loader_b) = config.target, config.loaders
     program, element = Program(signature, target), product.a.tensor.element
     if config.instruction:
-        op, op_header = write_matrix_op(program, config.instruction), "common/mma.hpp"
+        op, op_header = write_matrix_op(program, config.instruction, bool(product.scales)), "common/mma.hpp"
     else:
         op, op_header = f"DotOp<{element.cpp}, {config.dot or 'NoDot'}>", "common/dot.hpp"
     scheduler = write_tile_scheduler(program, product, config.tile_m, config.tile_n, splits)
@@ -87,8 +88,12 @@ def _gemm(entry: str, config: TiledConfig, product: Product, signature: Signatur
         "Visitor": "NoVisitor",
         "A": write_view(program, "ViewA", product.a, product.a.along_rows, product.a.width, element),
         "B": write_view(program, "ViewB", product.b, product.b.along_rows, product.b.width, element),
-        "E": write_view(program, "ViewE", product.e, False, product.e.vector(False), element),
+        "E": write_view(program, "ViewE", product.e, False, result_vector(product), element),
+        "Gate": write_gate(program, product.gate, result_vector(product)),
     }
+    for name, scales in zip(("ScalesA", "ScalesB"), product.scales, strict=False):
+        types[name] = write_view(program, f"View{name}", scales, False, 1, element)
+    b_is_ocp = bool(product.groups and product.groups.scales and product.groups.scales.b_is_ocp)
     constants = {
         "tile_m": config.tile_m,
         "tile_n": config.tile_n,
@@ -106,6 +111,9 @@ def _gemm(entry: str, config: TiledConfig, product: Product, signature: Signatur
         "async_b": loader_b.is_async,
         "uniform_guards_a": loader_a.uniform_guards,
         "uniform_guards_b": loader_b.uniform_guards,
+        "block_scales": bool(product.scales),
+        "ocp_as_fnuz_a": b_is_ocp and product.is_transposed,
+        "ocp_as_fnuz_b": b_is_ocp and not product.is_transposed,
         "shuffle_height": config.shuffle_height,
         "shuffle_padding": config.shuffle_padding,
         "xcds": target.xcds,

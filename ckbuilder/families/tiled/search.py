@@ -47,6 +47,8 @@ class Search:
         k_bytes = [size for size in _TILE_K_BYTES if size < 2 * sizes.k * element_bytes] or _TILE_K_BYTES[-1:]
         if any(each.splits for each in self.instructions):  # The 16-row one takes 128 bytes of K at once.
             k_bytes = list(_TILE_K_BYTES)
+        if self.product.scales and self.instructions:  # Each k-tile is scaled, so a short one doubles that work.
+            k_bytes = k_bytes[:1]
         if self.how.pipeline == "async":
             k_bytes = [PANEL_BYTES]
         tile_ks = [size // element_bytes for size in k_bytes]
@@ -95,7 +97,7 @@ class Search:
         # v1 has the highest occupancy, which suits a short K. Otherwise a compute-bound problem wants an interleaved
         # loop, and a memory-bound one the most loads in flight.
         pipelines = [("v1", interwave)]
-        if self._is_compute_bound and not interwave:
+        if self._is_compute_bound and not interwave and not self.product.scales:
             if k_tiles > 2:
                 pipelines += [(name, False) for name in (("v3", "v4", "v5") if self.instructions else ("v4",))]
         elif k_tiles > 3:

@@ -1,0 +1,1 @@
+"""The steps of an expert layer around its grouped GEMMs: `kernel_src/experts/`."""
