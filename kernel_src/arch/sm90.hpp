@@ -65,6 +65,11 @@ struct Mbarrier {
   }
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
+  // This thread's arrival comes once all its cp.async copies so far have landed. It does not wait for that.
+  DEVICE void arrive_after_cp_async() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   // Arrives at the mbarrier that has the same offset in the cluster's block of this rank.
   DEVICE void arrive_in_block(u32 rank) const {
     asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"

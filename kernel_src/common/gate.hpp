@@ -5,7 +5,7 @@
 //   apply(gate, up)   the gate's expression
 //   run               E's columns are so many of the gate, the same ones of up, and so on. Where B holds two halves,
 //                     the views of B and E put their columns in this order
-//   Result            the view of the gated result
+//   Result            the view of the gated result. Hopper's kernel calls it `Lines`, and adds `store_box`
 //   keeps_ungated     whether E is stored too, for the backward pass
 #pragma once
 

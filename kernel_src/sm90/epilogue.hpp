@@ -8,11 +8,14 @@
 //   shuffled  The accumulators themselves pass through the buffer, as in CK's CShuffle, so that a thread gets adjacent
 //             elements. 8-bit results, and large inputs that TMA cannot bring, then move as wide vectors.
 //
+// A gate takes the staged path. Each two boxes of E, which is stored only if it is kept, make one box of its result.
+// The functions that store a box take their `Output`'s views and TMA store from `Config`, or from its `Gate`.
+//
 // A buffer holds a box as swizzled lines that run along the result's memory: along N, or along M if `stores_along_m`.
 #pragma once
 
 #include "arch/sm90.hpp"
-#include "common/epilogue.hpp"
+#include "common/gate.hpp"
 #include "common/swizzle.hpp"
 
 template <class Config> struct Sm90Epilogue {
@@ -26,6 +29,7 @@ template <class Config> struct Sm90Epilogue {
   // `Lines` is oriented as a buffer is: its rows are the lines, and its vectors are as wide as memory allows.
   using E = typename Config::E;
   using Lines = typename Config::Lines;
+  using Gate = typename Config::Gate;
 
   static constexpr bool along_m = Config::stores_along_m;
   static constexpr int box_n = Config::box_n, boxes_n = Config::wgmma_n / box_n, boxes = Config::m_atoms * boxes_n;
@@ -82,7 +86,8 @@ template <class Config> struct Sm90Epilogue {
   };
 
   // The position of an element of a line, in the box whose first element is (row, col).
-  static DEVICE Position<Lines> line_position(const Parameters& p, const Tile& t, index_t row, index_t col, int line, int element) {
+  template <class View = Lines>
+  static DEVICE Position<View> line_position(const Parameters& p, const Tile& t, index_t row, index_t col, int line, int element) {
     return {p, t, (along_m ? col : row) + line, (along_m ? row : col) + element};
   }
 
@@ -114,19 +119,21 @@ template <class Config> struct Sm90Epilogue {
 
   // Copies a staged box to global memory where TMA cannot: for the last rows of a group, the phases of a stride, and
   // lines that are not aligned to 16 bytes.
-  static DEVICE void store_box_by_vectors(const Parameters& p, const Tile& t, index_t row, index_t col, int offset) {
+  template <class Output> static DEVICE void store_box_by_vectors(const Parameters& p, const Tile& t, index_t row, index_t col, int offset) {
+    using Stored = typename Output::Lines;
+    static_assert(Stored::vector == Lines::vector);
     constexpr int unroll = Config::stores_by_tma ? 1 : math::min(vectors_per_thread, 4), bytes = 2 * Lines::vector;
     const u32 thread = opaque(thread_in_warpgroup());
     NO_UNROLL for (int first = 0; first < vectors_per_thread; first += unroll)
       UNROLL for (int i = first; i < first + unroll; ++i) {
-        const auto position = line_position(p, t, row, col, vector_line(thread, i), vector_element(thread));
+        const auto position = line_position<Stored>(p, t, row, col, vector_line(thread, i), vector_element(thread));
         const auto vector = load_shared<bytes>(offset + swizzle<line_bytes>(vector_line(thread, i), 2 * vector_element(thread)));
-        if (position.valid) store_global<bytes>(Lines::data(p, t) + position.coord.offset[0], vector);
+        if (position.valid) store_global<bytes>(Stored::data(p, t) + position.coord.offset[0], vector);
       }
   }
 
   // Sends a staged box from its buffer to global memory.
-  DEVICE void store_staged_box(const Parameters& p, const Tile& t, index_t row, index_t col, int offset) const {
+  template <class Output> DEVICE void store_staged_box(const Parameters& p, const Tile& t, index_t row, index_t col, int offset) const {
     if constexpr (Config::stores_by_tma) {
       fence_proxy_async();
       // The next box's buffer was last used `buffers` - 1 boxes ago, so all later stores may stay in flight.
@@ -136,68 +143,122 @@ template <class Config> struct Sm90Epilogue {
 
     // TMA clips a box at the end of the array, but not at the end of a group within it.
     const bool by_tma = Config::stores_by_tma && (!Config::ragged_m || (along_m ? col + box_n : row + 64) <= t.count);
-    if (!by_tma) store_box_by_vectors(p, t, row, col, offset);
+    if (!by_tma) store_box_by_vectors<Output>(p, t, row, col, offset);
     if (Config::stores_by_tma && thread_in_warpgroup() == 0) {
-      if (by_tma) Config::store_box(p, t, row, col, shared_address(offset));
+      if (by_tma) Output::store_box(p, t, row, col, shared_address(offset));
       // Every box commits a group, if only an empty one, because the wait above counts groups as boxes.
       tma_store_commit();
     }
   }
 
-  // The direct and the staged path, for one box.
-  DEVICE void store_from_registers(const Parameters& p, const Tile& t, index_t row, index_t col, const Accumulator* acc, Callbacks& callbacks) {
-    constexpr int vectors = accumulators_per_box / E::vector;
-    const u32 thread = opaque(thread_in_warpgroup()), lane = lane_index(), warp = thread_in_warpgroup() / 32;
+  // Where a thread's accumulators of one box lie in E, and what the epilogue's expression reads for them.
+  static constexpr int vectors = accumulators_per_box / E::vector;
+  using Positions = Position<E>[vectors];
+  using Inputs = typename E::Inputs[vectors];
 
-    // All inputs are loaded before any store, which could alias them.
-    Position<E> positions[vectors];
-    typename E::Inputs inputs[vectors] = {};
+  static DEVICE void load_inputs(const Parameters& p, const Tile& t, index_t row, index_t col, Positions& positions, Inputs& inputs) {
+    const u32 thread = opaque(thread_in_warpgroup());
     UNROLL for (int i = 0; i < accumulators_per_box; i += E::vector) {
       const index_t r = row + accumulator_row(thread, i), c = col + accumulator_col(thread, i);
       const auto& position = positions[i / E::vector] = {p, t, r, c};
       if constexpr (Config::clamps_inputs) {
         // Without a branch around the load, the compiler loads a channel's bias once for all its pixels.
         const Position<E> clamped(p, t, math::min(r, E::rows(p, t) - 1), math::min(c, E::cols(p, t) - E::vector));
-        inputs[i / E::vector] = callbacks.template load<E>(p, t, clamped.coord);
+        inputs[i / E::vector] = Callbacks::template load<E>(p, t, clamped.coord);
       } else if (position.valid && !t.zero_fill) {
-        inputs[i / E::vector] = callbacks.template load<E>(p, t, position.coord);
+        inputs[i / E::vector] = Callbacks::template load<E>(p, t, position.coord);
       }
     }
+  }
+
+  // The unrounded result for accumulator i of a box. The whole box is staged, in bounds or not, so only a visitor needs
+  // to know which elements are.
+  static DEVICE auto visit(const Parameters& p, const Tile& t, const Positions& positions, const Inputs& inputs, int i,
+                           Accumulator accumulator, Callbacks& callbacks) {
+    constexpr bool has_visitor = !is_same_v<typename Config::Visitor, NoVisitor>;
+    const int v = i / E::vector;
+    const bool is_visited = has_visitor && positions[v].valid && !t.zero_fill;
+    return callbacks.template visit<E>(p, t, positions[v].coord, is_visited, inputs[v], i % E::vector, accumulator);
+  }
+
+  // Writes result(i) for each of a box's accumulators to a buffer, and stores that. Before the eight results from i on
+  // replace what the buffer holds at `at`, it calls before_writing(i, at).
+  template <class Output, bool may_be_nonzero, class Result, class Callback>
+  DEVICE void stage_box(const Parameters& p, const Tile& t, index_t row, index_t col, Result result, Callback before_writing) {
+    const u32 lane = lane_index(), warp = thread_in_warpgroup() / 32;
+    const int offset = next_buffer();
+    // One stmatrix writes a warp's 16 x 16 results, which are 8 of each thread's. A lane names 8 elements of a line.
+    UNROLL for (int j = 0; j < box_n / 16; ++j) {
+      const int line = along_m ? 16 * j + lane / 16 * 8 + lane % 8 : 16 * warp + lane % 16;
+      const int element = along_m ? 16 * warp + lane / 8 % 2 * 8 : 16 * j + lane / 16 * 8;
+      const int at = offset + swizzle<line_bytes>(line, 2 * element);
+      before_writing(8 * j, at);
+      u32 pairs[4];
+      UNROLL for (int i = 0; i < 4; ++i) {
+        pairs[i] = narrow_pair<typename E::Element>(result(8 * j + 2 * i), result(8 * j + 2 * i + 1));
+        if (may_be_nonzero && t.zero_fill) pairs[i] = 0;
+      }
+      stmatrix<along_m>(at, pairs);
+    }
+    store_staged_box<Output>(p, t, row, col, offset);
+  }
+
+  // The direct and the staged path, for one box.
+  DEVICE void store_from_registers(const Parameters& p, const Tile& t, index_t row, index_t col, const Accumulator* acc, Callbacks& callbacks) {
+    // All inputs are loaded before any store, which could alias them.
+    Positions positions;
+    Inputs inputs = {};
+    load_inputs(p, t, row, col, positions, inputs);
 
     if constexpr (buffers == 0) {
       UNROLL for (int i = 0; i < vectors; ++i)
         if (positions[i].valid) callbacks.template store<E>(p, t, positions[i].coord, inputs[i], acc + i * E::vector);
     } else {
-      // The whole box is staged, in bounds or not, so only a visitor needs to know which elements are.
-      constexpr bool has_visitor = !is_same_v<typename Config::Visitor, NoVisitor>;
-      const int offset = next_buffer();
-      const auto result = [&](int i) {
-        const int v = i / E::vector;
-        const bool is_visited = has_visitor && positions[v].valid && !t.zero_fill;
-        return callbacks.template visit<E>(p, t, positions[v].coord, is_visited, inputs[v], i % E::vector, acc[i]);
-      };
-      // One stmatrix writes a warp's 16 x 16 results, which are 8 of each thread's. A lane names 8 elements of a line.
-      UNROLL for (int j = 0; j < box_n / 16; ++j) {
-        const int line = along_m ? 16 * j + lane / 16 * 8 + lane % 8 : 16 * warp + lane % 16;
-        const int element = along_m ? 16 * warp + lane / 8 % 2 * 8 : 16 * j + lane / 16 * 8;
-        const int at = offset + swizzle<line_bytes>(line, 2 * element);
+      const auto result = [&](int i) { return visit(p, t, positions, inputs, i, acc[i], callbacks); };
+      stage_box<Config, E::has_op>(p, t, row, col, result, [&]([[maybe_unused]] int first, [[maybe_unused]] int at) {
         if constexpr (Config::stages_residual) {
           // ldmatrix undoes stmatrix, so it gives each thread the residuals of its own accumulators, two in a word.
           const Words<16> residuals = ldmatrix<along_m>(at);
           UNROLL for (int i = 0; i < 8; i += E::vector) {
             const u32 bits = E::vector == 2 ? residuals.word[i / 2] : residuals.word[i / 2] >> i % 2 * 16 & 0xffff;
-            Config::set_residual(inputs[(8 * j + i) / E::vector], bits);
+            Config::set_residual(inputs[(first + i) / E::vector], bits);
           }
         }
-        u32 pairs[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-          pairs[i] = narrow_pair<typename E::Element>(result(8 * j + 2 * i), result(8 * j + 2 * i + 1));
-          if (E::has_op && t.zero_fill) pairs[i] = 0;
-        }
-        stmatrix<along_m>(at, pairs);
-      }
-      store_staged_box(p, t, row, col, offset);
+      });
     }
+  }
+
+  // Interleaved columns leave lane c of four with result c of every 4, where stmatrix wants results 2c and 2c + 1 of
+  // every 8. Given a lane's results c and 4 + c, this fetches those from the other lanes.
+  static DEVICE void regroup(float& first, float& second) {
+    const int lane = lane_index(), c = lane % 4, source = lane - c + 2 * c % 4 + c / 2;
+    const float one = __shfl_sync(0xffffffff, c % 2 ? second : first, source);
+    const float other = __shfl_sync(0xffffffff, c % 2 ? first : second, source ^ 1);
+    first = c < 2 ? one : other;
+    second = c < 2 ? other : one;
+  }
+
+  // Stores one box of a gate's result, from the atom whose first element is (row, col) of E.
+  DEVICE void store_gated_box(const Parameters& p, const Tile& t, index_t row, index_t col, int box, const Accumulator* acc, Callbacks& callbacks) {
+    constexpr bool is_interleaved = Gate::run == 1;
+    static_assert(!along_m && (is_interleaved || 2 * Gate::run == Config::wgmma_n) && boxes_n % 2 == 0);
+    const auto nothing = [](int, int) {};
+    float values[2 * accumulators_per_box], gated[accumulators_per_box];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int first_col = is_interleaved ? (2 * box + half) * box_n : box * box_n + half * Gate::run;
+      float* const own = values + half * accumulators_per_box;
+      Positions positions;
+      Inputs inputs = {};
+      load_inputs(p, t, row, col + first_col, positions, inputs);
+      UNROLL for (int i = 0; i < accumulators_per_box; ++i) own[i] = visit(p, t, positions, inputs, i, acc[first_col / 2 + i], callbacks);
+      if constexpr (Gate::keeps_ungated) stage_box<Config, E::has_op>(p, t, row, col + first_col, [&](int i) { return own[i]; }, nothing);
+    }
+    UNROLL for (int i = 0; i < accumulators_per_box; ++i) {
+      const int gate = is_interleaved ? i / 4 * 8 + i % 2 * 4 + i / 2 % 2 * 2 : i;
+      gated[i] = Gate::apply(values[gate], values[gate + (is_interleaved ? 1 : accumulators_per_box)]);
+      if (is_interleaved && i % 2) regroup(gated[i - 1], gated[i]);
+    }
+    stage_box<Gate, true>(p, t, row, col / 2 + box * box_n, [&](int i) { return gated[i]; }, nothing);
   }
 
   // The shuffled path, for the whole tile. A box's large inputs are loaded `prefetch` boxes early, which hides L2's latency.
@@ -249,6 +310,9 @@ template <class Config> struct Sm90Epilogue {
     callbacks.begin_tile(p, t);
     if constexpr (Config::shuffle_epilogue) {
       store_shuffled(p, t, row, col, acc, callbacks);
+    } else if constexpr (is_gated<Gate>) {
+      UNROLL for (int m = 0; m < Config::m_atoms; ++m)
+        UNROLL for (int box = 0; box < boxes_n / 2; ++box) store_gated_box(p, t, row + 64 * m, col, box, acc[m], callbacks);
     } else {
       if constexpr (Config::stages_residual) {
         residual_barrier(consumer).wait(residual_parity);

@@ -12,6 +12,8 @@
 //             a tap only moves the start address in the wgmma descriptor.
 //   resident  The stages hold all k-tiles of the weights. They are loaded once, and serve every tile of the block.
 //
+// An expert layer may gather one operand (sm90/gather.hpp), and have block scales (sm90/block_scales.hpp).
+//
 // With open sizes a launch may narrow its tiles along N, so that they fill its last wave. The main loop then exists once
 // for each width from `wgmma_n` down to `min_wgmma_n`, and the epilogue leaves out the boxes past the width.
 //
@@ -19,7 +21,9 @@
 // `swap_ab` they are the problem's N and M.
 #pragma once
 
+#include "sm90/block_scales.hpp"
 #include "sm90/epilogue.hpp"
+#include "sm90/gather.hpp"
 #include "sm90/tile_scheduler.hpp"
 
 // One warp's position in an operand's circular buffer of stages. Each stage has two mbarriers: `full` completes when
@@ -32,12 +36,13 @@ template <class Operand> struct Pipeline {
 
   static DEVICE Mbarrier full(int stage) { return {shared_address(Operand::barrier_offset + 16 * stage)}; }
   static DEVICE Mbarrier empty(int stage) { return {shared_address(Operand::barrier_offset + 16 * stage + 8)}; }
-  DEVICE u32 address() const { return shared_address(Operand::smem_offset + stage * Operand::stage_bytes); }
+  DEVICE int offset() const { return Operand::smem_offset + stage * Operand::stage_bytes; }
+  DEVICE u32 address() const { return shared_address(offset()); }
 
   // Under multicast a producer also writes the other block's stage, so it waits for the consumers of both blocks.
   static DEVICE void init_barriers(int consumer_warps) {
     for (int stage = lane_index(); stage < Operand::stages; stage += 32) {
-      full(stage).init(1);
+      full(stage).init(Operand::gathers ? warpgroup_threads : 1);
       empty(stage).init(consumer_warps * Operand::multicast_blocks);
     }
   }
@@ -94,6 +99,7 @@ template <class Config> struct Sm90Gemm {
   using TileGrid = typename Config::TileGrid;
   using A = typename Config::A;
   using B = typename Config::B;
+  using Scales = conditional_t<Config::block_scales, Sm90BlockScales<Config>, Unscaled>;
 
   static constexpr int consumers_per_tile = Config::consumers_m * Config::consumers_n;
   static constexpr bool narrows = Config::min_wgmma_n < Config::wgmma_n;
@@ -150,20 +156,45 @@ template <class Config> struct Sm90Gemm {
     }
   }
 
+  template <class Operand> static DEVICE void load_stage(const Parameters& p, const Tile& t, index_t k_tile, Pipeline<Operand>& pipeline) {
+    // This waits for the release of the previous pass, and so returns at once in the first.
+    pipeline.empty(pipeline.stage).wait(pipeline.parity ^ 1);
+    if (elect_one()) {
+      pipeline.full(pipeline.stage).arrive_and_expect_tx(Operand::transaction_bytes(p));
+      Operand::load(p, t, k_tile, pipeline.address(), pipeline.full(pipeline.stage).address);
+    }
+    pipeline.advance();
+  }
+
   template <class Operand> static DEVICE void producer(const Parameters& p) {
     Pipeline<Operand> pipeline;
     for_each_tile(p, [&](const Tile& t, u32 number) {
       if (Operand::resident && number > 0) return;
-      NO_UNROLL for (index_t k_tile = t.first_k_tile; k_tile < t.first_k_tile + t.k_tiles; k_tile += Operand::k_tiles_per_stage) {
-        // This waits for the release of the previous pass, and so returns at once in the first.
-        pipeline.empty(pipeline.stage).wait(pipeline.parity ^ 1);
-        if (elect_one()) {
-          pipeline.full(pipeline.stage).arrive_and_expect_tx(Operand::transaction_bytes(p));
-          Operand::load(p, t, k_tile, pipeline.address(), pipeline.full(pipeline.stage).address);
-        }
-        pipeline.advance();
+      NO_UNROLL for (index_t k_tile = t.first_k_tile; k_tile < t.first_k_tile + t.k_tiles; k_tile += Operand::k_tiles_per_stage)
+        load_stage(p, t, k_tile, pipeline);
+    });
+  }
+
+  // All four warps gather one operand, and the first also starts the TMA loads of the other.
+  // As with FlashAttention-3's paged keys, the mbarrier alone orders the copies before the wgmmas, with no proxy fence.
+  template <class Gathered, class Other> static DEVICE void gathering_producer(const Parameters& p, int warp) {
+    Pipeline<Gathered> gathered;
+    Pipeline<Other> other;
+    for_each_tile(p, [&](const Tile& t, u32) {
+      if (t.k_tiles == 0) return;
+      GatheringLoader<Config, Gathered> loader(p, t);
+      NO_UNROLL for (index_t k_tile = 0; k_tile < t.k_tiles; ++k_tile) {  // A grouped GEMM takes all of K.
+        loader.prepare(p, t, k_tile);
+        if (warp == 0) load_stage(p, t, k_tile, other);
+        gathered.empty(gathered.stage).wait(gathered.parity ^ 1);
+        loader.load(p, t, k_tile, gathered.offset());
+        gathered.full(gathered.stage).arrive_after_cp_async();
+        gathered.advance();
       }
     });
+    // A thread must not exit before its copies have landed.
+    cp_async_commit_group();
+    cp_async_wait_group<0>();
   }
 
   // Issues the wgmma of atom m for k-step k, on the atom's first n columns. Unless it `accumulates`, it overwrites them.
@@ -174,24 +205,26 @@ template <class Config> struct Sm90Gemm {
 
   // Promotion: fp8's wgmma accumulates with only 13 bits of fraction. So each k-tile gets accumulators of its own,
   // which the CUDA cores then add in fp32. The other consumer's MMAs run meanwhile.
-  static DEVICE void mma_and_promote(Accumulators& acc, u64 descriptor_a, u64 descriptor_b) {
+  static DEVICE void mma_and_promote(Accumulators& acc, u64 descriptor_a, u64 descriptor_b, Scales& scales, index_t k_tile) {
+    typename Scales::Factors factors;
     UNROLL for (int m = 0; m < Config::m_atoms; ++m) {
       Atom partial;
       warpgroup_arrive();
       UNROLL for (int k = 0; k < k_steps; ++k) mma<Config::wgmma_n>(partial, descriptor_a, descriptor_b, m, k, k > 0);
       warpgroup_commit_batch();
+      if (m == 0) factors = scales.take(k_tile);  // The consumer has nothing else to do while its MMAs run.
       warpgroup_wait<0>();
       UNROLL for (int i = 0; i < Config::wgmma_n / 2; ++i) {
         warpgroup_fence_operand(partial[i]);
-        acc[m][i] += partial[i];
+        acc[m][i] += partial[i] * factors.of(m, i);
       }
     }
   }
 
   // Multiplies one tile. It calls `after_last_issue` while the last MMAs are still running.
   template <int n, class Callback>
-  static DEVICE void main_loop(index_t k_tiles, int part_m, int part_n, Pipeline<A>& a, Pipeline<B>& b, Accumulators& acc,
-                               Callback after_last_issue) {
+  static DEVICE void main_loop(index_t k_tiles, int part_m, int part_n, Pipeline<A>& a, Pipeline<B>& b, Scales& scales,
+                               Accumulators& acc, Callback after_last_issue) {
     int finished_a = a.no_stage, finished_b = b.no_stage, tap = 0;
     NO_UNROLL for (index_t k_tile = 0; k_tile < k_tiles; ++k_tile) {
       if (A::k_tiles_per_stage == 1 || tap == 0) a.full(a.stage).wait(a.parity);
@@ -199,7 +232,7 @@ template <class Config> struct Sm90Gemm {
       const u64 descriptor_a = a.descriptor(tap, part_m), descriptor_b = b.descriptor(tap, part_n);
 
       if constexpr (Config::promotes) {
-        mma_and_promote(acc, descriptor_a, descriptor_b);
+        mma_and_promote(acc, descriptor_a, descriptor_b, scales, k_tile);
         a.release(a.finish_k_tile(tap));
         b.release(b.finish_k_tile(tap));
       } else {
@@ -245,6 +278,7 @@ template <class Config> struct Sm90Gemm {
       const index_t row = t.row + part_m * Config::m_atoms * 64, col = t.col + part_n * Config::wgmma_n;
       epilogue.prefetch_inputs(p, t, row, col);
       epilogue.load_residual(p, t, row, col);
+      Scales scales(p, t, row + epilogue.accumulator_row(epilogue.thread_in_warpgroup(), 0), col);
 
       // Ping-pong consumers run their main loops in the order of the tiles. Consumer 0 starts, since its first wait is
       // for parity 1. The order also keeps a consumer from waiting a whole pass early, which parity could not tell.
@@ -259,7 +293,7 @@ template <class Config> struct Sm90Gemm {
         UNROLL for (Atom& atom : acc)
           UNROLL for (Accumulator& value : atom) value = 0;
       }
-      with_launch_n(p, [&](auto n) { main_loop<decltype(n)::value>(t.k_tiles, part_m, part_n, a, b, acc, start_other_consumer); });
+      with_launch_n(p, [&](auto n) { main_loop<decltype(n)::value>(t.k_tiles, part_m, part_n, a, b, scales, acc, start_other_consumer); });
       UNROLL for (Atom& atom : acc)
         UNROLL for (Accumulator& value : atom) warpgroup_fence_operand(value);
       epilogue.store_tile(p, t, row, col, acc);
@@ -287,8 +321,14 @@ template <class Config> struct Sm90Gemm {
     // The producers' warpgroup needs few registers, and hands the rest to the consumers if their accumulators are many.
     if (warp < warps_per_warpgroup) {
       if constexpr (Config::consumer_registers > 0) warpgroup_reg_dealloc<Config::producer_registers>();
-      if (warp == 0) producer<A>(p);
-      if (warp == 1) producer<B>(p);
+      if constexpr (A::gathers) {
+        gathering_producer<A, B>(p, warp);
+      } else if constexpr (B::gathers) {
+        gathering_producer<B, A>(p, warp);
+      } else {
+        if (warp == 0) producer<A>(p);
+        if (warp == 1) producer<B>(p);
+      }
     } else {
       if constexpr (Config::consumer_registers > 0) warpgroup_reg_alloc<Config::consumer_registers>();
       consumer(p, warp / warps_per_warpgroup - 1);

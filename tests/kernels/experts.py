@@ -1,6 +1,10 @@
 """Problems of expert layers: a fixed set that reaches each part, and random trials."""
 
+from dataclasses import replace
 from random import Random
+
+import ml_dtypes
+import numpy as np
 
 from ckbuilder.problem.gates import GATES
 from kernels.guarded import VIEWS
@@ -49,6 +53,13 @@ def trial_of(problem, target="host", **options):
     return Trial(problem, target, form=form_of(problem) if "sizes" in problem else "list", **options)
 
 
+def with_ocp_weights(case):
+    """Every finite code is there, and so are the -0 that is a NaN in FNUZ and the values above FNUZ's 240."""
+    a, b = case.operands
+    codes = np.random.default_rng(0).choice([each for each in range(256) if each % 128 != 127], b.shape)
+    return replace(case, operands=(a, codes.astype(np.uint8).view(ml_dtypes.float8_e4m3fn)))
+
+
 def _random_gate(random):
     gate = random.choice([*GATES, "tanh(gate / 3) * max(up, -0.5) - gate / (2 + up * up) + 1"])
     return {"gate": gate, "gate_layout": random.choice(["halves", "interleaved"])}
@@ -94,3 +105,28 @@ def random_trial(seed, target, library="numpy"):
         if "epilogue" in problem:
             options["names"] = {"bias": [-1, random.choice(["vector", "expert", "array"]), "bf16"]}
     return trial_of(problem, target, **options)
+
+
+def hopper_trial(seed, target, library="numpy"):
+    """A product with sizes that Hopper's kernel takes."""
+    random = Random(seed)
+    rows = [random.choice([0, 1, 17, 64, 150, 300]) for _ in range(random.randint(1, 3))] + [70, 9]
+    n, k = random.choice([128, 256, 384, 144, 400]), random.choice([16, 128, 208, 400, 1040])
+    options = {"library": library, "seed": seed, "wildcard": True, "order": random.choice(["", "reverse", "shuffle"])}
+    if random.random() < 0.2:
+        sizes = along_k(random.choice([136, 256]), max(n, 136), [*rows, 430])
+        return trial_of(product("CRR", sizes, gather=random.choice("ab")), target, **options)
+    fields = _random_gate(random) | {"keep_ungated": random.random() < 0.5} if random.random() < 0.7 else {}
+    layout, dtype = random.choice(["RCR", "RRR"]), random.choice(["bf16", "fp16"])
+    if random.random() < 0.35:
+        layout, dtype = "RCR", "fp8"
+        n = n if fields.get("gate_layout") != "halves" else -(-n // 128) * 128
+        fields |= {"block_scales": True, "implementation": {"fast_sums": True}}
+    if random.random() < 0.7 or not fields:
+        fields["gather"] = "a"
+    if random.random() < 0.4:
+        fields["epilogue"], options["names"] = "3 * acc + bias", {"bias": [-1, "vector", "bf16"]}
+    options["views"] = {name: "padded" for name in ("a", "b", "out", "a_scale") if random.random() < 0.3}
+    return trial_of(
+        product(layout, along_m(n, k, rows), dtype, **fields), target, spare_rows=random.choice([0, 5]), **options
+    )

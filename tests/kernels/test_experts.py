@@ -1,5 +1,6 @@
 """Gathered rows, gates, block scales and the steps around them, against float64."""
 
+import operator
 import os
 import pickle
 from dataclasses import replace
@@ -17,7 +18,19 @@ from ckbuilder.reference.experts import result_elements
 from ckbuilder.selection import choose
 from ckbuilder.targets import parse_target
 from ckbuilder.tuning.declared import bind_usual
-from kernels.experts import PROBLEMS, PRODUCTS, along_k, along_m, product, random_trial, step, trial_of
+from kernels.experts import (
+    PROBLEMS,
+    PRODUCTS,
+    along_k,
+    along_m,
+    hopper_trial,
+    product,
+    random_trial,
+    step,
+    trial_of,
+    with_ocp_weights,
+)
+from kernels.test_large import spread
 from kernels.trial import check
 
 MODELS = ("host", "host:gfx942", "host:gfx950", "host:gfx1100", "host:gfx1201", "host:sm_90")
@@ -29,7 +42,7 @@ def instance_of(fields, target="host"):
     return Instance(parse_problem(fields), parse_target(target), None)
 
 
-@pytest.mark.sample(every=25)
+@pytest.mark.full
 @pytest.mark.parametrize("name", PROBLEMS)
 @pytest.mark.parametrize("target", MODELS)
 def test_each_part(target, name):
@@ -49,6 +62,24 @@ def test_random_trials(shard):
 def test_random_trials_on_the_gpu(gpu, shard):
     for seed in range(shard, DRAWS, SHARDS):
         check(random_trial(seed, gpu, "torch:cuda"))
+
+
+def is_hoppers(candidate):
+    return candidate.family.endswith("Wgmma")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(DRAWS // 4))
+def test_random_trials_on_the_model_of_hopper(seed):
+    assert check(hopper_trial(seed, "host:sm_90"), is_hoppers)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(DRAWS // 4))
+def test_random_trials_on_hopper(gpu, seed):
+    if gpu != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    assert check(hopper_trial(seed, gpu, "torch:cuda"), is_hoppers)
 
 
 @pytest.mark.gpu
@@ -78,17 +109,46 @@ def test_the_source_may_have_any_number_of_rows(name, source_rows):
     assert verdict, verdict.complaint
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("sizes", [along_m(128, 0), along_m(0, 128), along_m(128, 128, rows=(0, 0))], ids="KNM")
+@pytest.mark.parametrize("target", ["host", "host:sm_90"])
+def test_an_empty_axis(target, sizes):
+    fields = PRODUCTS["fp8 up"] | {"sizes": sizes, "keep_ungated": True, "gate": "sigmoid(gate) + up"}
+    assert check(trial_of(fields | {"implementation": {"fast_sums": True}}, target))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["host", "host:gfx942", "host:sm_90"])
+def test_an_index_reaches_rows_past_2_to_the_32_elements(target):
+    x, rows = spread(np.arange(3 * 128, dtype=np.float16).reshape(3, 128), 0, 2**33), np.int32([2, 0, 1])
+    how = {"family": "DeviceGroupedGemm_Wgmma"} if target == "host:sm_90" else None
+    gathering = instance_of(product("RCR", None, "fp16", gather="a", implementation=how), target)
+    identity = np.eye(128, dtype=np.float16)[None]
+    assert np.array_equal(gathering.run(x, identity, offsets=np.int32([3]), rows=rows), x[rows])
+    summing = instance_of({"op": "expert_step", "step": "sum", "dtype": "fp16"}, target)
+    assert np.array_equal(summing.run(x, rows[:, None], np.ones((3, 1), np.float32)), x[rows])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["up", "sort", "quantize"])
+def test_out_may_be_a_tuple_of_all_results(name):
+    case, instance = make_case(parse_problem(PROBLEMS[name])), instance_of(PROBLEMS[name])
+    outs = tuple(np.zeros_like(each, order="F") for each in case.run(instance))
+    assert all(map(operator.is_, case.run(instance, out=outs), outs))
+    assert case.compare(outs)
+    with pytest.raises(ArgumentError, match="out: expected one array, or all of"):
+        case.run(instance, out=outs * 2)
+
+
 @pytest.mark.parametrize("layout", ["RCR", pytest.param("RRC", marks=pytest.mark.full)])
 def test_gfx942_takes_a_checkpoints_fp8_weights(layout):
-    """Every finite code is there, and so are the -0 that is a NaN in FNUZ and the values above FNUZ's 240."""
     fields = product(layout, along_m(144, 144, rows=(5, 0, 3)), "fp8", block_scales=True)
-    case, random = make_case(parse_problem(fields), "host:gfx942"), np.random.default_rng(0)
-    codes = random.choice([each for each in range(256) if each % 128 != 127], case.operands[1].shape)
-    case = replace(case, operands=(case.operands[0], codes.astype(np.uint8).view(ml_dtypes.float8_e4m3fn)))
+    case = with_ocp_weights(make_case(parse_problem(fields), "host:gfx942"))
     verdict = case.check(instance_of(fields, "host:gfx942"))
     assert verdict, verdict.complaint
 
 
+@pytest.mark.full
 def test_a_sort_by_hand():
     index = np.array([[2, 0], [0, 3], [2**40, 2], [-1, 0]], np.int64)
     rows, offsets, positions = instance_of({"op": "expert_step", "step": "sort", "experts": 3}).run(index)
@@ -122,6 +182,7 @@ def test_quantising_zeros_and_nan():
     assert not restored[0].any() and np.allclose(restored[1, :128], 3) and np.isnan(restored[1, 200])
 
 
+@pytest.mark.sample(every=9)
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_the_reference_notices_a_wrong_element_of_each_result(name):
     case = make_case(parse_problem(PROBLEMS[name]))

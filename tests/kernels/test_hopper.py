@@ -31,6 +31,7 @@ STRIDED = ONE | {"layout": "NCHW", "dtype": "fp16", "batch": 3, "stride": 2, "pa
 FAST = {"dtype": "fp8", "implementation": {"fast_sums": True}}
 VOLUME = {"layout": "NDHWC", "batch": 1, "in_channels": 96, "out_channels": 96, "input_size": [3, 64, 64]}
 EXPERTS = {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16"}
+GATED = EXPERTS | {"gather": "a", "gate": "swiglu", "sizes": [[m, 4096, 1024] for m in (700, 0, 1301, 77)]}
 
 # A problem, and settings that one of its candidates must have.
 TRAITS = {
@@ -83,6 +84,13 @@ TRAITS = {
     "ragged K": (EXPERTS | {"layout": "CRR", "sizes": [[520, 1024, k] for k in (700, 0, 1301, 7)]}, {}),
     "few tokens": (EXPERTS | {"sizes": [[m, 4096, 1024] for m in (5, 0, 17, 1) * 2]}, {"swapped": True}),
     "many tokens": (EXPERTS | {"sizes": [[m, 4096, 1024] for m in (700, 0, 1301, 77)]}, {"tile_k": 64}),
+    "gathered and gated": (GATED | {"keep_ungated": True}, {"tile_n": 256, "multicast": "b"}),
+    "an interleaved gate": (GATED | {"layout": "RRR", "gate_layout": "interleaved"}, {"in_turn": True}),
+    "block scales": (GATED | FAST | {"block_scales": True}, {"tile_m": 256}),
+    "gathered K": (
+        EXPERTS | {"layout": "CRR", "gather": "b", "sizes": [[512, 1024, k] for k in (700, 0, 1301, 7)]},
+        {"in_turn": True},
+    ),
 }
 
 # On the model a problem has these sizes instead, which a CPU gets through in a moment.
@@ -106,6 +114,10 @@ MODEL_SIZES = {
     "ragged K": {"sizes": [[136, 256, k] for k in (200, 0, 301, 7)]},
     "few tokens": {"sizes": [[m, 256, 256] for m in (5, 0, 17, 1) * 9]},
     "many tokens": {"sizes": [[m, 256, 256] for m in (170, 0, 301, 77)]},
+    "gathered and gated": {"sizes": [[m, 512, 320] for m in (170, 0, 301, 77)]},
+    "an interleaved gate": {"sizes": [[m, 272, 256] for m in (170, 0, 301, 77)]},
+    "block scales": {"sizes": [[m, 256, 272] for m in (270, 0, 141)]},
+    "gathered K": {"sizes": [[136, 256, k] for k in (200, 0, 601, 7)]},
 }
 # The traits that run on the model without `--full`.
 MODEL_SAMPLE = (
@@ -129,6 +141,7 @@ MODEL_SAMPLE = (
     "fp8 with fast sums",
     "ragged K",
     "few tokens",
+    "block scales",
 )
 ORDERS = ("", "reverse", "shuffle")
 

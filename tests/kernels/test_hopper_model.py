@@ -11,7 +11,8 @@ from kernels.trial import Trial, check
 
 # Every statement that waits, releases, commits or fences.
 SYNCHRONISATION = re.compile(
-    r"(?:[\w.]+\([\w. -]+\)\.(?:wait|arrive|arrive_in_block)|[ab]\.release|warpgroup_(?:arrive|commit_batch|wait<\d>)"
+    r"(?:[\w.]+\([\w. -]+\)\.(?:wait|arrive|arrive_in_block|arrive_after_cp_async)"
+    r"|[ab]\.release|warpgroup_(?:arrive|commit_batch|wait<\d>)"
     r"|tma_store_(?:commit|wait<.*>)|fence_proxy_async|(?:warpgroup_|cluster_|\b)barrier|grid_dependency_wait_and_launch)"
     r"\(.*\);"
 )
@@ -22,6 +23,8 @@ STATEMENTS = {
         "arrival at an empty stage": "ping-pong",
         "arrival at a multicast stage": "shared filters in a cluster",
         "the producer's wait": "ping-pong",
+        "the gathering producer's wait": "gathered and gated",
+        "the arrival of gathered lines": "gathered K",
         "promotion's fence": "fp8 with fast sums",
         "promotion's commit": "fp8 with fast sums",
         "promotion's wait": "fp8 with fast sums",

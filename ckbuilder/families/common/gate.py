@@ -14,14 +14,14 @@ def gate_function(name: str, tree: Node) -> str:
     return f"static DEVICE float {name}(float gate, float up) {{ return {body}; }}"
 
 
-def write_gate(program: Program, gate: Gate | None, vector: int) -> str:
-    """The C++ type. The gated result is stored by vectors of this many elements."""
+def write_gate(program: Program, gate: Gate | None, vector: int, view: str = "Result", member: str = "") -> str:
+    """The C++ type. The gated result is stored by vectors of this many elements, through the view of this name."""
     if gate is None:
         return "NoGate"
     assert gate.run, "the halves have to be brought together first"
     return program.struct(
         "Gating",
-        types={"Result": write_view(program, "ViewGated", gate.result, False, vector, Element.FP32)},
+        types={view: write_view(program, "ViewGated", gate.result, False, vector, Element.FP32)},
         constants={"run": gate.run, "keeps_ungated": gate.keeps_ungated},
-        members=gate_function("apply", gate.tree),
+        members=f"{gate_function('apply', gate.tree)}\n{member}",
     )

@@ -76,6 +76,7 @@ class Sm90Search(ABC):
         element = product.a.tensor.element
         self.element_bytes = element.bytes
         self._promotes = element is Element.FP8_OCP and value_range(product.a.cols.extent)[1] > _MAX_UNPROMOTED_K
+        self._promotes |= bool(product.scales)
 
         result = product.oriented.e
         result_bytes, has_large_inputs = result.tensor.element.bytes, bool(large_inputs(result))

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from ckbuilder.codegen import ptx
 from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_pointer, write_view
+from ckbuilder.elements import Element
 from ckbuilder.families.base import Launch, Plan
+from ckbuilder.families.common.gate import write_gate
 from ckbuilder.families.common.split_k import SplitK, split_count
 from ckbuilder.families.common.tile_scheduler import write_tile_scheduler
 from ckbuilder.families.common.tma import MAX_BOX_EXTENT, TmaMatrix, TmaTensor, if_addressable, logical_coordinates
@@ -34,8 +36,10 @@ RASTER_GROUP = 8
 SECTOR_ELEMENTS = 16
 """The 16-bit elements in a 32-byte sector, which is the least that L2 and DRAM exchange."""
 
-# Tensor maps 0 and 1 are the operands'.
-_RESULT_MAP, _RESIDUAL_MAP = 2, 3
+_OPERAND_MAPS = 2
+"""The operands' tensor maps come first."""
+GATED_VECTOR = 8
+"""The elements in the vectors of a gate's result, and of the ungated one."""
 _MAX_UNPREFETCHED_BYTES = 4 << 20
 """An array of up to this size is likely to be in L2 already."""
 _TILE_PARAMETERS = "const Parameters& p, const Tile& t"
@@ -55,6 +59,9 @@ class TmaGemm:
     raster_group: int = RASTER_GROUP
     useful_k_tiles: Callable[[Value], tuple[Value, Value]] | None = None
     """Gives, for a tile's first row, the first and the end of the k-tiles that read more than padding."""
+
+    gated: TmaMatrix | None = None
+    """The result of the product's gate."""
 
     launch_n: int | None = None
     """The width of this launch's tiles, if the configuration `narrows`."""
@@ -131,6 +138,8 @@ def plan_gemm(
         barrier_offset += stages * 16
     epilogue = _write_epilogue(program, gemm, result, config, memory)
     maps += epilogue.maps
+    for name, scales in zip(("ScalesA", "ScalesB"), product.scales, strict=False):
+        types[name] = write_view(program, f"View{name}", scales, False, 1, Element.FP32)
 
     k_tiles = (product.a.cols.extent + (config.tile_k - 1)) // config.tile_k
     first_row = _device_index("t.col" if config.swap_ab else "t.row", product.a.rows)
@@ -142,7 +151,9 @@ def plan_gemm(
         *(ptx.wgmma(target, product.a.tensor.element, n, *is_k_major) for n in config.launch_widths),
         *epilogue.members,
     ]
-    producer_registers, consumer_registers = _reallocated_registers(config)
+    producer_registers, consumer_registers = _reallocated_registers(
+        config, gathers=any(each.gathers for each in operands)
+    )
     constants = {
         "tile_m": config.tile[first],
         "tile_n": config.tile[second],
@@ -157,6 +168,8 @@ def plan_gemm(
         "cluster_size": config.cluster_size,
         "stride_phases": config.stride_phases,
         "promotes": config.promotes,
+        "block_scales": bool(product.scales),
+        "scale_run": config.wgmma_n // (2 if product.gate and product.gate.run != 1 else 1),
         "ragged_m": product.groups is not None and product.groups.form == "ragged_m",
         "k_may_be_empty": bool(product.groups or split_k) or isinstance(end_useful, Expr),
         "producer_registers": producer_registers,
@@ -192,14 +205,14 @@ def plan_gemm(
     return split_k.plan(launch, target) if split_k else Plan((launch,), packed_bytes)
 
 
-def _reallocated_registers(config: Sm90Config) -> tuple[int, int]:
+def _reallocated_registers(config: Sm90Config, gathers: bool) -> tuple[int, int]:
     """The registers of a producer's and a consumer's threads after `setmaxnreg`, or zeros if an even share will do.
 
     Of an SM's 65,536 registers, an even share is 168 with two consumers and 128 with three.
     """
     needed = config.accumulators + (32 if config.shuffle_epilogue else 0)
     if config.consumers == 2 and needed > 96:
-        return 40, 232
+        return (56, 224) if gathers and needed <= 128 else (40, 232)
     if config.consumers == 3 and needed > 64:
         return 32, 160
     return 0, 0
@@ -251,6 +264,11 @@ class TmaOperand:
         return self.matrix.lines_along_cols
 
     @property
+    def gathers(self) -> bool:
+        """Whether cp.async loads it by an index. Its tensor map then goes unused."""
+        return self.view.lookup is not None
+
+    @property
     def _halo(self) -> Halo | None:
         return self.config.halo if self.matrix.has_halo else None
 
@@ -288,7 +306,10 @@ class TmaOperand:
         """How many boxes load a panel, and the lines in each."""
         if self._halo:
             return self._halo.boxes(self._lines)
-        count = max(ceil_div(self._lines, MAX_BOX_EXTENT), 1 if self._multicasts_whole_panels else 2)
+        has_two_halves = "u" in self.matrix.source.dims and self.is_k_major  # A box cannot span a gate's halves.
+        count = max(
+            ceil_div(self._lines, MAX_BOX_EXTENT), 2 if has_two_halves or not self._multicasts_whole_panels else 1
+        )
         return count, self._lines // count
 
     @property
@@ -381,13 +402,24 @@ class TmaOperand:
 
     def write(self, program: Program, name: str, pipeline: Mapping[str, int]) -> str:
         """Adds the struct that the kernel's `Pipeline` takes as its `Operand`. `name` is the kernel's "A" or "B"."""
+        constants = {**pipeline, "multicast_blocks": self.multicast_blocks, "gathers": self.gathers}
+        constants |= self._wgmma_layout()
+        if self.gathers:
+            lines = self.view if self.is_k_major else self.view.transposed()
+            element = lines.tensor.element
+            return program.struct(
+                f"Operand{name}",
+                types={"Gathered": write_view(program, "ViewGathered", lines, False, lines.vector(False), element)},
+                constants=constants | {"gathers_k": not self.is_k_major, "lines": self._lines, "panels": self._panels},
+                members=_function("index_t", "first_row", "", f"return {'t.row' if name == 'A' else 't.col'};"),
+            )
         boxes = self._boxes()
         loads = [self._write_load(program, name, box) for box in boxes]
         # A stage's mbarrier also counts the bytes that the cluster's other block sends.
         transaction_bytes = len(boxes) * self.multicast_blocks * self._box_lines * self._line_bytes
         return program.struct(
             f"Operand{name}",
-            constants={**pipeline, "multicast_blocks": self.multicast_blocks, **self._wgmma_layout()},
+            constants=constants,
             sizes={"transaction_bytes": transaction_bytes},
             members=_function("void", "load", ", index_t k_tile, u32 to, u32 mbarrier", *loads),
         )
@@ -413,19 +445,32 @@ def _write_epilogue(
     along_m = config.swap_ab == stored.lines_along_cols if stored else e.along_rows
     lines = e.transposed() if along_m else e
 
-    store_box, load_residual_box, maps = "", "", []
-    if stored:
-        row, col = ("col", "row") if config.swap_ab else ("row", "col")
-        rows = logical_coordinates(result.rows, _device_index(row, result.rows))
-        cols = logical_coordinates(result.cols, _device_index(col, result.cols))
-        coordinates = [program.index(value) for value in stored.source.coordinates(_sum(result.origin, rows, cols))]
-        store_box = ptx.tma_store(program.target, _RESULT_MAP, "from", coordinates)
-        if residual:
-            load_residual_box = ptx.tma_load(program.target, _RESIDUAL_MAP, "to", coordinates, evict_first=True)
+    maps: list[tuple[TensorMap, Tensor]] = []
+
+    def add_map(view: View, matrix: TmaMatrix) -> tuple[int, list[str]]:
+        """Gives the map's number, and the coordinates of the box at (row, col)."""
         box_lines, line_length = (config.box_n, WGMMA_M) if along_m else (WGMMA_M, config.box_n)
-        for matrix in (stored, residual) if residual else (stored,):
-            tensor_map = _tensor_map(matrix, line_length * STAGED_ELEMENT_BYTES, box_lines, config.halo)
-            maps.append((tensor_map, matrix.source.tensor))
+        tensor_map = _tensor_map(matrix, line_length * STAGED_ELEMENT_BYTES, box_lines, config.halo)
+        maps.append((tensor_map, matrix.source.tensor))
+        row, col = ("col", "row") if config.swap_ab else ("row", "col")
+        rows = logical_coordinates(view.rows, _device_index(row, view.rows))
+        cols = logical_coordinates(view.cols, _device_index(col, view.cols))
+        coordinates = matrix.source.coordinates(_sum(view.origin, rows, cols))
+        return _OPERAND_MAPS + len(maps) - 1, [program.index(value) for value in coordinates]
+
+    def store_box(view: View, matrix: TmaMatrix | None) -> str:
+        statement = ""
+        if matrix:
+            number, coordinates = add_map(view, matrix)
+            statement = ptx.tma_store(program.target, number, "from", coordinates)
+        return _function("void", "store_box", ", index_t row, index_t col, u32 from", statement)
+
+    gate, load_residual_box = gemm.product.gate, ""
+    is_written = gate is None or gate.keeps_ungated
+    store_result_box = store_box(result, stored if is_written else None)
+    if stored and residual:
+        number, coordinates = add_map(result, residual)
+        load_residual_box = ptx.tma_load(program.target, number, "to", coordinates, evict_first=True)
 
     element = gemm.product.a.tensor.element
     types = {
@@ -433,9 +478,14 @@ def _write_epilogue(
         "Visitor": "NoVisitor",
         "E": write_view(program, "ViewE", e, False, min(e.vector(False), 2), element),
         "Lines": write_view(program, "ViewLines", lines, False, min(lines.vector(False), 8), element),
+        "Gate": write_gate(program, gate, GATED_VECTOR, "Lines", store_box(gate.result, gemm.gated) if gate else ""),
     }
-    prefetches, prefetch_step = _write_prefetches(program, lines, memory.epilogue_buffers > 0, staged_inputs)
+    prefetches, prefetch_step = _write_prefetches(
+        program, lines, is_written and memory.epilogue_buffers > 0, staged_inputs
+    )
     loaded_inputs = [tensor for i, tensor in enumerate(result.operand.tensors) if i and i not in staged_inputs]
+    # Clamping the row and column keeps a load in bounds, unless an input varies along an axis that has padding.
+    padded_axes = ["n" if gate else axis for axis in result.guards]
     constants = {
         "box_n": config.box_n,
         "epilogue_buffers": memory.epilogue_buffers,
@@ -443,15 +493,14 @@ def _write_epilogue(
         "stages_residual": config.stages_residual,
         "stores_along_m": along_m,
         "stores_by_tma": stored is not None,
-        # Clamping the row and column keeps a load in bounds, unless an input varies along an axis that has padding.
-        "clamps_inputs": all(each.strides.get(axis, 0) == 0 for each in loaded_inputs for axis in result.guards),
+        "clamps_inputs": all(each.strides.get(axis, 0) == 0 for each in loaded_inputs for axis in padded_axes),
         "prefetch_step": prefetch_step,
     }
     # The compiler drops the load from global memory whose value this overwrites.
     set_residual = " ".join(f"inputs.v{i}.word[0] = bits;" for i in staged_inputs)
     members = [
         _function("void", "prefetch", ", const Lines::Coord& coord", *prefetches),
-        _function("void", "store_box", ", index_t row, index_t col, u32 from", store_box),
+        store_result_box,
         _function("void", "load_residual_box", ", index_t row, index_t col, u32 to, u32 mbarrier", load_residual_box),
         f"static DEVICE void set_residual(E::Inputs& inputs, u32 bits) {{ {set_residual} }}",
         _write_merge_inputs(lines),

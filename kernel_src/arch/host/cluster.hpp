@@ -135,6 +135,7 @@ struct AsyncState {
   } threads[CK_THREADS];
   TmaQueue loads, stores;
   WgmmaQueue wgmmas[Block::waves];
+  bool has_cp_async[CK_SHARED_BYTES / 8 + 1];  // for the mbarrier at each place: whether copies wait for it
   bool has_remote_arrival;  // another block has arrived at one of its mbarriers since the last cluster barrier
 };
 
@@ -143,6 +144,7 @@ inline void require_nothing_in_flight() {
   const AsyncState& state = *static_cast<const AsyncState*>(this_block->model.state);
   require(state.loads.count == 0, "the block exits while a TMA load is in flight");
   require(state.stores.count == 0, "the block exits while a TMA store may still read its shared memory");
+  for (const Fiber& fiber : this_block->fibers) require(fiber.copy_count == 0, "the block exits while a cp.async is in flight");
   for (const WgmmaQueue& queue : state.wgmmas) require(queue.completed == queue.issued, "the block exits while a wgmma is in flight");
   require(!state.has_remote_arrival, "the block exits with no cluster barrier since another block arrived at its mbarrier");
 }

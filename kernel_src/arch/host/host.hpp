@@ -78,16 +78,19 @@ template <int bytes> DEVICE void cp_async(int to, const void* from, bool valid) 
   self.copies[self.copy_count++] = {to, bytes, self.copy_groups, valid ? from : nullptr};
 }
 DEVICE void cp_async_commit_group() { ++this_block->running->copy_groups; }
-template <int pending> DEVICE void cp_async_wait_group() {
-  Fiber& self = *this_block->running;
+template <class Predicate> DEVICE void land_copies(Fiber& self, Predicate is_due) {
   int kept = 0;
   for (int i = 0; i < self.copy_count; ++i) {
     const PendingCopy copy = self.copies[i];
-    if (copy.group >= self.copy_groups - pending) self.copies[kept++] = copy;
+    if (!is_due(copy.group)) self.copies[kept++] = copy;
     else if (copy.from) __builtin_memcpy(this_block->shared + copy.to, copy.from, copy.bytes);
     else __builtin_memset(this_block->shared + copy.to, 0, copy.bytes);
   }
   self.copy_count = kept;
+}
+template <int pending> DEVICE void cp_async_wait_group() {
+  Fiber& self = *this_block->running;
+  land_copies(self, [&](int group) { return group < self.copy_groups - pending; });
 }
 
 // ldmatrix: lanes 8m to 8m + 7 name the rows of matrix m, and each lane receives two elements of each matrix.

@@ -140,6 +140,24 @@ MODEL void mbarrier_arrive(Block& block, int at, int expected_bytes) {
   wake_mbarrier_waiters();
 }
 
+// The cp.async copies that an arrival covers take this as their group, which comes before any that a thread commits.
+DEVICE int group_of_mbarrier(int at) { return -CK_SHARED_BYTES - at; }
+
+MODEL void mbarrier_arrive_after_cp_async(int at) {
+  Fiber& self = *this_block->running;
+  for (int i = 0; i < self.copy_count; ++i)
+    if (self.copies[i].group >= 0) self.copies[i].group = group_of_mbarrier(at);
+  async_state().has_cp_async[at / 8] = true;
+  mbarrier_arrive(*this_block, at, 0);
+}
+
+// Those copies land when a wait for their mbarrier returns.
+MODEL void complete_cp_async(int at) {
+  if (!async_state().has_cp_async[at / 8]) return;
+  async_state().has_cp_async[at / 8] = false;
+  for (Fiber& fiber : this_block->fibers) land_copies(fiber, [&](int group) { return group == group_of_mbarrier(at); });
+}
+
 MODEL void mbarrier_wait(int at, u32 parity) {
   MbarrierState& state = mbarrier_state(*this_block, at);
   TmaQueue& loads = async_state().loads;
@@ -156,6 +174,7 @@ MODEL void mbarrier_wait(int at, u32 parity) {
     state.pending_bytes -= load.shared.end - load.shared.begin;
     state.complete_phase_if_due();
   }
+  complete_cp_async(at);
 }
 
 struct Mbarrier {
@@ -166,6 +185,7 @@ struct Mbarrier {
     mbarrier_storage(*this_block, shared_offset(address)) = {short(arrivals), short(arrivals), 0, 0};
   }
   DEVICE void arrive() const { mbarrier_arrive(*this_block, shared_offset(address), 0); }
+  DEVICE void arrive_after_cp_async() const { mbarrier_arrive_after_cp_async(shared_offset(address)); }
   DEVICE void arrive_in_block(u32 rank) const {
     async_state(block_of_rank(rank)).has_remote_arrival |= rank != cluster_rank();
     mbarrier_arrive(block_of_rank(rank), shared_offset(address), 0);
