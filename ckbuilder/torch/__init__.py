@@ -2,6 +2,7 @@
 
 from ckbuilder.torch.conversion import convert, report, revert
 from ckbuilder.torch.enabling import disable, enable
+from ckbuilder.torch.expert_layer import experts
 from ckbuilder.torch.functional import (
     conv1d,
     conv2d,
@@ -25,6 +26,7 @@ __all__ = [
     "convert",
     "disable",
     "enable",
+    "experts",
     "fold",
     "grouped_mm",
     "precompile",

@@ -14,6 +14,7 @@ from ckbuilder.torch import fusion, usage
 from ckbuilder.torch.arguments import DEVICES, DTYPES
 from ckbuilder.torch.modules import MIXINS, Layer, Mixin, extend, restore
 from ckbuilder.torch.outcomes import CONVERTED, RECORDS, Result, Status, note_first_call
+from ckbuilder.torch.transformers_experts import convert_experts, experts_result, revert_experts
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -65,13 +66,14 @@ def converted(model: nn.Module) -> Iterator[None]:
 
 
 def convert(model: M, fuse: bool = False) -> M:
-    """Move the model's convolutions, `Fold` and `Unfold` onto our kernels, in place, and return it.
+    """Move the model's convolutions, `Fold`, `Unfold` and transformers' experts onto our kernels, in place; return it.
 
     With `fuse`, inference also takes batch norms, activations, scales and residuals into the convolutions' epilogues.
     `report(model)` tells what became of each layer.
     """
     check_model(model)
     _convert_layers(model)
+    convert_experts(model)
     for module in model.modules():
         RECORDS.pop(module, None)
         fusion.CAPTURES.pop(module, None)
@@ -91,6 +93,7 @@ def _may_bypass_a_layer(module: nn.Module) -> bool:
 def revert(model: M) -> M:
     """Undo `convert`, in place, and return the model."""
     check_model(model)
+    revert_experts(model)
     for module in model.modules():
         if isinstance(module, Mixin):
             restore(module)
@@ -137,7 +140,7 @@ def report(model: nn.Module | None = None) -> Report | usage.Usage:
     results = {module: record.last for module, record in records.items()} if has_run else fusion.forecast(model)
     outcomes = []
     for name, module in model.named_modules():
-        result = results.get(module)
+        result = experts_result(module) or results.get(module)
         if result is None and _kind(module):
             result = _result_without_a_call(module, has_run)
         if result:

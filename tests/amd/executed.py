@@ -80,7 +80,10 @@ def instance_on(gpu, problem):
 
 
 def check(gpu, instance, problem, form="list"):
-    case = make_case(problem, gpu.target.name, arrays=NumpyArrays(), form=form)
+    return check_case(gpu, instance, make_case(problem, gpu.target.name, arrays=NumpyArrays(), form=form))
+
+
+def check_case(gpu, instance, case):
     out = case.blank()
     workspace = np.full(instance.workspace_size(*case.operands, out=out, **case.arguments), 0xFF, np.uint8)
     given = [*case.operands, *case.arguments.values(), out, workspace]
@@ -300,6 +303,13 @@ def test_norms(emulate, arch, dtype, name):
 @pytest.mark.parametrize("arch", [*GENERATIONS, "gfx950"])
 def test_the_parts_of_an_expert_layer(emulate, arch, name):
     passes(emulate(arch), experts.PROBLEMS[name])
+
+
+def test_gfx942_takes_a_checkpoints_fp8_weights(emulate):
+    gpu, problem = emulate("gfx942"), parse_problem(experts.PROBLEMS["fp8 down"])
+    case = experts.with_ocp_weights(make_case(problem, gpu.target.name, arrays=NumpyArrays()))
+    found = check_case(gpu, instance_on(gpu, problem), case)
+    assert found, found.complaint
 
 
 def test_the_problems_reach_every_portable_family(emulate):
