@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from pydantic import ValidationError
 
@@ -14,7 +14,15 @@ from ckbuilder.problem.entries import explain
 from ckbuilder.problem.spelling import quote
 
 
-def select(entries: Sequence[Entry], patterns: Sequence[str]) -> list[Entry]:
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+N = TypeVar("N", bound=_Named)
+
+
+def select(entries: Sequence[N], patterns: Sequence[str]) -> list[N]:
     """The entries that some pattern names: in whole, or else as a part of the name, with `*` and `?` as wildcards."""
     names = {entry.name for entry in entries}
     chosen: set[str] = set()

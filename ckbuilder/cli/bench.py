@@ -4,12 +4,14 @@ import platform
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ckbuilder.bench import Row, benchmark, select, vary
+from ckbuilder.bench.experts import ExpertLayer, benchmark_experts, expert_layers
 from ckbuilder.bench.layer import peer_arrays, resolve
 from ckbuilder.bench.plot import check_plot
 from ckbuilder.bench.record import Record
@@ -45,7 +47,7 @@ def bench(
         typer.Argument(
             metavar="PROBLEMS...",
             help="Files, MIOpenDriver lines or bundled names. A bundled name may carry options of its own, "
-            "as in resnet50+fp16+channels-first.",
+            "as in resnet50+fp16+channels-first. `experts` is whole expert layers.",
         ),
     ] = None,
     target: options.TargetName = None,
@@ -63,20 +65,29 @@ def bench(
 ) -> None:
     """Time each problem beside PyTorch and the hardware's floor."""
     changes = variation.changes | {"fused": fused}
-    layers = [layer for source in sources or () for layer in _read_set(source, changes)]
+    of_experts = {source: found for source in sources or () if (found := expert_layers(source))}
+    layers = [layer for source in sources or () if source not in of_experts for layer in _read_set(source, changes)]
     layers += [(f"{SWEEP}{seed}", entry) for entry in sweep(count, seed)]
-    if not layers:
+    if not layers and not of_experts:
         raise ArgumentError("expected PROBLEMS or --sweep N; got neither")
-    names = {entry.name for entry in select([entry for _, entry in layers], variation.patterns or [])}
+    every_expert_layer = [layer for found in of_experts.values() for layer in found]
+    named: list[Entry | ExpertLayer] = [*(entry for _, entry in layers), *every_expert_layer]
+    names = {each.name for each in select(named, variation.patterns or [])}
     entries = {Row.of(entry, name).key: entry for name, entry in layers if entry.name in names}
+    experts = {layer.row.key: layer for layer in every_expert_layer if layer.name in names}
     if picture:
         check_plot(picture)
     record = Record(path) if path else None
     rows = dict(record.rows) if record else {}
     # Earlier failures go last, in case they take the GPU with them again.
     left = [key for key in entries if key not in rows] + [key for key in entries if key in rows and rows[key].failure]
+    experts_left = [key for key in experts if key not in rows or rows[key].failure]
     with processes() as pool:
-        measured = benchmark([entries[key] for key in left], target, pool, open_sizes)
+        measured = chain(
+            benchmark([entries[key] for key in left], target, pool, open_sizes),
+            benchmark_experts([experts[key] for key in experts_left], resolve(target)),
+        )
+        left = [*left, *experts_left]
         machine = _machine(resolve(target))
         if record:
             record.start(machine)
@@ -84,7 +95,7 @@ def bench(
             rows[key] = replace(row, set=key[0])
             if record:
                 record.add(rows[key])
-    present(machine, [rows[key] for key in entries], as_json, picture, layers=True)
+    present(machine, [rows[key] for key in (*entries, *experts)], as_json, picture, layers=True)
 
 
 def _read_set(source: str, changes: dict[str, Any]) -> list[tuple[str, Entry]]:
