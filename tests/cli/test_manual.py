@@ -8,6 +8,7 @@ import pytest
 from typer.main import get_command
 
 from ckbuilder import load_problems
+from ckbuilder.bench.experts import expert_layers
 from ckbuilder.cli import app
 
 ROOT = Path(__file__).parents[2]
@@ -26,7 +27,7 @@ def test_command_lines_parse_and_name_real_workloads(subtests):
         with subtests.test(" ".join([name, *words])):
             given = commands[name].make_context(name, words).params
             for source in filter(None, [given.get("source"), *(given.get("sources") or ())]):
-                assert load_problems(source.partition("+")[0])
+                assert expert_layers(source) or load_problems(source.partition("+")[0])
 
 
 @pytest.mark.parametrize("text", blocks("toml"), ids=lambda text: text.splitlines()[1])
