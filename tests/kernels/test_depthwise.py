@@ -145,3 +145,10 @@ def test_planes_of_open_sizes_are_staged(direction):
         each for each in rank(instance._latest.bound.work, parse_target("host")) if each.settings.get("staged")
     )
     arrangement.check(Instance(problem, parse_target("host"), staged))
+
+
+def test_planes_of_a_declared_size_are_staged_alike_for_any_batch():
+    fields = layer("NCHW", 32, [3, 5], 3, batch=None, direction="backward_data", implementation={"family": DIRECT})
+    candidates = ConvolutionBuilder(parse_problem(fields), "host:gfx942").candidates()
+    staged = [each.settings["staged"] for each in candidates if each.settings.get("staged")]
+    assert staged and all(type(threads) is int for threads in staged)

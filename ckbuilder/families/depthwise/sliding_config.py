@@ -245,7 +245,7 @@ def _threads_per_plane(strips: Strips) -> list[int]:
     sizes = geometry.call_sizes()
     plane_strips = sizes.strips(strips.cols) // sizes.batch
     if type(geometry.plane_pixels(INPUT)) is int:
-        counts = [plane_strips * tasks for tasks in (1, 2, 4, 7, 8) if tasks <= sizes.strip_steps]
+        counts = [int(plane_strips) * tasks for tasks in (1, 2, 4, 7, 8) if tasks <= sizes.strip_steps]
     else:
         counts = [1, 2, 4, 8, 16, 32, 64, 128]
     return [count for count in counts if plane_strips <= count <= THREADS]
