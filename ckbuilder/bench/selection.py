@@ -68,9 +68,7 @@ def vary(
             if fused and problem.op == "conv":
                 changes["epilogue"] = FUSED
             if problem.op == "conv" and each_direction and Direction(each_direction) is not problem.direction:
-                changes["statistics"] = None  # They and added weights belong to the problem's own direction.
-                if problem.implementation:
-                    changes["implementation"] = problem.implementation.model_copy(update={"fold_upsample": False})
+                changes["statistics"] = None  # They belong to the problem's own direction.
             how: dict[str, Any] = {precision: True} if precision else {}
             how |= {"scheduler": "intrawave"} if portable else {}  # No other family takes a scheduler.
             if how and hasattr(problem, "implementation"):

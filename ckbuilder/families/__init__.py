@@ -1,7 +1,7 @@
 """The table of kernel families, and the ranking of their configurations for a problem."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ckbuilder.families.base import CONVOLUTIONS, Candidate, Decline, Family, Settings, requests_of
 from ckbuilder.families.calibrated import with_calibrated_costs
@@ -16,6 +16,7 @@ from ckbuilder.families.sm90.backward_weight import BackwardWeightSearch
 from ckbuilder.families.sm90.family import Wgmma
 from ckbuilder.families.sm90.forward import ForwardSearch
 from ckbuilder.families.sm90.grouped_gemm import GroupedGemmSearch
+from ckbuilder.families.staging import stage, with_sums
 from ckbuilder.families.tiled.family import Dl, PatchEmbedding, Xdl
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem.spelling import quote, suggest
@@ -48,6 +49,17 @@ FAMILIES: tuple[Family, ...] = (
 )
 
 
+def _seen(work: Work, target: Target, maps_pixels: bool) -> tuple[Work, Callable[[Candidate], Candidate]]:
+    """The work that a family plans, and what adds the launches around it to each of its candidates."""
+    if not isinstance(work, Convolution):
+        return work, lambda candidate: candidate
+    # A folded upsampling is a transposed convolution, which a forward family that is asked for by name cannot run.
+    named = (requests_of(work).family or "").lower()
+    may_fold = not any(each.name.lower() == named and "backward_data" not in each.operations for each in FAMILIES)
+    staged = stage(work, may_fold, maps_pixels)
+    return staged.work, lambda candidate: with_statistics(with_sums(candidate, staged, target), work, target)
+
+
 def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]:
     """Every configuration for this work, or `only` a family's: the usable ones from the cheapest, then the refused."""
     how = requests_of(work)
@@ -56,17 +68,20 @@ def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]
         refusal = f"no family is {quote(how.family)}; {hint}"
         return [Candidate("implementation.family", "implementation.family", refusal)]
     candidates: list[Candidate] = []
+    views = {maps_pixels: _seen(work, target, maps_pixels) for maps_pixels in (False, True)}
     for family in FAMILIES:
-        if only not in (None, family.name) or not family.serves(work):
+        seen, complete = views[family.maps_pixels]
+        if only not in (None, family.name) or not family.serves(seen):
             continue
         try:
             if how.family is not None and how.family.lower() != family.name.lower():
                 raise Decline(f"implementation.family asks for {how.family!r}")
-            if isinstance(work, Convolution) and work.window.is_resampled and not family.resamples:
-                raise Decline("it takes no upsample, and no padding_mode but zeros")
+            if isinstance(seen, Convolution) and seen.window.is_resampled and not family.maps_pixels:
+                raise Decline(
+                    "it takes an upsample only in backward data, or where implementation.fold_upsample applies"
+                )
             family.check_requests(how)
-            listed = with_calibrated_costs(family, family.candidates(work, target), target)
-            candidates += (with_statistics(each, work, target) for each in listed)
+            candidates += map(complete, with_calibrated_costs(family, family.candidates(seen, target), target))
         except Decline as reason:
             candidates.append(Candidate(family.name, family.name, str(reason)))
     return sorted(candidates, key=lambda each: math.inf if each.refusal or each.cost is None else each.cost)
@@ -81,5 +96,7 @@ def stored_candidate(
         return None
     if listed := next((each for each in usable if each.has_settings(settings)), None):
         return listed
-    unlisted = next(each for each in FAMILIES if each.name == family_name).unlisted(work, target, settings)
-    return unlisted and with_statistics(unlisted, work, target)
+    family = next(each for each in FAMILIES if each.name == family_name)
+    seen, complete = _seen(work, target, family.maps_pixels)
+    unlisted = family.unlisted(seen, target, settings)
+    return unlisted and complete(unlisted)

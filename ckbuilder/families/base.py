@@ -109,8 +109,8 @@ class Family(ABC):
 
     coefficients: ClassVar[type[Coefficients]] = Coefficients
     """Its cost model's."""
-    resamples: ClassVar[bool] = False
-    """Whether it takes an image that is upsampled, or padded with other values than zero."""
+    maps_pixels: ClassVar[bool] = False
+    """Whether its loads can upsample an image, and pad it with other values than zero."""
 
     def __init__(self, name: str, *operations: str) -> None:
         """An operation is a direction of convolution, or the `op` of another descriptor."""
@@ -127,8 +127,9 @@ class Family(ABC):
 
     def check_requests(self, how: Implementation) -> None:
         """Raises `Decline` unless it honours every field that is set."""
-        # Selection itself follows `family`, and the choice of instructions `subnormals`.
-        for name, value in how.model_dump(exclude_defaults=True, exclude={"family", "subnormals"}).items():
+        # Selection itself follows `family` and `fold_upsample`, and the choice of instructions `subnormals`.
+        followed = {"family", "fold_upsample", "subnormals"}
+        for name, value in how.model_dump(exclude_defaults=True, exclude=followed).items():
             if name not in self.honours:
                 raise Decline(f"it does not take implementation.{name}: leave it out")
             taken = self.honours[name]

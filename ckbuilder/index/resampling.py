@@ -1,131 +1,155 @@
-"""The two cases of a resampled image that take a second kernel: its gradient, and weights that are added first.
+"""Turns a convolution of an upsampled or padded image into a plain one, with gathered sums before or after it."""
 
-The forward pass and the weight's gradient need none, since a view maps each position to its pixel as it loads.
-"""
-
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from ckbuilder.index.products import Product, convolve, image_view, with_channels
-from ckbuilder.index.sums import GatherSum, in_memory_order
-from ckbuilder.index.tensors import Operand, Tensor
-from ckbuilder.index.values import Value, ceil_div, digits, named, round_up, upper_bound, variable
+from pydantic import BaseModel
+
+from ckbuilder.elements import Element
+from ckbuilder.index.products import image_view, with_channels
+from ckbuilder.index.sums import GatherSum
+from ckbuilder.index.tensors import Operand, Scalar, Tensor
+from ckbuilder.index.values import Value, ceil_div, round_up, upper_bound
 from ckbuilder.index.views import Dim, PixelMap, Side, View, along
 from ckbuilder.index.work import Axis, Convolution
+from ckbuilder.problem import Direction
+
+_TRANSPOSED = dict(zip("ckdhwopq", "kcopqdhw", strict=True))
+"""A transposed convolution's image is the forward one's output, and the other way round."""
 
 
 @dataclass(frozen=True)
 class Staged:
-    """A product that reads or writes `scratch`, at the start of the workspace, and the sum that goes with it."""
+    """Some arrays of `work` lie in the workspace. Sums fill them before it runs, or read them afterwards."""
 
-    product: Product
-    scratch: Tensor
-    sum: GatherSum
-    sum_is_first: bool
-
-    @property
-    def workspace_bytes(self) -> int:
-        return round_up(self.scratch.span * self.scratch.element.bytes, 256)
+    work: Convolution
+    before: tuple[tuple[str, GatherSum], ...] = ()
+    """Each comes with its kernel's name."""
+    after: tuple[tuple[str, GatherSum], ...] = ()
 
 
-def image_gradient(work: Convolution, merged_groups: int) -> Staged:
-    """Backward data for every position, unrounded. Each pixel then adds up the positions at which it is seen."""
-    window = work.window
-    axes = tuple(map(_with_padding_as_pixels, window.axes))
-    sides, channels = {axis.image: axis.size for axis in axes}, {"g": window.groups, "c": window.c}
-    extents = {"n": window.batch} | (channels | sides if work.problem.layout.channels_first else sides | channels)
-    scratch = work.signature.scratch(work.output.tensor.element.accumulator, extents)
-    product = convolve(replace(work, window=replace(window, axes=axes), image=Operand(scratch)), merged_groups)
+def _reserve(work: Convolution, element: Element, side: Side) -> tuple[Convolution, Tensor]:
+    """A dense tensor with the first axis of each dimension, and the work whose own workspace starts after that."""
+    tensor = work.signature.scratch(element, {next(iter(dim.steps)): upper_bound(dim.extent) for dim in side.dims})
+    start = work.signature.workspace_start + round_up(tensor.span * element.bytes, 256)
+    return replace(work, signature=replace(work.signature, workspace_start=start)), tensor
 
-    pixels = in_memory_order([Dim(window.extents[axis], {axis: 1}) for axis in extents], work.image.tensor)
-    maps, positions = {}, Side()
-    for axis in window.axes:
-        if axis.is_resampled:
-            before, padding = (0, 0) if axis.padding_mode == "zeros" else (axis.before, axis.before + axis.after)
-            maps[axis.image] = PixelMap(axis.padding_mode, axis.upsample, axis.size, f"number_{axis.image}", before)
-            positions += along(f"number_{axis.image}", axis.upsample + padding)
-    total = GatherSum(View(Operand(scratch), pixels, positions, maps=maps), View(work.image, pixels))
-    return Staged(product, scratch, total, sum_is_first=False)
+
+def _elements(work: Convolution, axes: tuple[Axis, ...]) -> Side:
+    """Those of an image with these axes, whose channels are last or first as the work's are."""
+    window, pixels = work.window, Side(tuple(Dim(axis.size, {axis.image: 1}) for axis in axes))
+    channels = along("g", window.groups) + along("c", window.c)
+    return along("n", window.batch) + with_channels(pixels, channels, work.image, "c")
 
 
 def _with_padding_as_pixels(axis: Axis) -> Axis:
-    """The axis of an image that holds every position. Zeros have no gradient, and stay padding."""
+    """The axis of an image that holds every position. Zeros stay padding."""
     plain = replace(axis, size=axis.positions, upsample=1, padding_mode="zeros")
     if axis.padding_mode == "zeros":
         return plain
     return replace(plain, size=axis.positions + axis.before + axis.after, before=0, after=0)
 
 
-class _Phase(NamedTuple):
-    """The output pixels `period * j + residue` on an upsampled axis, whose taps meet the stored pixels alike."""
+def padded_image(work: Convolution) -> Staged:
+    """The work on a copy of the image that has its padding, unless that is zeros. The copy takes the prologue."""
+    window = work.window
+    if not window.is_resampled:
+        return Staged(work)
+    axes = tuple(map(_with_padding_as_pixels, window.axes))
+    elements = _elements(work, axes)
+    plain, copy = _reserve(work, work.image.tensor.element, elements)
+    origin = {axis.image: -axis.before for axis in window.axes if axis.padding_mode != "zeros"}
+    job = GatherSum(image_view(View(work.image, elements, Side(), origin), window.axes), View(Operand(copy), elements))
+    return Staged(replace(plain, window=replace(window, axes=axes), image=Operand(copy)), (("DevicePadImage", job),))
 
-    residue: Value
-    first_pixel: Value
-    first_repeat: Value
-    """Which of that pixel's repeats the first tap meets."""
-    pixels: Value
-    """How many the filter meets."""
 
-    @staticmethod
-    def period(axis: Axis) -> int:
-        return axis.upsample // math.gcd(axis.upsample, axis.stride)
+def image_gradient(work: Convolution) -> Staged:
+    """Backward data for every position, unrounded. Each pixel then adds up the positions at which it is seen."""
+    window = work.window
+    axes = tuple(map(_with_padding_as_pixels, window.axes))
+    plain, scratch = _reserve(work, work.output.tensor.element.accumulator, _elements(work, axes))
+    pixels, maps, positions = _elements(work, window.axes), {}, Side()
+    for axis in window.axes:
+        if axis.is_resampled:
+            before, padding = (0, 0) if axis.padding_mode == "zeros" else (axis.before, axis.before + axis.after)
+            maps[axis.image] = PixelMap(axis.padding_mode, axis.upsample, axis.size, f"number_{axis.image}", before)
+            positions += along(f"number_{axis.image}", axis.upsample + padding)
+    job = GatherSum(View(Operand(scratch), pixels, positions, maps=maps), View(work.image, pixels))
+    plain = replace(plain, window=replace(window, axes=axes), image=Operand(scratch))
+    return Staged(plain, after=(("DeviceSumPositions", job),))
 
-    @staticmethod
-    def of(axis: Axis, residue: Value) -> "_Phase":
-        lift, reach = ceil_div(axis.before, axis.upsample), (axis.taps - 1) * axis.dilation
-        position = residue * axis.stride + (lift * axis.upsample - axis.before)  # A dividend must not be negative.
-        repeat = named(position % axis.upsample, f"repeat_{axis.image}")
-        choices = reach // axis.upsample + 1, ceil_div(reach, axis.upsample) + 1
-        pixels = named((repeat + reach) // axis.upsample + 1, f"pixels_{axis.image}", choices)
-        return _Phase(residue, named(position // axis.upsample - lift, f"first_{axis.image}"), repeat, pixels)
+
+def can_fold(work: Convolution) -> bool:
+    """Whether `folded_upsampling` applies, and would give no tap that is a sum of nothing."""
+
+    def allows(axis: Axis) -> bool:
+        reach = (axis.taps - 1) * axis.dilation
+        if axis.upsample % axis.stride or (axis.upsample > 1 and axis.dilation > axis.upsample):
+            return False
+        if axis.padding_mode == "zeros":
+            last_position = (axis.output_size - 1) * axis.stride - axis.before
+            return axis.before <= reach and last_position < axis.positions
+        # A reflection that stays within the repeats of the first and the last pixel is a replication.
+        return axis.padding_mode != "reflect" or axis.upsample == 1 or max(axis.before, axis.after) < axis.upsample
+
+    axes, is_forward = work.window.axes, work.problem.direction is Direction.FORWARD
+    is_wide_enough = work.weight.tensor.element.bytes > 1
+    return is_forward and is_wide_enough and any(axis.upsample > 1 for axis in axes) and all(map(allows, axes))
+
+
+def _before_upsampling(axis: Axis) -> Axis:
+    """The stored image's axis, with as much padding as becomes the given one when it is upsampled."""
+    if axis.padding_mode == "zeros" or axis.upsample == 1:
+        return replace(axis, upsample=1)
+    mode = "circular" if axis.padding_mode == "circular" else "replicate"
+    before, after = (ceil_div(end, axis.upsample) for end in (axis.before, axis.after))
+    return replace(axis, upsample=1, before=before, after=after, padding_mode=mode)  # type: ignore[arg-type]
 
 
 def folded_upsampling(work: Convolution) -> Staged:
-    """The forward pass on the stored image, with a filter for each phase whose taps are sums of the given ones."""
-    window = work.window
-    periods = [_Phase.period(axis) for axis in window.axes]
-    phases = math.prod(periods)
-
-    def phases_of(number: Value) -> list[_Phase]:
-        residues = zip(window.axes, digits(periods, number), strict=True)
-        return [_Phase.of(axis, named(residue, f"phase_{axis.output}")) for axis, residue in residues]
-
-    # Tap t goes into sum f if its position, counted from the start of that sum's pixel, is one of the pixel's repeats.
-    number = variable("t.batch", phases)
-    origin: dict[str, Value] = {"phase": number}
-    sums, terms, bounds = Side(), Side(), {}
-    for axis, phase in zip(window.axes, phases_of(number), strict=True):
+    """A transposed convolution of the stored image, each of whose taps is the sum of those that meet one pixel."""
+    window, unrepeated = work.window, tuple(map(_before_upsampling, work.window.axes))
+    padded = padded_image(replace(work, window=replace(window, axes=unrepeated)))
+    work, axes, sums, terms = padded.work, [], Side(), Side()
+    origin: dict[str, Value] = {}
+    bounds: dict[str, Value] = {}
+    for axis, stored, copied in zip(window.axes, unrepeated, work.window.axes, strict=True):
+        # The first output's last tap meets this position of the copy, once that is upsampled.
+        reach, total, repeat = (axis.taps - 1) * axis.dilation, f"sum_{axis.filter}", f"repeat_{axis.image}"
+        last = reach - axis.before + (0 if axis.padding_mode == "zeros" else stored.before * axis.upsample)
         if axis.upsample == 1:
-            sums += Side((Dim(axis.taps, {f"sum_{axis.filter}": 1, axis.filter: 1}),))
-            continue
-        repeat = f"repeat_{axis.image}"
-        most = ceil_div((axis.taps - 1) * axis.dilation, axis.upsample) + 1
-        sums += Side((Dim(most, {f"sum_{axis.filter}": 1, repeat: -axis.upsample}),))
-        terms += Side((Dim(axis.taps, {axis.filter: 1, repeat: axis.dilation}),))
-        origin[repeat], bounds[repeat] = phase.first_repeat, axis.upsample
-    c, k = along("c", window.c), along("k", window.k)
-    weights = along("g", window.groups) + k + with_channels(sums, c, work.image, "c")
-    extents = {next(iter(dim.steps)): upper_bound(dim.extent) for dim in weights.dims}
-    scratch = work.signature.scratch(work.weight.tensor.element, {"phase": phases} | extents)
-    total = GatherSum(
-        View(work.weight, weights, terms, origin, bounds), View(Operand(scratch), weights, Side(), origin), phases
+            taps, dilation = axis.taps, axis.dilation
+            sums += Side((Dim(taps, {total: 1, axis.filter: -1}),))
+            origin[axis.filter] = taps - 1
+        else:  # A tap goes into a sum if it then meets one of that pixel's repeats.
+            origin[repeat], bounds[repeat] = int(last % axis.stride) - reach, axis.upsample
+            taps, dilation = ceil_div(axis.upsample - upper_bound(origin[repeat]), axis.stride), 1
+            sums += Side((Dim(taps, {total: 1, repeat: axis.stride}),))
+            terms += Side((Dim(axis.taps, {axis.filter: 1, repeat: axis.dilation}),))
+        stride, before = axis.upsample // axis.stride, last // axis.stride
+        axes.append(
+            Axis(axis.image, axis.output, axis.filter, axis.output_size, copied.size, taps, stride, dilation, before)
+        )
+    weights = along("g", window.groups) + along("k", window.k) + sums + along("c", window.c)
+    plain, added = _reserve(work, work.weight.tensor.element, weights)
+    job = GatherSum(View(work.weight, weights, terms, origin, bounds), View(Operand(added), weights))
+    transposed = replace(
+        plain,
+        # The descriptor's own copy would check its sizes, which planners take from the window.
+        problem=BaseModel.model_copy(work.problem, update={"direction": Direction.BACKWARD_DATA}),
+        window=replace(window, c=window.k, k=window.c, axes=tuple(axes)),
+        image=_renamed(work.output, _TRANSPOSED),
+        weight=_renamed(Operand(added), _TRANSPOSED | {f"sum_{axis}": axis for axis in "zyx"}),
+        output=_renamed(work.image, _TRANSPOSED),
     )
+    return Staged(transposed, (*padded.before, ("DeviceSumTaps", job)))
 
-    batch = variable("t.batch", window.groups * phases)
-    number = named(batch % phases, "phase")
-    origin = {"phase": number, "g": named(batch // phases, "group")}
-    rows, taps = along("n", window.batch), Side()
-    for axis, period, phase in zip(window.axes, periods, phases_of(number), strict=True):
-        steps = {axis.output: period, axis.image: period * axis.stride // axis.upsample}
-        rows += Side((Dim(ceil_div(axis.output_size, period), steps),))
-        count, step = (axis.taps, axis.dilation) if axis.upsample == 1 else (phase.pixels, 1)
-        taps += Side((Dim(count, {f"sum_{axis.filter}": 1, axis.image: step}),))
-        origin |= {axis.output: phase.residue, axis.image: phase.first_pixel}
-    gemm_k, stored = with_channels(taps, c, work.image, "c"), [replace(axis, upsample=1) for axis in window.axes]
-    a = image_view(View(work.image, rows, gemm_k, origin, reuse=upper_bound(taps.extent) * phases), stored)
-    e = View(work.output, rows, k, origin, {axis.output: axis.output_size for axis in window.axes if axis.upsample > 1})
-    product = Product(
-        a, View(Operand(scratch), k, gemm_k, origin), e, window.groups * phases, upper_bound(gemm_k.extent)
-    )
-    return Staged(product, scratch, total, sum_is_first=True)
+
+def _renamed(operand: Operand, names: Mapping[str, str]) -> Operand:
+    def rename(tensor: Tensor) -> Tensor:
+        return replace(tensor, strides={names.get(axis, axis): stride for axis, stride in tensor.strides.items()})
+
+    if operand.op is None:
+        return Operand(rename(operand.tensor))
+    arguments = {name: x if isinstance(x, Scalar) else rename(x) for name, x in operand.op.arguments.items()}
+    return Operand(rename(operand.tensor), replace(operand.op, arguments=arguments))

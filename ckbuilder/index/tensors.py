@@ -68,6 +68,8 @@ class Signature:
 
     addresses: int
     scalars: tuple[Scalar, ...]
+    workspace_start: int = 0
+    """The bytes of the workspace that are taken by launches around those that have this signature."""
 
     @property
     def workspace(self) -> int:
@@ -90,4 +92,4 @@ class Signature:
         for axis in reversed(list(extents)):
             strides[axis] = step
             step = step * extents[axis]
-        return Tensor(element, strides, self.workspace, step, shift=start // element.bytes)
+        return Tensor(element, strides, self.workspace, step, shift=(self.workspace_start + start) // element.bytes)

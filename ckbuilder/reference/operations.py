@@ -197,7 +197,8 @@ class Sliding:
     def _weights(self, taps: Box) -> Bounded:
         """A sum of weights that is rounded is no further off than if each had been, and by as much in its sum."""
         weights, element = self.operands[1][_slices(taps)], self.operands[1].element
-        if not (self.how.fold_upsample and any(axis.upsample > 1 for axis in self.window.axes)):
+        may_fold = self.how.fold_upsample and self.window.job == "forward" and element.bytes > 1
+        if not (may_fold and any(axis.upsample > 1 for axis in self.window.axes)):
             return weights
         added = prod(min(axis.upsample, axis.taps) for axis in self.window.axes)
         limits = finfo(element.value)  # type: ignore[no-untyped-call]

@@ -92,6 +92,22 @@ def test_loads_that_bypass_the_registers(direction, target, how):
     check(Trial(DECODER | fields, target))
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("open", [[], ["batch", "input_size"]], ids=["declared", "open"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        FOLDED | {"epilogue": "silu(acc + bias) + residual", "a_op": "a * scale"},
+        FOLDED | {"layout": "NCHW", "padding_mode": "replicate"},
+        {"upsample": 1, "padding_mode": "replicate", "implementation": {"split_k": 2}},
+        {"upsample": 1, "padding_mode": "reflect", "direction": "backward_weight", "layout": "NCHW"},
+    ],
+    ids=str,
+)
+def test_hoppers_own_copies_and_partials_come_after_the_staged_ones(change, open):
+    check(Trial(DECODER | change, "host:sm_90", open=open), lambda candidate: "Wgmma" in candidate.family)
+
+
 @pytest.mark.parametrize("direction", [Direction.FORWARD, Direction.BACKWARD_WEIGHT])
 def test_the_upsampled_image_is_never_stored(direction):
     problem = DECODER | {"direction": direction, "padding_mode": "reflect", "implementation": {"split_k": 1}}
@@ -113,7 +129,8 @@ def test_added_weights_are_exact_where_their_sums_are_and_take_four_taps_of_nine
     expected = np.einsum("nhwcyx,kyxc->nhwk", np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2)), weight)
     instance = build(fields | {"implementation": {"fold_upsample": True, "split_k": 1}})
     np.testing.assert_array_equal(instance.run(x, weight), expected)
-    assert instance.workspace_size(x, weight) == 4 * (weight.nbytes * 4 // 9)  # A filter for each of four phases.
+    padded_bytes = 0 if mode == "zeros" else 7 * 8 * 64 * 2
+    assert instance.workspace_size(x, weight) == padded_bytes + 4 * (weight.nbytes * 4 // 9)  # Four phases of 2x2.
 
 
 @pytest.mark.parametrize(
@@ -146,17 +163,74 @@ def test_padding_wider_than_the_image_is_refused(mode, padding, limit):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    "change",
     [
-        ({"direction": "backward_data"}, "is for the forward direction"),
-        ({"dtype": "int8"}, "needs a type of 16 bits or more"),
-        ({"padding_mode": "reflect"}, "cannot reflect"),
-        ({"dilation": 3}, "needs a dilation of at most the upsample"),
+        {"direction": "backward_data"},
+        {"dtype": "int8"},
+        {"padding_mode": "reflect", "padding": 2},
+        {"dilation": 3},
+        {"stride": 3},
+        {"padding": 3},
     ],
+    ids=str,
 )
-def test_what_cannot_be_folded_is_refused(change, message):
-    with pytest.raises(UnsupportedProblem, match=f"implementation.fold_upsample {message}"):
-        build(DECODER | FOLDED | change)
+def test_what_cannot_be_folded_keeps_its_taps(change):
+    assert build(DECODER | FOLDED | change).kernel_names() == build(DECODER | change).kernel_names()
+
+
+def test_a_forward_family_that_is_asked_for_keeps_its_taps():
+    how = {"family": "GroupedConvFwdMultipleABD_Xdl_CShuffle", "fold_upsample": True, "split_k": 1}
+    (name,) = build(DECODER | {"implementation": how}, "host:gfx942").kernel_names()
+    assert name.startswith(how["family"])
+
+
+def foldable(seed, target=None):
+    """A random convolution whose strides, dilations and padding let its taps be added."""
+    draws = space(seed, target)
+    while True:
+        trial = draws.trial()
+        problem = trial.problem
+        if problem["op"] != "conv" or problem["direction"] != "forward":
+            continue
+        factors = [draws.pick(1, 2, 2, 3, 4) for _ in problem["input_size"]]
+        problem["input_size"] = [-(-size // each) for size, each in zip(problem["input_size"], factors, strict=True)]
+        problem |= {"upsample": factors, "padding_mode": [draws.pick("zeros", *MODES) for _ in factors], **FOLDED}
+        problem["stride"] = [draws.pick(1, 1, 2 - each % 2, each) for each in factors]
+        try:
+            if "DeviceSumTaps" in ConvolutionBuilder(parse_problem(problem), trial.target).kernel_names():
+                return trial
+        except (ValidationError, ArgumentError, UnsupportedProblem):
+            continue
+
+
+@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.sample(every=25)
+def test_random_folded_problems(seed):
+    check(foldable(seed))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(50))
+def test_random_folded_problems_on_the_gpu(seed):
+    check(foldable(seed, current_device().target.name))
+
+
+@pytest.mark.parametrize(
+    ("change", "kernels"),
+    [
+        (FOLDED, ["DeviceSumTaps", "GroupedConvBwdData_Wgmma"]),
+        (FOLDED | {"padding_mode": "reflect"}, ["DevicePadImage", "DeviceSumTaps", "GroupedConvBwdData_Wgmma"]),
+        ({"upsample": 1, "padding_mode": "circular"}, ["DevicePadImage", "GroupedConvFwd_Wgmma"]),
+        ({"direction": "backward_data"}, ["GroupedConvBwdData_Wgmma", "DeviceSumPositions"]),
+        ({"upsample": 1, "padding_mode": "reflect", "groups": 64, "out_channels": 64}, ["DevicePadImage", "Depthwise"]),
+    ],
+    ids=str,
+)
+def test_the_fast_families_take_resampled_images(change, kernels):
+    fields = DECODER | {"out_channels": 128, "epilogue": "acc + bias + residual"} | change
+    names = build(fields | {"batch": 8, "input_size": [128, 128]}, "host:sm_90").kernel_names()
+    names = [name for name in names if name != "DevicePackOperand"]
+    assert all(part in name for part, name in zip(kernels, names, strict=True))
 
 
 def test_the_fields_take_one_value_or_one_for_each_axis():

@@ -117,12 +117,9 @@ def test_new_sizes_and_a_pickle():
 
 
 def test_other_directions_of_a_problem_go_without():
-    problem = parse_problem(CONV | {"statistics": 6, "upsample": 2, "implementation": {"fold_upsample": True}})
+    problem = parse_problem(CONV | {"statistics": 6})
     varied = [each.problem for each in vary([Entry(problem, "layer")], direction="all")]
-    assert [(each.statistics, each.implementation.fold_upsample) for each in varied] == [
-        (6, True),
-        *[(None, False)] * 2,
-    ]
+    assert [each.statistics for each in varied] == [6, None, None]
 
 
 def test_what_has_no_statistics_is_refused():

@@ -6,7 +6,7 @@ from ckbuilder.families.base import Candidate, Family, Plan
 from ckbuilder.families.common.coefficients import Coefficients
 from ckbuilder.families.common.cost import size_class
 from ckbuilder.families.gather.plan import GatherConfig
-from ckbuilder.index.sums import column_to_image, image_to_column
+from ckbuilder.index.sums import GatherSum, column_to_image, image_to_column
 from ckbuilder.index.work import Rearrangement, Work
 from ckbuilder.targets import Target
 
@@ -23,6 +23,10 @@ class GatherCoefficients(Coefficients):
         return (launches * self.launch_cycles + dram_cycles) / self.cycles_per_microsecond
 
 
+def traffic_of(job: GatherSum, target: Target) -> int:
+    return sum(size_class(view.tensor.span, target) * view.tensor.element.bytes for view in (job.source, job.result))
+
+
 class Rearrange(Family):
     """It has one configuration for a problem, whose cost is its memory traffic."""
 
@@ -32,8 +36,7 @@ class Rearrange(Family):
         assert isinstance(work, Rearrangement)
         job = column_to_image(work) if work.problem.op == "column_to_image" else image_to_column(work)
         config = GatherConfig.choose(job, target)
-        tensors = job.source.tensor, job.result.tensor
-        traffic = sum(size_class(tensor.span, target) * tensor.element.bytes for tensor in tensors)
+        traffic = traffic_of(job, target)
 
         def estimate(model: GatherCoefficients) -> float:
             return model.microseconds(traffic, target)

@@ -12,10 +12,9 @@ from ckbuilder.families.common.split_k import REDUCTION_KERNEL, split_count
 from ckbuilder.families.gather.plan import IMAGE_TO_COLUMN
 from ckbuilder.families.tiled.config import TiledConfig, result_vector
 from ckbuilder.families.tiled.cost import TiledCoefficients, microseconds
-from ckbuilder.families.tiled.plan import plan_explicit, plan_implicit, plan_staged, staged_kernel
+from ckbuilder.families.tiled.plan import plan_explicit, plan_implicit
 from ckbuilder.families.tiled.search import CDNA_TILES, SQUARE_TILES, TILES, Search
 from ckbuilder.index.products import Product, convolve, in_runs, multiply, unpatchify
-from ckbuilder.index.resampling import Staged, folded_upsampling, image_gradient
 from ckbuilder.index.sums import Columns
 from ckbuilder.index.work import Convolution, Groups, Work
 from ckbuilder.problem import Direction, Gemm, Implementation
@@ -29,14 +28,14 @@ _DOT_PRODUCT_HANDICAP = 2
 
 class TiledFamily(Family):
     coefficients = TiledCoefficients
-    resamples = True
+    maps_pixels = True
 
     @property
     def honours(self) -> Honoured:
         main_loop = {"tile": ANY_VALUE, "pipeline": ANY_VALUE, "scheduler": ANY_VALUE}
         if "grouped_gemm" in self.operations:  # A grouped GEMM is always one launch.
             return {**main_loop, "split_k": (1,), "merged_groups": (1,), "algorithm": ("implicit",)}
-        free = dict.fromkeys(("merged_groups", "algorithm", "fold_upsample"), ANY_VALUE)
+        free = dict.fromkeys(("merged_groups", "algorithm"), ANY_VALUE)
         return {**main_loop, **free, "split_k": range(1, MAX_SPLITS + 1)}
 
     @abstractmethod
@@ -73,8 +72,7 @@ class TiledFamily(Family):
                 f"implementation.merged_groups must divide the {work.window.groups} groups; got {merged_groups}"
             )
         instructions = self.instructions(work, target)
-        staged = _staged(work, how) if isinstance(work, Convolution) else None
-        product = staged.product if staged else self.product(work, merged_groups)
+        product = self.product(work, merged_groups)
         oriented, columns = product.oriented, None
         if isinstance(work, Convolution) and how.algorithm == "explicit":
             columns = Columns(product, work.problem.direction is Direction.BACKWARD_WEIGHT, work.signature)
@@ -90,20 +88,17 @@ class TiledFamily(Family):
         dot = dot_instruction(work.problem, target)
         search = Search(oriented, GemmSizes.of(product, target), target, instructions, dot, how)
         for config in search.configs(tiles):
-            yield from self._with_splits(
-                work, search, config, staged or columns, _DOT_PRODUCT_HANDICAP if is_fallback else 1
-            )
+            yield from self._with_splits(work, search, config, columns, _DOT_PRODUCT_HANDICAP if is_fallback else 1)
 
     def _with_splits(
         self,
         work: Convolution | Groups,
         search: Search,
         config: TiledConfig,
-        extra: Staged | Columns | None,
+        columns: Columns | None,
         handicap: int,
     ) -> Iterator[Candidate]:
         """A candidate for each split-K count of one configuration."""
-        columns = extra if isinstance(extra, Columns) else None
         how, scheduler = search.how, "interwave" if config.interwave else "intrawave"
         tile_m, tile_n = _as_in_problem(config, (config.tile_m, config.tile_n))
         tiles = search.sizes.tiles(tile_m, tile_n)
@@ -129,43 +124,16 @@ class TiledFamily(Family):
             product = search.product.transposed() if search.product.is_transposed else search.product
             splits = split_count(count, columns.product if columns else product)
             kernels = [name]
-            if isinstance(extra, Staged):
-                plan = partial(plan_staged, self.name, config, extra, work.signature, splits)
-            elif columns is None:
+            if columns is None:
                 plan = partial(plan_implicit, self.name, config, work.signature, splits)
             else:
                 plan = partial(plan_explicit, self.name, config, columns, splits)
                 kernels.insert(0, IMAGE_TO_COLUMN)
             if count > 1 or (columns and columns.pixels_are_k):
                 kernels.append(REDUCTION_KERNEL)
-            if isinstance(extra, Staged):
-                kernels.insert(0 if extra.sum_is_first else len(kernels), staged_kernel(extra))
             estimate = partial(microseconds, config, search.sizes, tiles, count)
             cost = estimate(TiledCoefficients.of(config.target)) * handicap
             yield Candidate(self.name, name, None, cost, settings, tuple(kernels), plan, estimate)
-
-
-def _staged(work: Convolution, how: Implementation) -> Staged | None:
-    """The product with its second kernel, if a resampled image calls for one. Raises `Decline`."""
-    is_folded = how.fold_upsample and any(axis.upsample > 1 for axis in work.window.axes)
-    if not is_folded and not (work.window.is_resampled and work.problem.direction is Direction.BACKWARD_DATA):
-        return None
-    if how.algorithm == "explicit":
-        what = "implementation.fold_upsample" if is_folded else "backward data with an upsample or a padding_mode"
-        raise Decline(f"{what} is implicit only: leave implementation.algorithm out")
-    if not is_folded:
-        return image_gradient(work, how.merged_groups or 1)
-    upsampled = [axis for axis in work.window.axes if axis.upsample > 1]
-    for is_refused, reason in (
-        (work.problem.direction is not Direction.FORWARD, "is for the forward direction"),
-        (work.weight.tensor.element.bytes == 1, "needs a type of 16 bits or more for the added weights"),
-        ((how.merged_groups or 1) > 1, "does not go with merged_groups"),
-        (any(axis.padding_mode == "reflect" for axis in upsampled), "cannot reflect, which breaks the pixels' pattern"),
-        (any(axis.dilation > axis.upsample for axis in upsampled), "needs a dilation of at most the upsample"),
-    ):
-        if is_refused:
-            raise Decline(f"implementation.fold_upsample {reason}: leave it out")
-    return folded_upsampling(work)
 
 
 def _as_in_problem(config: TiledConfig, pair: tuple[int, int]) -> tuple[int, int]:
@@ -229,8 +197,6 @@ class PatchEmbedding(Xdl):
             return False
         window = work.window
         tiles_image = all(axis.taps == axis.stride and axis.dilation == 1 for axis in window.axes)
-        if window.is_resampled:
-            return False
         return tiles_image and window.groups == 1 and window.c < 32 and any(axis.taps > 1 for axis in window.axes)
 
     def product(self, work: Convolution | Groups, merged_groups: int) -> Product:

@@ -12,31 +12,18 @@ from ckbuilder.families.common.tile_scheduler import write_tile_scheduler
 from ckbuilder.families.gather.plan import IMAGE_TO_COLUMN, gather_launch
 from ckbuilder.families.tiled.config import TiledConfig, result_vector
 from ckbuilder.index.products import Product
-from ckbuilder.index.resampling import Staged
 from ckbuilder.index.sums import Columns
 from ckbuilder.index.tensors import Signature
 from ckbuilder.index.values import Dynamic, is_constant, variable
 
 
-def plan_implicit(entry: str, config: TiledConfig, signature: Signature, splits: int, start: int = 0) -> Plan:
-    """The implicit GEMM: one launch, and with split-K the reduction. It leaves the workspace before `start` alone."""
+def plan_implicit(entry: str, config: TiledConfig, signature: Signature, splits: int) -> Plan:
+    """The implicit GEMM: one launch, and with split-K the reduction."""
     if is_constant(splits, 1):
         return _gemm(entry, config, config.product, signature, 1)
-    split_k = SplitK(config.product, splits, signature, start)
+    split_k = SplitK(config.product, splits, signature)
     (first,) = _gemm(entry, config, replace(config.product, e=split_k.partials()), signature, splits).launches
     return split_k.plan(first, config.target)
-
-
-def plan_staged(entry: str, config: TiledConfig, staged: Staged, signature: Signature, splits: int) -> Plan:
-    """The implicit GEMM, after or before a gathered sum."""
-    gemm = plan_implicit(entry, config, signature, splits, staged.workspace_bytes)
-    total = gather_launch(staged_kernel(staged), staged.sum, signature, config.target)
-    launches = (total, *gemm.launches) if staged.sum_is_first else (*gemm.launches, total)
-    return Plan(launches, staged.workspace_bytes if is_constant(splits, 1) else gemm.workspace_bytes)
-
-
-def staged_kernel(staged: Staged) -> str:
-    return "DeviceSumTaps" if staged.sum_is_first else "DeviceSumPositions"
 
 
 def plan_explicit(entry: str, config: TiledConfig, columns: Columns, splits: int) -> Plan:
