@@ -70,9 +70,16 @@ class PyTorch(Library):
         return type("OutOfMemoryError", (DeviceError, self._torch.OutOfMemoryError), {"__module__": __name__})
 
     def allocator_like(self, array: Any) -> Callable[[], Any]:
-        """A function that allocates tensors like this dense one. Out of memory, it raises PyTorch's own error."""
+        """A function that allocates tensors like this one, and with as much memory around them.
+
+        Out of memory, it raises PyTorch's own error.
+        """
         device = self._gpu(array.get_device()) if array.is_cuda else CPU
-        return self._strided(tuple(array.shape), array.stride(), array.dtype, device)
+        shape, strides, size = tuple(array.shape), array.stride(), array.untyped_storage().nbytes() // array.itemsize
+        if size == array.numel():
+            return self._strided(shape, strides, array.dtype, device)
+        allocate, offset = self._strided((size,), (1,), array.dtype, device), array.storage_offset()
+        return lambda: allocate().as_strided(shape, strides, offset)
 
     def _strided(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, device: Device

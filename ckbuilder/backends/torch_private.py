@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -142,22 +143,24 @@ def bypass_dispatcher(overload: Any, shortcut: Callable[..., Any]) -> Callable[.
 # Modules.
 
 _ModuleFile: Any = nn.modules.module
-_KNOWS_HOOKS = {"_forward_hooks", "_forward_pre_hooks", "_modules"} <= vars(nn.Module()).keys() and all(
-    hasattr(_ModuleFile, name) for name in ("_global_forward_hooks", "_global_forward_pre_hooks")
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_KNOWS_HOOKS = {*_HOOKS, "_modules"} <= vars(nn.Module()).keys() and all(
+    hasattr(_ModuleFile, f"_global{name}") for name in _HOOKS
 )
+_hooks_in = itemgetter(*_HOOKS)
 
 
 def may_have_global_hooks() -> bool:
-    return not _KNOWS_HOOKS or bool(_ModuleFile._global_forward_hooks or _ModuleFile._global_forward_pre_hooks)
+    return not _KNOWS_HOOKS or any(getattr(_ModuleFile, f"_global{name}") for name in _HOOKS)
 
 
 def first_instrumented(module: nn.Module) -> nn.Module | None:
-    """A descendant that has a forward hook, or a `forward` of its own instance. Ask `may_have_global_hooks` first."""
+    """A descendant that has a hook, or a `forward` of its own instance. Ask `may_have_global_hooks` first."""
     pending = list(module._modules.values())
     for each in pending:
         if each is not None:
             state = each.__dict__
-            if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
+            if any(_hooks_in(state)) or "forward" in state:
                 return each
             pending += state["_modules"].values()
     return None
@@ -209,10 +212,14 @@ def dynamo() -> Any:
 
 @contextmanager
 def capturing(dynamo: Any) -> Iterator[None]:
-    """Meanwhile Dynamo takes floats for constants, and sizes that happen to be equal for different ones."""
+    """Meanwhile Dynamo takes floats for constants, and sizes that happen to be equal for different ones.
+
+    Nor does it split a graph for `DistributedDataParallel`, which gets each gradient from eager autograd in time.
+    """
     with ExitStack() as patches:
         for config, name, value in (
             (dynamo.config, "specialize_float", True),
+            (dynamo.config, "optimize_ddp", False),
             (dynamo.shape_config, "use_duck_shape", False),
         ):
             if hasattr(config, name):

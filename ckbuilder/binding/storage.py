@@ -25,11 +25,13 @@ def one_array(argument: Argument | None, name: str) -> Given:
 
 def first_out(arguments: Arguments, names: Sequence[str]) -> Given | None:
     """`out` is the first of the results with these names, or a tuple of all of them."""
-    if not isinstance(arguments.out, list) or len(names) == 1:
+    if not isinstance(arguments.out, list):
         return None if arguments.out is None else one_array(arguments.out, "out")
-    if len(arguments.out) != len(names):
-        raise ArgumentError(f"out: expected one array, or all of ({', '.join(names)}); got {len(arguments.out)}")
-    return arguments.out[0]
+    if len(arguments.out) == len(names):
+        return arguments.out[0]
+    if len(names) == 1:
+        raise ArgumentError("out: expected one array; got a list")
+    raise ArgumentError(f"out: expected one array, or all of ({', '.join(names)}); got {len(arguments.out)}")
 
 
 def check_element(given: Given, expected: Element, why: str) -> None:

@@ -24,7 +24,7 @@ Request: TypeAlias = tuple[Instance, tuple[Tensor, ...], dict[str, Tensor]]
 Visitor: TypeAlias = Callable[[Request, Tensor], None]
 """In a rehearsal, it is shown each request with its result."""
 
-_LAYOUTS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
+LAYOUTS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
 _NARROWEST_TF32 = 8  # Asking for TF32 rules out the direct kernels, which are better for narrower groups.
 _MAX_INSTANCES = 4096
 _MAX_FIXED_SIZES = 4
@@ -49,11 +49,13 @@ class Form(NamedTuple):
 
 
 @lru_cache(maxsize=_MAX_INSTANCES)
-def _build(device: torch.device, tf32: bool, **fields: Any) -> Instance:
+def build(device: torch.device, tf32: bool, fold_upsample: bool = False, **fields: Any) -> Instance:
+    how = {"fold_upsample": True} if fold_upsample else {}
     if tf32:
         with torch.cuda.device(device):  # The setting permits TF32, but the GPU may have none.
             if any(instruction.tf32 for instruction in current_device().target.matrix):
-                fields["implementation"] = {"tf32": True}
+                how["tf32"] = True
+    fields |= {"implementation": how} if how else {}
     # The builder would first select for typical sizes, which takes as long again as selecting for the real ones.
     return Instance(parse_problem(fields), None if device.type == "cuda" else HOST, None)
 
@@ -61,7 +63,7 @@ def _build(device: torch.device, tf32: bool, **fields: Any) -> Instance:
 def _window(filter_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> dict[str, Any]:
     """Batch and image stay open, so a new size needs no new kernel."""
     return {
-        "layout": _LAYOUTS[len(stride)],
+        "layout": LAYOUTS[len(stride)],
         "filter_size": tuple(filter_size),
         "stride": tuple(stride),
         "padding": tuple(zip(padding[::2], padding[1::2], strict=True)),
@@ -69,9 +71,9 @@ def _window(filter_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) 
     }
 
 
-def _convolution(a: Tensor, b: Tensor, form: Form, epilogue: str | None) -> Instance:
+def _convolution(a: Tensor, b: Tensor, form: Form, epilogue: str | None, **resampling: Any) -> Instance:
     weight = form.shape if form.direction == "backward_weight" else b.shape
-    return _build(
+    return build(
         a.device,
         weight[1] >= _NARROWEST_TF32 and permits_tf32(a)[0],
         **_window(weight[2:], form.stride, form.padding, form.dilation),
@@ -82,6 +84,7 @@ def _convolution(a: Tensor, b: Tensor, form: Form, epilogue: str | None) -> Inst
         in_channels=weight[1] * form.groups,
         out_channels=weight[0],
         epilogue=epilogue,
+        **resampling,
     )
 
 
@@ -92,23 +95,36 @@ def convolve(tensors: Tensors, *form: Any) -> Request:
     return _convolution(a, b, Form(*form), "acc + bias"), (a, b), {"bias": bias}
 
 
-def convolve_fused(tensors: Tensors, epilogue: str, *form: Any) -> Request:
-    """After the operands come the values of the epilogue's names, in the order in which these first appear."""
+def with_rank(array: Tensor, rank: int) -> Tensor:
+    """An epilogue takes vectors, and arrays of the result's rank. A column of channels lacks the batch's axis."""
+    return array if array.dim() in (1, rank) else array[None]
+
+
+def named_arrays(epilogue: str, arrays: Tensors, rank: int) -> dict[str, Tensor]:
+    """The arrays come in the order in which their names first appear."""
+    names = parse_expression(epilogue, "acc").names
+    return {name: with_rank(array, rank) for name, array in zip(names, arrays, strict=True)}
+
+
+def convolve_fused(tensors: Tensors, epilogue: str, *constants: Any) -> Request:
+    """The form's constants may be followed by a padding mode and the factors of upsampling."""
     x, weight, *arrays = tensors
-    arrays = [each if each.dim() in (1, x.dim()) else each[None] for each in arrays]
-    named = dict(zip(parse_expression(epilogue, "acc").names, arrays, strict=True))
-    return _convolution(x, weight, Form("forward", *form), epilogue), (x, weight), named
+    form, (mode, upsample) = Form("forward", *constants[:6]), constants[6:] or (None, None)
+    resampling = (
+        {"padding_mode": mode, "upsample": tuple(upsample), "fold_upsample": max(upsample) > 1} if upsample else {}
+    )
+    return _convolution(x, weight, form, epilogue, **resampling), (x, weight), named_arrays(epilogue, arrays, x.dim())
 
 
 def rearrange(tensors: Tensors, op: str, shape: Sizes, *window: Sizes) -> Request:
     (source,) = tensors
-    return _build(source.device, False, **_window(*window), op=op, dtype=source.dtype), (source,), {}
+    return build(source.device, False, **_window(*window), op=op, dtype=source.dtype), (source,), {}
 
 
 def multiply_groups(tensors: Tensors, out_dtype: torch.dtype) -> Request:
     a, b, bias, ends = tensors
     fields = {"dtype": a.dtype, "out_dtype": out_dtype, "epilogue": None if bias is None else "acc + bias"}
-    instance = _build(a.device, permits_tf32(a)[1], op="grouped_gemm", layout="RRR", **fields)
+    instance = build(a.device, permits_tf32(a)[1], op="grouped_gemm", layout="RRR", **fields)
     return instance, (a, b), {"offsets": ends} if bias is None else {"offsets": ends, "bias": bias}
 
 

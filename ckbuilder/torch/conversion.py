@@ -68,7 +68,7 @@ def converted(model: nn.Module) -> Iterator[None]:
 def convert(model: M, fuse: bool = False) -> M:
     """Move the model's convolutions, `Fold`, `Unfold` and transformers' experts onto our kernels, in place; return it.
 
-    With `fuse`, inference also takes batch norms, activations, scales and residuals into the convolutions' epilogues.
+    With `fuse`, our kernels also take the norms, activations, residuals, padding and upsampling around them.
     `report(model)` tells what became of each layer.
     """
     check_model(model)

@@ -3,7 +3,7 @@
 A call in eager mode is one look-up, an allocation and a launch, and so is its backward pass.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from ckbuilder.torch.calls import Form, Tensors
 from ckbuilder.torch.geometry import Geometry
 from ckbuilder.torch.kinds import Kinds
 from ckbuilder.torch.lookahead import start_training_kernels
-from ckbuilder.torch.operators import adjoints_of, arranged, convolve, memory_format, summed_axes
+from ckbuilder.torch.operators import Gradients, adjoints_of, arranged, convolve, memory_format, summed_axes
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
@@ -48,8 +48,10 @@ class Staging:
         self.is_batched = input.dim() == rank + 2
         input = input if self.is_batched else input[None]
         shapes = input.shape, weight.shape, None if bias is None else bias.shape
-        direction, shape, stride, padding, dilation, self._zeros = measure(*shapes, groups, *window)
-        channels_last = _is_channels_last(input) or _is_channels_last(weight)  # As in PyTorch.
+        direction, shape, stride, padding, dilation, self._zeros, self.resampling, channels_last = measure(
+            *shapes, groups, *window
+        )
+        channels_last = channels_last or _is_channels_last(input) or _is_channels_last(weight)  # As in PyTorch.
         self.form = Form(direction, shape, stride, padding, dilation, groups, channels_last)
         self._format = memory_format(self.form)
         self.input_is_ready = self.is_batched and not self._zeros and self._is_ready(input)
@@ -70,11 +72,12 @@ class Staging:
         return weight.to(self.dtype, copy=True, memory_format=self._format)
 
 
-class _Layer(Staging):
+class PreparedLayer(Staging):
     """If the tensors are plain, it is for their kind alone. If not, its calls go through the dispatcher."""
 
     def __init__(self, tensors: Tensors, is_plain: bool, *settings: Any) -> None:
         super().__init__(tensors, *settings)
+        self.is_plain = self._awaits_training = is_plain
         self.forward = (convolve.launcher if is_plain else convolve.caller)(*self.form)
         _, weight, bias = tensors
         self.weight_dtype, self.bias_dtype = weight.dtype, None if bias is None else bias.dtype
@@ -87,15 +90,27 @@ class _Layer(Staging):
         """`Tensor.to` takes twice as long."""
         return self._allocate().copy_(weight) if self._allocate else super().weight(weight)
 
-    def record(self, input: Tensor, weight: Tensor, bias: Tensor | None, _: "_Layer") -> Tensor:
-        """The first call with gradients on. Later ones find `_apply_plainly` in its place."""
-        vars(self)["record"] = _apply_plainly
-        start_training_kernels((input, weight, bias), self.form, self.dtype)
-        return _apply_plainly(input, weight, bias, self)
+    def start_training(self, tensors: Tensors) -> None:
+        """At the first call with gradients on, the backward kernels start compiling."""
+        if self._awaits_training:
+            self._awaits_training = False
+            start_training_kernels(tensors, self.form, self.dtype)
+
+    def gradients(self, input: Tensor, weight: Tensor, gradient: Tensor, needed: Sequence[bool]) -> Gradients:
+        """Those of the staged input, the weight and the bias."""
+        tensors = input, weight, arranged(gradient, self.form.channels_last)
+        constants = self.form, self.weight_dtype
+        adjoints = None if torch.is_grad_enabled() else _BACKWARD.find(tensors, constants, self)
+        (for_input, a, b), (for_weight, c, d) = adjoints or adjoints_of(tensors, convolve.caller, *constants)
+        return (
+            for_input((tensors[a], tensors[b], None)) if needed[0] else None,
+            for_weight((tensors[c], tensors[d], None)) if needed[1] else None,
+            gradient.sum(self.summed_axes, dtype=self.bias_dtype) if needed[2] else None,
+        )
 
 
 # The settings' types are part of the kind, since 1.0 equals 1 and has to be refused.
-_LAYERS = Kinds(lambda tensors, settings, *types: _Layer(tensors, True, *settings), casts=True)
+_LAYERS = Kinds(lambda tensors, settings, *types: PreparedLayer(tensors, True, *settings), casts=True)
 _BACKWARD = Kinds(lambda tensors, *constants: adjoints_of(tensors, convolve.launcher, *constants))
 
 
@@ -103,7 +118,7 @@ class CkConvolution(torch.autograd.Function):
     """The weight's cast and the convolution, as one node."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, layer: _Layer) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, layer: PreparedLayer) -> Tensor:
         ctx.layer = layer
         if not layer.weight_is_ready:
             ctx.original, weight = weight, layer.weight(weight)
@@ -111,50 +126,49 @@ class CkConvolution(torch.autograd.Function):
         return layer.forward((input, weight, bias))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        layer, (input, weight), needed = ctx.layer, ctx.saved_tensors, ctx.needs_input_grad
-        is_recorded = torch.is_grad_enabled()
-        if is_recorded and not layer.weight_is_ready:  # A second derivative has to reach the weight through its copy.
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        layer, (input, weight) = ctx.layer, ctx.saved_tensors
+        # A second derivative has to reach the weight through its copy.
+        if torch.is_grad_enabled() and not layer.weight_is_ready:
             saved, weight = weight, layer.weight(ctx.original)
             weight.detach().copy_(saved)
-        tensors = input, weight, arranged(gradient, layer.form.channels_last)
-        constants = layer.form, layer.weight_dtype
-        adjoints = None if is_recorded else _BACKWARD.find(tensors, constants, layer)
-        (for_input, a, b), (for_weight, c, d) = adjoints or adjoints_of(tensors, convolve.caller, *constants)
-        return (
-            for_input((tensors[a], tensors[b], None)) if needed[0] else None,
-            for_weight((tensors[c], tensors[d], None)) if needed[1] else None,
-            gradient.sum(layer.summed_axes, dtype=layer.bias_dtype) if needed[2] else None,
-            None,
-        )
+        return *layer.gradients(input, weight, gradient, ctx.needs_input_grad), None
 
 
-# Plain tensors need none of what `Function.apply` adds to its base class's, for `torch.func`.
-_apply_plainly: Callable[..., Tensor] = super(torch.autograd.Function, CkConvolution).apply
+def without_checks(function: Any) -> Callable[..., Tensor]:
+    """Plain tensors need none of what `Function.apply` adds to its base class's, for `torch.func`."""
+    apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply
+    return apply
+
+
+_apply_plainly = without_checks(CkConvolution)
+
+
+def prepared(tensors: Tensors, settings: tuple[Any, ...]) -> PreparedLayer:
+    layer = _LAYERS.find(tensors, (settings, *map(type, settings)), tensors[1])
+    return layer or PreparedLayer(tensors, False, *settings)
 
 
 def convolution(tensors: Tensors, *settings: Any) -> Tensor:
     """Takes the arguments of `Staging`."""
     if torch.compiler.is_compiling():
-        return _traced(tensors, Staging(tensors, *settings))
-    layer = _LAYERS.find(tensors, (settings, *map(type, settings)), tensors[1])
-    if layer is None:
-        if is_transformed() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            return _traced(tensors, Staging(tensors, *settings))
-        layer = _Layer(tensors, False, *settings)
-        vars(layer)["record"] = CkConvolution.apply
+        return differentiably(tensors, Staging(tensors, *settings))
+    layer = prepared(tensors, settings)
+    if not layer.is_plain and (is_transformed() or torch.jit.is_tracing()):  # type: ignore[attr-defined, no-untyped-call]
+        return differentiably(tensors, layer)
     input, weight, bias = tensors
     if not layer.input_is_ready:
         input = layer.input(input)
     result: Tensor
     if torch.is_grad_enabled() and (weight.requires_grad or private.any_requires_grad(input, bias)):
-        result = layer.record(input, weight, bias, layer)
+        layer.start_training((input, weight, bias))
+        result = (_apply_plainly if layer.is_plain else CkConvolution.apply)(input, weight, bias, layer)
     else:
         result = layer.forward((input, weight if layer.weight_is_ready else layer.weight(weight), bias))
     return result if layer.is_batched else result.squeeze(0)
 
 
-def _traced(tensors: Tensors, staging: Staging) -> Tensor:
+def differentiably(tensors: Tensors, staging: Staging) -> Tensor:
     """In PyTorch's operators and ours, each with its own derivative."""
     (input, weight, bias), form = tensors, staging.form
     input, weight = staging.input(input), weight.to(staging.dtype)

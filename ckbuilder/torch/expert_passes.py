@@ -46,12 +46,12 @@ class Kept(NamedTuple):
 
 def _step(step: str, *operands: Tensor, **fields: Any) -> Any:
     dtype = torch.float32 if step == "sort" else operands[0].dtype
-    return calls._build(operands[0].device, False, op="expert_step", step=step, dtype=dtype, **fields).run(*operands)
+    return calls.build(operands[0].device, False, op="expert_step", step=step, dtype=dtype, **fields).run(*operands)
 
 
 def _multiply(layout: str, a: Tensor, b: Tensor, named: dict[str, Tensor], **fields: Any) -> Any:
     fields |= {"op": "grouped_gemm", "layout": layout, "dtype": a.dtype}
-    return calls._build(a.device, calls.permits_tf32(a)[1], **fields).run(a, b, **named)
+    return calls.build(a.device, calls.permits_tf32(a)[1], **fields).run(a, b, **named)
 
 
 def _project(

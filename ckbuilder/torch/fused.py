@@ -1,25 +1,43 @@
-"""Runs a layer and the steps after it as one kernel. A captured graph calls these in place of a chain's nodes."""
+"""What a rewritten graph calls in place of its chains, and around them to keep its images channels-last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ckbuilder.backends.torch_private import any_requires_grad
+from ckbuilder.torch import convolution as unfused
 from ckbuilder.torch import geometry
+from ckbuilder.torch.blocks import Block, CkBlock
 from ckbuilder.torch.calls import Tensors
-from ckbuilder.torch.convolution import Staging
+from ckbuilder.torch.convolution import Staging, without_checks
 from ckbuilder.torch.kinds import Kinds, Run
-from ckbuilder.torch.operators import convolve_fused
+from ckbuilder.torch.operators import arranged, convolve_fused, empty_image
 
-_POINTWISE = 2, 1, 1, 0, 1
+_POINTWISE = False, 2, 1, 1, 0, 1
+_apply_block = without_checks(CkBlock)
+
+
+def _measure(*arguments: Any) -> geometry.Geometry:
+    """Takes the shapes and the groups, whether the result is to be channels-last and transposed, and the window."""
+    channels_last, is_transposed, *window = arguments[4:]
+    measure: Any = geometry.transposed if is_transposed else geometry.forward
+    measured: geometry.Geometry = measure(*arguments[:4], *window)
+    return measured._replace(channels_last=channels_last)
+
+
+def _staging(settings: tuple[Any, ...], channels_last: bool) -> tuple[Any, ...]:
+    is_transposed, rank, groups, *window = settings
+    return _measure, rank, groups, channels_last, is_transposed, *window
 
 
 class _Kernel(Staging):
     """For (x, weight, bias, the steps' arrays)."""
 
     def __init__(self, tensors: Tensors, bind: Callable[..., Run], epilogue: str, *settings: Any) -> None:
-        super().__init__(tensors[:3], geometry.forward, *settings)
-        self._run = bind(epilogue, *self.form[1:-1])
+        super().__init__(tensors[:3], *settings)
+        self._run = bind(epilogue, *self.form[1:-1], *self.resampling)
 
     def run(self, tensors: Tensors) -> Tensor:
         x, weight, *arrays = [each for each in tensors if each is not None]
@@ -34,11 +52,20 @@ def _caller(*constants: Any) -> Run:
 _KERNELS = Kinds(lambda tensors, *constants: _Kernel(tensors, convolve_fused.launcher, *constants), casts=True)
 
 
-def convolution(tensors: Tensors, epilogue: str, settings: tuple[Any, ...], site: object = None) -> Tensor:
-    """`settings` are the rank, groups, stride, padding and dilation."""
-    constants = epilogue, *settings
-    kernel = _KERNELS.find(tensors, constants, tensors[1] if site is None else site)
-    return (kernel or _Kernel(tensors, _caller, *constants)).run(tensors)
+def convolution(
+    tensors: Tensors, epilogue: str, settings: tuple[Any, ...], site: object = None, channels_last: bool = False
+) -> Tensor:
+    """`settings` are whether it is transposed, the rank, and the arguments of `geometry`'s function from `groups` on.
+
+    With no epilogue and no resampling, autograd records it.
+    """
+    staging = _staging(settings, channels_last)
+    if not epilogue:
+        if settings[0] or not geometry.is_resampled(*settings[7:]):
+            return unfused.convolution(tensors, *staging)
+        epilogue = "acc" if tensors[2] is None else "acc + bias"
+    kernel = _KERNELS.find(tensors, (epilogue, *staging), tensors[1] if site is None else site)
+    return (kernel or _Kernel(tensors, _caller, epilogue, *staging)).run(tensors)
 
 
 def linear(tensors: Tensors, epilogue: str, ends_channels_first: bool) -> Tensor:
@@ -46,3 +73,72 @@ def linear(tensors: Tensors, epilogue: str, ends_channels_first: bool) -> Tensor
     x, weight, *rest = tensors
     y = convolution((x.contiguous().permute(0, 3, 1, 2), weight[:, :, None, None], *rest), epilogue, _POINTWISE, weight)
     return y if ends_channels_first else y.permute(0, 2, 3, 1).contiguous()
+
+
+def norm(
+    x: Tensor,
+    channels_first: bool,
+    running: Tensors,
+    arrays: Tensors,
+    constants: tuple[Any, ...],
+    room: Sequence[int] = (),
+) -> Tensor:
+    """`constants` are those of `Block.of`. With `room`, the result is a slice of what `cat` will return."""
+    x, block = x if channels_first else x.movedim(-1, 1), Block.of(bool(running), *constants)
+    y: Tensor
+    if torch.is_grad_enabled() and any_requires_grad(x, *arrays):
+        y = _apply_block(block, None, running, x, None, None, *arrays)
+    else:
+        y = block.normalize(x, running, arrays, room)[0]
+    return y if channels_first else y.movedim(1, -1)
+
+
+def block(
+    operands: Tensors,
+    settings: tuple[Any, ...],
+    running: Tensors,
+    arrays: Tensors,
+    constants: tuple[Any, ...],
+    channels_last: bool = False,
+) -> Tensor:
+    """A convolution, a norm and its steps, in training."""
+    layer, (x, weight, bias) = unfused.prepared(operands, _staging(settings, channels_last)), operands
+    x = x if layer.input_is_ready else layer.input(x)
+    layer.start_training((x, weight, bias))
+    return _apply_block(Block.of(bool(running), *constants), layer, running, x, weight, bias, *arrays)
+
+
+def cat(parts: Tensors, axis: int, in_place: int | None) -> Tensor:
+    """The result is channels-last. The part at `in_place` lies in it already."""
+    first = parts[in_place or 0]
+    is_recorded = torch.is_grad_enabled() and any_requires_grad(*parts)
+    if in_place is None and (is_recorded or any(part.dtype is not first.dtype for part in parts)):
+        return torch.cat([arranged(part, True) for part in parts], axis)
+    sizes = [part.shape[axis] for part in parts]
+    shape = [sum(sizes) if i == axis else size for i, size in enumerate(first.shape)]
+    whole: Tensor = (
+        empty_image(first, shape, first.dtype, True) if in_place is None else first.as_strided(shape, first.stride(), 0)
+    )
+    for position, (part, place) in enumerate(zip(parts, whole.split_with_sizes(sizes, axis), strict=True)):
+        if position != in_place:
+            place.copy_(part)
+    return whole
+
+
+def unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def copied(tensor: Tensor, order: list[int]) -> Tensor:
+    """A dense copy, whose axes lie in memory in this order."""
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def restored(tensor: Tensor, order: list[int]) -> Tensor:
+    """The same, but the tensor itself if it has those strides."""
+    stride = 1
+    for axis in reversed(order):
+        if tensor.stride(axis) != stride:
+            return copied(tensor, order)
+        stride *= tensor.shape[axis]
+    return tensor

@@ -1,6 +1,9 @@
 """Fused modules: which ones they are, and when a call of one runs a captured graph."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -13,13 +16,24 @@ from ckbuilder.torch.modules import Conv, Layer, Mixin, extend
 from ckbuilder.torch.outcomes import Result, record_of
 
 if TYPE_CHECKING:
-    from ckbuilder.torch.capture import Capture
+    from ckbuilder.torch.graph.capture import Capture
 
 _MAX_MODULES = 512
 """A larger module is captured part by part, so that a part which Dynamo refuses costs less."""
 _FORECAST_IMAGE = 16, 64, 64
 
 CAPTURES: "WeakKeyDictionary[nn.Module, Capture]" = WeakKeyDictionary()
+_is_suspended = ContextVar("is_suspended", default=False)
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Meanwhile fused modules call their layers one by one."""
+    token = _is_suspended.set(True)
+    try:
+        yield
+    finally:
+        _is_suspended.reset(token)
 
 
 class Fusing(Mixin):
@@ -34,14 +48,14 @@ class Fusing(Mixin):
 
 
 def _call(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    from ckbuilder.torch.capture import MISSED, Capture
+    from ckbuilder.torch.graph.capture import MISSED, Capture
 
     forward, record = module._extends[1].forward, record_of(module)
     capture = CAPTURES.get(module) or CAPTURES.setdefault(module, Capture(module))
     record.was_called, record.last = True, None
     values = (*arguments, *keywords.values())
     first = next((each for each in values if isinstance(each, Tensor)), None)
-    if first is not None and not module.training and not torch.is_grad_enabled():
+    if first is not None and not _is_suspended.get():
         if not (reason := interception.why_pytorchs(values) or _why_not_captured(module)):
             result, reason = capture.run(forward, arguments, keywords, first)
             if result is not MISSED:
@@ -63,10 +77,10 @@ def _why_not_captured(module: nn.Module) -> str | None:
     if private.is_replica(module):
         return "DataParallel makes a new copy of it for each call"
     if private.may_have_global_hooks():
-        return "all modules have a forward hook"
+        return "all modules have a hook"
     if (found := private.first_instrumented(module)) is not None:
         name = next(name for name, each in module.named_modules() if each is found)
-        return f"{name} has a forward hook, or its forward was replaced"
+        return f"{name} has a hook, or its forward was replaced"
     return None
 
 
@@ -84,7 +98,7 @@ def _is_worth_capturing(module: nn.Module) -> bool:
 
 
 def _prepare(module: nn.Module) -> None:
-    from ckbuilder.torch.capture import fuse_in_compiled_graphs
+    from ckbuilder.torch.graph.capture import fuse_in_compiled_graphs
 
     fuse_in_compiled_graphs()
     for each in module.modules():
@@ -110,7 +124,7 @@ def forecast(module: nn.Module) -> dict[nn.Module, Result]:
 
 
 def _forecast_whole(module: Any) -> dict[nn.Module, Result] | None:
-    from ckbuilder.torch import capture
+    from ckbuilder.torch.graph import capture
 
     forward = module._extends[1].forward
     layer: Any = next((each for each in module.modules() if isinstance(each, Conv)), None)

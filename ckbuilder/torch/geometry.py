@@ -1,7 +1,7 @@
 """Checks a convolution's shapes and settings as PyTorch does, and works out its result's shape."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckbuilder.errors import ArgumentError
 from ckbuilder.torch.arguments import PerAxis, both_ends, is_whole, per_axis, places
@@ -16,6 +16,14 @@ class Geometry(NamedTuple):
     dilation: Sizes
     zeros: Sizes = ()
     """What the input is padded with first, as `torch.nn.functional.pad` takes it."""
+    resampling: tuple[Any, ...] = ()
+    """The padding mode and the upsampling factors, if the kernel has either to do."""
+    channels_last: bool = False
+    """Whether the result is so whatever the operands are."""
+
+
+def is_resampled(mode: str = "zeros", upsample: Sizes = ()) -> bool:
+    return mode != "zeros" or any(factor > 1 for factor in upsample)
 
 
 def _channels(input: Sizes, weight: Sizes, bias: Sizes | None, groups: int, transposed: bool) -> int:
@@ -42,7 +50,11 @@ def forward(
     stride: PerAxis,
     padding: PerAxis | str,
     dilation: PerAxis,
+    added: Sizes = (),
+    mode: str = "zeros",
+    upsample: Sizes = (),
 ) -> Geometry:
+    """The last three are for what a fused graph does to the input first. `added` is further padding, axis by axis."""
     rank, channels = len(input) - 2, _channels(input, weight, bias, groups, transposed=False)
     stride, dilation = per_axis(stride, rank, "stride", 1), per_axis(dilation, rank, "dilation", 1)
     if not isinstance(padding, str):
@@ -56,8 +68,13 @@ def forward(
         raise ArgumentError(
             f"padding: expected numbers, 'valid' or, with a stride of 1, 'same'; got {padding!r:.80}, stride {stride}"
         )
-    shape = input[0], channels, *places(input[2:], weight[2:], stride, ends, dilation)
-    return Geometry("forward", shape, stride, ends, dilation)
+    image = input[2:]
+    if added:
+        ends = tuple(own + more for own, more in zip(ends, added, strict=True))
+        image = [size * factor for size, factor in zip(image, upsample, strict=True)]
+    shape = input[0], channels, *places(image, weight[2:], stride, ends, dilation)
+    resampling = (mode, upsample) if is_resampled(mode, upsample) else ()
+    return Geometry("forward", shape, stride, ends, dilation, (), resampling)
 
 
 def transposed(

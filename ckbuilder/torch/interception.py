@@ -25,7 +25,7 @@ class LayerError(ArgumentError, RuntimeError):
 
 
 def call_in_graph(name: str, *arguments: Any, **keywords: Any) -> Tensor:
-    """Dynamo keeps this as one node, at which `chains` starts to fuse."""
+    """Dynamo keeps this as one node, by which `graph/` knows a converted layer."""
     return _OURS[name](*arguments, **keywords)
 
 
@@ -35,7 +35,7 @@ def serve(layer: Any, function: Callable[..., Tensor], arguments: tuple[Any, ...
     if is_compiling():
         if not _can_compile(values):
             return function(*arguments, **keywords)
-        if layer._fuses and not torch.is_grad_enabled():
+        if layer._fuses:
             return call_in_graph(name, *arguments, **keywords)
         return _OURS[name](*arguments, **keywords)
     record, is_refused = record_of(layer), False

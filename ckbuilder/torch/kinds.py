@@ -45,7 +45,7 @@ def _is_watched() -> bool:
     return bool(private.has_dispatch_modes() or private.is_jit_tracing() or is_transformed())
 
 
-def _are_plain(tensors: Tensors) -> bool:
+def are_plain(tensors: Tensors) -> bool:
     return tensors[0] is not None and all(tensor is None or _is_plain(tensor) for tensor in tensors)
 
 
@@ -109,7 +109,7 @@ class Kinds(Generic[T]):
         except (RuntimeError, ValueError, TypeError):  # No tensor, or an array among the constants.
             return None
         if entry is None:
-            if not _are_plain(tensors) or (self._is_above_dispatcher and _is_watched()):
+            if not are_plain(tensors) or (self._is_above_dispatcher and _is_watched()):
                 return None
             if (guard := _guard(given, self._casts)) is None:
                 return None

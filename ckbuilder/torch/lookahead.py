@@ -22,7 +22,7 @@ def _starter(*form: Any) -> Run:
     """The operator, but it only starts its kernels compiling, and leaves its result uninitialised."""
 
     def start(tensors: Tensors) -> Tensor:
-        out = convolve.empty(tensors, *form)
+        out: Tensor = convolve.empty(tensors, *form)
         start_compiling(convolve.request(tensors, *form), out)
         return out
 

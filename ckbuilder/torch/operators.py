@@ -33,13 +33,17 @@ def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)  # `vmap` knows no memory formats.
 
 
+def empty_image(beside: Tensor, shape: Sizes, dtype: torch.dtype, channels_last: bool) -> Tensor:
+    if channels_last and len(shape) == 3:  # PyTorch has no name for this format.
+        _, channels, length = shape
+        return torch.empty_strided(shape, (channels * length, 1, channels), dtype=dtype, device=beside.device)
+    order = _CHANNELS_LAST[len(shape)] if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, device=beside.device, memory_format=order)
+
+
 def _empty_convolved(tensors: Tensors, *constants: Any) -> Tensor:
     a, form = tensors[0], Form(*constants)
-    dtype = form.out_dtype or a.dtype
-    if form.channels_last and len(form.shape) == 3:  # PyTorch has no name for this format.
-        _, channels, length = form.shape
-        return torch.empty_strided(form.shape, (channels * length, 1, channels), dtype=dtype, device=a.device)
-    return torch.empty(form.shape, dtype=dtype, device=a.device, memory_format=memory_format(form))
+    return empty_image(a, form.shape, form.out_dtype or a.dtype, form.channels_last)
 
 
 # Any two of image, weight and output give the third. So the gradients of `a` and of `b` are convolutions too, in these
@@ -85,6 +89,7 @@ def _product_tangent(
 
 
 _FORM = f"SymInt[] shape, {_WINDOW}, SymInt groups, bool channels_last"
+_RESAMPLING = "str? padding_mode=None, int[]? upsample=None"
 
 convolve: Operator = Operator(
     f"convolve(Tensor a, Tensor b, Tensor? bias, str direction, {_FORM}, ScalarType? out_dtype=None) -> Tensor",
@@ -96,9 +101,9 @@ convolve: Operator = Operator(
 )
 
 convolve_fused = Operator(
-    f"convolve_fused(Tensor x, Tensor weight, Tensor[] arrays, str epilogue, {_FORM}) -> Tensor",
+    f"convolve_fused(Tensor x, Tensor weight, Tensor[] arrays, str epilogue, {_FORM}, {_RESAMPLING}) -> Tensor",
     3,
-    lambda tensors, epilogue, *form: _empty_convolved(tensors, "forward", *form),
+    lambda tensors, epilogue, *form: _empty_convolved(tensors, "forward", *form[:6]),
     calls.convolve_fused,
 )
 

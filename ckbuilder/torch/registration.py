@@ -32,7 +32,7 @@ class Operator:
         self,
         schema: str,
         tensors: int,
-        empty: Callable[..., Tensor],
+        empty: Callable[..., Any],
         request: Callable[..., Request],
         backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
         tangent: Callable[..., Tensor] | None = None,
@@ -64,7 +64,7 @@ class Operator:
             call = self._transformed
         return call(*arguments)
 
-    def _fake(self, *arguments: Any) -> Tensor:
+    def _fake(self, *arguments: Any) -> Any:
         # Inductor takes seconds to import, and asks for an operator's shapes before it lowers it.
         if "channels_last" in self._names:
             lowering.register(self.op, self._names)

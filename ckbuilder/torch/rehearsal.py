@@ -12,7 +12,7 @@ from ckbuilder.errors import ArgumentError, CkBuilderError
 from ckbuilder.kernel import Kernel
 from ckbuilder.problem import GroupedGemmDescriptor, Problem, ProblemDescriptor
 from ckbuilder.targets import Target
-from ckbuilder.torch import enabling
+from ckbuilder.torch import enabling, fusion
 from ckbuilder.torch.calls import Request, Visitor, image_shape, start_compiling
 from ckbuilder.torch.conversion import check_model, converted
 from ckbuilder.torch.modes import OwnMode
@@ -111,6 +111,6 @@ def problems(model: nn.Module, example_input: Any, *, backward: bool = False) ->
     if not private.CAN_REHEARSE:
         raise CkBuilderError(f"PyTorch {torch.__version__} lacks the dispatch modes with which calls are listed")
     found: list[Problem] = []
-    with converted(model), torch.enable_grad():  # Gradients make a fused model call its layers one by one.
+    with converted(model), fusion.suspended(), torch.enable_grad():
         _rehearse(model, example_input, {}, backward, lambda *call: found.append(_declared(*call)))
     return found

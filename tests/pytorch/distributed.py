@@ -1,9 +1,11 @@
-"""One of two training processes: `python distributed.py FOLDER RANK`."""
+"""One of two training processes: `python distributed.py FOLDER RANK IS_FUSED`."""
 
 import os
 import sys
 
 import torch
+
+from ckbuilder.torch import report
 
 if __name__ == "__main__":
     folder, rank = sys.argv[1], int(sys.argv[2])
@@ -16,5 +18,6 @@ if __name__ == "__main__":
         optimizer.zero_grad()
         parallel(batch[rank]).square().mean().backward()
         optimizer.step()
+    assert ("fused" in {each.status for each in report(model)}) == (sys.argv[3] == "True")
     torch.save(model.state_dict(), f"{folder}/{rank}.pt")
     torch.distributed.destroy_process_group()

@@ -73,7 +73,7 @@ def test_autocast_and_channels_last(device):
 
 
 def test_new_sizes_compile_nothing(empty_cache):
-    calls._build.cache_clear()  # An earlier test's instance would have its kernels in memory.
+    calls.build.cache_clear()  # An earlier test's instance would have its kernels in memory.
     assert_same_function(ours, theirs, image(5, (7, 11)), *conv_arguments()[1:])
     before = cache_info()
     assert before.entries

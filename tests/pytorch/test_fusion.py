@@ -42,6 +42,10 @@ def statuses(model):
     return {each.name: each.status for each in ck.report(model)}
 
 
+def epilogues(launches):
+    return [each.epilogue for each in launches if each.op == "conv"]
+
+
 class Custom(nn.Module):
     def __init__(self):
         super().__init__()
@@ -78,7 +82,7 @@ def test_training_and_new_weights_are_followed(launches):
     for net in (model, exact):
         net.bn1.weight.data.mul_(2)
     assert_same_inference(model, exact)
-    assert [each.epilogue is None for each in launches] == [False] * 2 + [True] * 2 + [False] * 6
+    assert [each is None for each in epilogues(launches)] == [False] * 2 + [True] * 2 + [False] * 6
     assert model(image()).requires_grad
 
 
@@ -267,14 +271,15 @@ GELU, WHOLE = "gelu(acc + bias)", "(acc + bias) * scale + residual"
 def test_linear_layers_on_pixels_are_pointwise_convolutions(model, last, launches):
     model, exact = fused_and_exact(model().half())
     assert_same_inference(model, exact, image(size=(4, 4)).half())
-    assert details(model) == {"conv": "", "mlp.0": "gelu"} | ({"mlp.2": "scale, residual"} if last else {})
-    assert [each.epilogue for each in launches] == ["acc + bias", GELU, *filter(None, [last])]
+    fused = {"norm": "layer norm", "mlp.0": "gelu"} | ({"mlp.2": "scale, residual"} if last else {})
+    assert details(model) == {"conv": "", **fused}
+    assert epilogues(launches) == ["acc + bias", GELU, *filter(None, [last])]
 
 
 def test_linear_layers_in_fp32_stay_pytorchs(launches):
     model, exact = fused_and_exact(Mixer())
     assert_same_inference(model, exact)
-    assert len(launches) == 1
+    assert [each.op for each in launches] == ["conv", "normalization"]
 
 
 def test_a_scale_that_promotes_stays_pytorchs(launches):
@@ -284,7 +289,7 @@ def test_a_scale_that_promotes_stays_pytorchs(launches):
         y = model(x)
     assert y.dtype == torch.float32
     assert_close(y, exact(x.double()), torch.float16)
-    assert [each.epilogue for each in launches[1:]] == [GELU]
+    assert epilogues(launches)[1:] == [GELU]
 
 
 @pytest.mark.full
@@ -404,7 +409,7 @@ def test_awkward_forwards_keep_their_meaning(kind, name, detail, launches):
     model, exact = fused_and_exact(kind())
     assert_same_inference(model, exact)
     assert details(model)[name] == detail
-    assert [bool(each.epilogue) for each in launches] == [bool(detail)]
+    assert [*map(bool, epilogues(launches))] == [bool(detail)]
 
 
 @pytest.mark.parametrize("kind", [Branches, Prints])
@@ -499,12 +504,12 @@ def test_the_report_follows_the_last_call():
     x = image(size=(4, 4)).half()
     assert_same_inference(model, exact, x)
     model(x)
-    assert statuses(model) == {"conv": "converted"}
+    assert statuses(model) == {"conv": "converted", "norm": "fused"}
     with model.norm.register_forward_hook(lambda *_: None):
         assert_same_inference(model, exact, x)
-        assert details(model)[""] == "norm has a forward hook, or its forward was replaced"
+        assert details(model)[""] == "norm has a hook, or its forward was replaced"
     assert_same_inference(model, exact, x)
-    assert statuses(model) == {"conv": "converted", "mlp.0": "fused", "mlp.2": "fused"}
+    assert statuses(model) == {"conv": "converted", "norm": "fused", "mlp.0": "fused", "mlp.2": "fused"}
 
 
 def test_a_fused_model_is_freed_without_the_garbage_collector():

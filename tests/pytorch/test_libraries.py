@@ -38,6 +38,20 @@ def wan():
     return model, lambda net: net.decode(z).sample
 
 
+def stable_diffusion():
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    model = diffusers.AutoencoderKL(block_out_channels=(4, 4), norm_num_groups=2, **blocks)
+    z = torch.randn(1, 4, 3, 4)
+    return model.decoder, lambda net: net(z)
+
+
+def hunyuan():
+    from diffusers.models.autoencoders.autoencoder_kl_hunyuan_video import HunyuanVideoUpBlock3D
+
+    block, x = HunyuanVideoUpBlock3D(4, 4, resnet_groups=2), torch.randn(1, 4, 3, 3, 4)
+    return block, lambda net: net(x)
+
+
 def cogvideox():
     from diffusers.models.autoencoders.autoencoder_kl_cogvideox import CogVideoXResnetBlock3D
 
@@ -93,7 +107,7 @@ def lfm2():
     return model, lambda net: net(ids).last_hidden_state
 
 
-MODELS = [wan, cogvideox, resnet_block, nfnet, bit, frozen_batch_norm, hifigan, lfm2]
+MODELS = [wan, stable_diffusion, hunyuan, cogvideox, resnet_block, nfnet, bit, frozen_batch_norm, hifigan, lfm2]
 
 
 def with_stock_result(make):
@@ -127,7 +141,7 @@ def test_convert_serves_every_layer_and_reports_only_what_ran(make, fuse, launch
     if make is lfm2 and not launches:  # Some releases use the layer's weight without calling the layer.
         assert statuses <= {"left", "not fused"}
     else:
-        assert len(launches) == calls
+        assert sum(each.op == "conv" for each in launches) == calls
         assert ("fused" in statuses) == any(each.epilogue not in (None, "acc + bias") for each in launches)
     assert ("fused" in statuses) == (fuse and make is not lfm2)
 
@@ -140,11 +154,11 @@ def test_a_frozen_batch_norm_is_fused():
 
 
 @torch.no_grad()
-def test_convnexts_block_is_three_launches(launches):
+def test_convnexts_block_is_four_launches(launches):
     model = ck.convert(torchvision.models.convnext.CNBlock(4, 0.5, 0.1).eval().half(), fuse=True)
     model(image().half())
-    assert [row.detail for row in ck.report(model)] == ["", "gelu", "scale, residual"]
-    assert len(launches) == 3
+    assert [row.detail for row in ck.report(model)] == ["", "layer norm", "gelu", "scale, residual"]
+    assert len(launches) == 4
 
 
 @pytest.mark.parametrize("offloads_first", [False, True])

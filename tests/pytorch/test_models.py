@@ -140,13 +140,15 @@ def test_problems_of_experts_share_the_rows_evenly():
 
 
 @pytest.mark.full
-def test_two_processes_stay_in_step(tmp_path):
+@pytest.mark.parametrize("fuse", [False, True])
+def test_two_processes_stay_in_step(fuse, tmp_path):
     model, batches = small_net(), torch.randn(3, 2, 2, 4, 7, 5)  # Steps, processes, then an image.
+    model.insert(1, nn.GroupNorm(2, 4))
     exact = in_float64(model)
-    ck.precompile(ck.convert(model), batches[0, 0])
+    ck.precompile(ck.convert(model, fuse=fuse), batches[0, 0])
     torch.save((model, batches), tmp_path / "start.pt")
     command = [sys.executable, Path(__file__).with_name("distributed.py"), tmp_path]
-    workers = [subprocess.Popen([*command, rank]) for rank in "01"]
+    workers = [subprocess.Popen([*command, rank, str(fuse)]) for rank in "01"]
     try:
         assert [worker.wait(120) for worker in workers] == [0, 0]
     finally:

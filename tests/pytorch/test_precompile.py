@@ -19,7 +19,7 @@ from pytorch.nets import image
 @pytest.fixture
 def planned(monkeypatch):
     """The direction of each call that is planned, with every layer new to the process."""
-    calls._build.cache_clear()
+    calls.build.cache_clear()
     monkeypatch.setattr(lookahead, "_started", {})
     monkeypatch.setattr(convolution, "_LAYERS", type(convolution._LAYERS)(convolution._LAYERS._prepare, casts=True))
     monkeypatch.setattr(convolution, "_BACKWARD", type(convolution._BACKWARD)(convolution._BACKWARD._prepare))

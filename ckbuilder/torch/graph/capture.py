@@ -1,4 +1,4 @@
-"""Has Dynamo capture a module's `forward`, and runs the graph with its chains fused.
+"""Has Dynamo capture a module's `forward`, and runs the graph with its chains fused and its images channels-last.
 
 Dynamo's guards notice every later change to what the `forward` read. Importing this file imports Dynamo.
 """
@@ -14,8 +14,10 @@ from torch import Tensor, fx, nn
 
 from ckbuilder import __version__
 from ckbuilder.backends import torch_private as private
-from ckbuilder.torch import chains, modes
+from ckbuilder.torch import modes
 from ckbuilder.torch.arguments import autocast_dtype
+from ckbuilder.torch.graph import chains, formats
+from ckbuilder.torch.graph.layers import operands_of
 from ckbuilder.torch.interception import call_in_graph
 from ckbuilder.torch.kinds import PLAIN_TYPES
 from ckbuilder.torch.modules import Layer, copy_of
@@ -29,6 +31,10 @@ _DYNAMO = private.dynamo()
 _suspended: ContextVar[Sequence[Any]] = ContextVar("suspended", default=())
 
 torch.compiler.allow_in_graph(call_in_graph)  # type: ignore[no-untyped-call]
+
+
+class _Refusal(Exception):
+    """Why our back end does not take a graph."""
 
 
 def fuse_in_compiled_graphs() -> None:
@@ -49,13 +55,16 @@ def _compile(function: Callable[..., Any], backend: Callable[..., Any], *call: A
 
 
 def _fuse(module: nn.Module, graph: fx.Graph, inputs: Sequence[Any]) -> dict[nn.Module, Result]:
-    """Returns what becomes of each layer that the graph runs. A layer is known by the parameters in its weight."""
-    layers = [each for each in module.modules() if isinstance(each, Layer | nn.Linear)]
-    owners = {id(tensor): each for each in layers for tensor in (*each.parameters(), *each.buffers())}
+    """Returns what becomes of each layer and norm that the graph runs. They are known by their parameters."""
+    owners: dict[int, nn.Module] = {}
+    for each in reversed([*module.modules()]):  # A layer comes after its parametrizations, and takes their tensors.
+        is_layer = isinstance(each, Layer | nn.Linear)
+        if is_layer or not any(each.children()):
+            owners |= {id(tensor): each for tensor in (*each.parameters(), *each.buffers())}
     given = dict(zip(graph.find_nodes(op="placeholder", sort=True), inputs, strict=True))
 
-    def owner(weight: fx.Node) -> nn.Module | None:
-        pending = [weight]
+    def owner(*arrays: fx.Node) -> nn.Module | None:
+        pending = [*arrays]
         for node in pending:
             if layer := owners.get(id(given.get(node))):
                 return layer
@@ -63,8 +72,16 @@ def _fuse(module: nn.Module, graph: fx.Graph, inputs: Sequence[Any]) -> dict[nn.
         return None
 
     calls = [node for node in graph.nodes if node.target is call_in_graph]
-    results = {owner(chains.operands_of(node)["weight"]): CONVERTED for node in calls}
-    results |= {owner(chain.operands[1]): ("fused", ", ".join(chain.names)) for chain in chains.fuse(graph)}
+    results = {owner(operands_of(node)["weight"]): CONVERTED for node in calls}
+    for chain in chains.fuse(graph, takes_norms=True):
+        vectors = [array for step in chain.steps if step.name != "residual" for array in step.arrays]
+        if chain.layer and chain.names:
+            results[owner(chain.layer.operands[1])] = "fused", ", ".join(chain.names)
+        elif chain.norm:
+            results.setdefault(
+                owner(*chain.norm.arrays, *chain.norm.running, *vectors), ("fused", ", ".join(chain.names))
+            )
+    formats.keep_channels_last(graph)
     return {layer: result for layer, result in results.items() if layer is not None}
 
 
@@ -113,7 +130,7 @@ class Capture:
         call = module, forward, arguments, keywords
         if (result := self._cached(*call)) is not MISSED:
             return result, ""
-        kind = first.dtype, autocast_dtype(first)
+        kind = first.dtype, autocast_dtype(first), module.training, torch.is_grad_enabled()
         if kind in self._refusals:
             return MISSED, self._refusals[kind]
         if self._graphs == _MAX_GRAPHS:
@@ -121,6 +138,10 @@ class Capture:
         # Some releases of Dynamo pass over the `__torch_function__` of a parameter's subclass.
         if unusual := next((type(each) for each in module.parameters() if type(each) not in PLAIN_TYPES), None):
             return MISSED, f"it has a {unusual.__name__} among its parameters"
+        for name, each in module.named_modules():
+            if isinstance(each, nn.SyncBatchNorm) and each.training:
+                self._refusals[kind] = f"{name} is a SyncBatchNorm, whose statistics span processes"
+                return MISSED, self._refusals[kind]
         self._note_code()
         self.forget_results()
         try:
@@ -128,7 +149,9 @@ class Capture:
         except Exception as error:
             if self._served is not None and not isinstance(error, _DYNAMO.Error):  # The graph itself failed.
                 raise
-            self._refusals[kind] = f"Dynamo cannot capture it: {_first_line(error)}"
+            own = getattr(error, "inner_exception", None)
+            is_ours = isinstance(own, _Refusal)
+            self._refusals[kind] = str(own) if is_ours else f"Dynamo cannot capture it: {_first_line(error)}"
             return MISSED, self._refusals[kind]
         if result is MISSED:
             return MISSED, "Dynamo is switched off"
@@ -150,6 +173,9 @@ class Capture:
     def _backend(self, traced: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         module = self._module()
         assert module is not None
+        # Outside a compiler, PyTorch runs these subgraphs in ways of its own: a checkpoint loses its random state.
+        if torch.is_grad_enabled() and any(isinstance(each, fx.GraphModule) for each in traced.children()):
+            raise _Refusal("it calls a checkpoint or an autograd function of its own")
         served = [(record_of(layer), result) for layer, result in _fuse(module, traced.graph, inputs).items()]
         traced.recompile()
 

@@ -1,7 +1,5 @@
 """The operations in Dynamo's graphs that an epilogue can take."""
 
-import inspect
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,8 +8,8 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
-from ckbuilder.backends import torch_private as private
 from ckbuilder.torch.arguments import DTYPES
+from ckbuilder.torch.graph.nodes import are_constants, arguments_of, example, name_of
 
 # For each function or method: from its arguments after the first, to an expression around `{}`.
 ACTIVATIONS: dict[Any, Any] = {
@@ -35,7 +33,7 @@ _ARITHMETIC: dict[Any, str] = {
 _COMMUTATIVE = (operator.add, torch.add, "add", operator.mul, torch.mul, "mul")  # `other += value` changes `other`.
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _NORM_ARRAYS = ("running_mean", "running_var", "weight", "bias")
-_LARGEST_CONSTANT = 1e38  # An epilogue computes in fp32.
+CASTS = ("to", "type_as", "float", "half", "bfloat16")
 
 
 class Step(NamedTuple):
@@ -46,28 +44,26 @@ class Step(NamedTuple):
     arrays: Sequence[fx.Node] = ()
 
 
-def example(value: Any) -> Any:
-    """The fake tensor that Dynamo computed for a node. None if the node is no plain tensor."""
-    found = value.meta.get("example_value") if isinstance(value, fx.Node) else None
-    return found if type(found) in private.TRACING_TYPES and found is not None else None
+def does_nothing(node: fx.Node) -> bool:
+    if node.target not in _DROPOUTS:
+        return False
+    given = arguments_of(node.target, node)
+    return given["training"] is False or (are_constants([given["p"]]) and given["p"] == 0)
 
 
-def arguments_of(function: Any, node: fx.Node, skipped: int = 0) -> dict[str, Any]:
-    bound = inspect.signature(function).bind(*node.args[skipped:], **node.kwargs)
-    bound.apply_defaults()
-    return bound.arguments
+def match(node: fx.Node, value: fx.Node, channels_first: bool, follows_norm: bool) -> Step | None:
+    """What `node` does to `value`, whose channels are its second axis or else its last.
 
-
-def match(node: fx.Node, value: fx.Node, channels_first: bool) -> Step | None:
-    """What `node` does to `value`, whose channels are its second axis or else its last."""
-    if not _are_alike(example(node), example(value)):
+    A norm's result may have any type and any strides.
+    """
+    if not _are_alike(example(node), example(value), follows_norm):
         return None
     if node.target in ACTIVATIONS:
         return _activation(node)
     if node.target is F.batch_norm:
-        return _batch_norm(arguments_of(F.batch_norm, node), value) if channels_first else None
-    if node.target in _DROPOUTS:
-        return Step("", "{}") if arguments_of(node.target, node)["training"] is False else None
+        return _batch_norm(arguments_of(F.batch_norm, node), value) if channels_first and not follows_norm else None
+    if does_nothing(node) or (name_of(node) in CASTS and node.args[0] is value and "memory_format" not in node.kwargs):
+        return Step("", "{}")
     if node.target in _ARITHMETIC and not node.kwargs and len(node.args) == 2:
         first, second = node.args
         if first is not second and (first is value or node.target in _COMMUTATIVE):
@@ -77,30 +73,23 @@ def match(node: fx.Node, value: fx.Node, channels_first: bool) -> Step | None:
     return None
 
 
-def _are_alike(after: Any, before: Tensor) -> bool:
+def _are_alike(after: Any, before: Tensor, is_lenient: bool) -> bool:
     """A step that broadcasts, promotes or changes the memory format needs a result of its own."""
-    if after is None or after.dtype is not before.dtype or after.requires_grad:
+    if after is None or after.device != before.device or after.dtype not in (DTYPES if is_lenient else [before.dtype]):
         return False
     if after.dim() != before.dim() or after.shape != before.shape:
         return False
-    return bool(after.movedim(1, -1).is_contiguous() == before.movedim(1, -1).is_contiguous())
+    return is_lenient or bool(after.movedim(1, -1).is_contiguous() == before.movedim(1, -1).is_contiguous())
 
 
-def _are_constants(values: Sequence[Any]) -> bool:
-    return all(
-        isinstance(each, str) or (isinstance(each, int | float) and math.fabs(each) < _LARGEST_CONSTANT)
-        for each in values
-    )
-
-
-def _is_array(value: Any, result: Tensor) -> bool:
+def is_array(value: Any, result: Tensor) -> bool:
     array = example(value)
     return array is not None and array.dtype in DTYPES and array.device == result.device
 
 
 def _activation(node: fx.Node) -> Step | None:
     constants, options = node.args[1:], node.kwargs
-    if not node.args or not _are_constants([*constants, *options.values()]):
+    if not node.args or not are_constants([*constants, *options.values()]):
         return None
     name = node.target if isinstance(node.target, str) else node.target.__name__
     return Step(name.rstrip("_"), ACTIVATIONS[node.target](*constants, **options))
@@ -108,9 +97,9 @@ def _activation(node: fx.Node) -> Step | None:
 
 def _batch_norm(given: dict[str, Any], value: fx.Node) -> Step | None:
     names, eps = [name for name in _NORM_ARRAYS if name.startswith("running") or given[name] is not None], given["eps"]
-    if given["input"] is not value or given["training"] is not False or not _are_constants([eps]):
+    if given["input"] is not value or given["training"] is not False or not are_constants([eps]):
         return None
-    if not all(_is_array(given[name], example(value)) for name in names):
+    if not all(is_array(given[name], example(value)) for name in names):
         return None
     text = f"({{}} - mean) * (rsqrt(variance + {eps}){' * gamma' * ('weight' in names)}){' + beta' * ('bias' in names)}"
     return Step("batch norm", text, [given[name] for name in names])
@@ -118,14 +107,16 @@ def _batch_norm(given: dict[str, Any], value: fx.Node) -> Step | None:
 
 def _arithmetic(sign: str, result: Tensor, other: Any, channels_first: bool) -> Step | None:
     name = "shift" if sign == "+" else "scale"
-    if type(other) in (int, float) and _are_constants([other]) and other != 0:
-        return Step("", "{}") if other == 1 and sign != "+" else Step(name, f"(({{}}) {sign} {float(other)})")
-    if not _is_array(other, result) or sign == "/":
+    if type(other) in (int, float) and are_constants([other]) and (other != 0 or sign == "+"):
+        return Step("", "{}") if other == (sign != "+") else Step(name, f"(({{}}) {sign} {float(other)})")
+    if not is_array(other, result) or sign == "/":
         return None
     shape = tuple(example(other).shape)
     column = (result.shape[1], *[1] * (result.dim() - 2)) if channels_first else (result.shape[-1],)
     # Comparing the sizes of axes that do not correspond would tie the graph to them.
-    if (len(shape) == len(column) and shape == column) or (channels_first and shape == (1, *column)):
+    is_column = (len(shape) == len(column) and shape == column) or (channels_first and shape == (1, *column))
+    is_by_image = channels_first and len(shape) == result.dim() and shape[1:] == column
+    if is_column or (is_by_image and not example(other).requires_grad):
         return Step(name, "({}) * scale" if sign == "*" else "{} + shift", [other])
     if sign == "+" and channels_first and len(shape) == result.dim() and shape == result.shape:
         return Step("residual", "{} + residual", [other])
