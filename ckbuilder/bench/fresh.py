@@ -1,4 +1,4 @@
-"""Times a workload's first calls, stock and ours, each in a process of its own."""
+"""Times a workload, stock and ours, each in a process of its own."""
 
 import os
 import tempfile
@@ -19,6 +19,8 @@ from ckbuilder.bench.workloads import Factory
 from ckbuilder.torch import convert, precompile
 
 _COMPARED_VALUES = 2**16
+_WARM_UP_STEPS = 3
+_TIMED_STEPS = 11
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,27 @@ class ColdTiming:
     difference: float
 
 
+@dataclass(frozen=True)
+class JobTiming:
+    """The median step after a warm-up, and the most memory that those steps held. Without a GPU that is 0."""
+
+    stock_ms: float
+    compiled_ms: float
+    """Stock PyTorch under `torch.compile`."""
+    ours_ms: float
+    stock_peak_bytes: int
+    ours_peak_bytes: int
+    kernels: int
+    difference: float
+
+
 class _Run(NamedTuple):
     precompile_seconds: float
     seconds: list[float]
     kernels: int
     sample: Any
     """Of the last result."""
+    peak_bytes: int
 
 
 def default_device() -> torch.device:
@@ -70,7 +87,15 @@ def _timed(call: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def _run(factory: Factory, cache: str, converts: bool = False, fuse: bool = False, precompiles: bool = False) -> _Run:
+def _run(
+    factory: Factory,
+    cache: str,
+    converts: bool = False,
+    fuse: bool = False,
+    precompiles: bool = False,
+    compiles: bool = False,
+    repeats: bool = False,
+) -> _Run:
     os.environ["CKBUILDER_CACHE_DIR"], device = cache, default_device()
     torch.manual_seed(0)
     with device:
@@ -78,14 +103,23 @@ def _run(factory: Factory, cache: str, converts: bool = False, fuse: bool = Fals
     torch.backends.cudnn.benchmark = sizes is None
     if converts:
         convert(model, fuse=fuse)
+    if compiles:
+        model.compile()
     examples = [()] if sizes is None else [(size,) for size in sizes]
     ahead = _timed(partial(precompile, step, *examples), device)[0] if precompiles else 0.0
-    seconds = []
+    if repeats:
+        examples *= _TIMED_STEPS
+        for _ in range(_WARM_UP_STEPS):
+            step()
+    is_gpu, seconds = device.type == "cuda", []
+    if is_gpu:
+        torch.cuda.reset_peak_memory_stats()
     for example in examples:
         taken, result = _timed(partial(step, *example), device)
         seconds.append(taken)
+    peak_bytes = torch.cuda.max_memory_allocated() if is_gpu else 0
     sample = result.flatten()[:: 1 + result.numel() // _COMPARED_VALUES].double().cpu().numpy()
-    return _Run(ahead, seconds, cache_info().entries, sample)
+    return _Run(ahead, seconds, cache_info().entries, sample, peak_bytes)
 
 
 def _in_fresh_process(factory: Factory, cache: str, **options: bool) -> _Run:
@@ -115,4 +149,16 @@ def time_cold_start(factory: Factory, fuse: bool = False) -> ColdTiming:
         ours = _in_fresh_process(factory, cache, converts=True, fuse=fuse, precompiles=True)
     return ColdTiming(
         stock.seconds[0], ours.precompile_seconds, ours.seconds[0], ours.kernels, _difference(stock, ours)
+    )
+
+
+def time_job(factory: Factory, fuse: bool = False) -> JobTiming:
+    """With `cudnn.benchmark` on."""
+    with tempfile.TemporaryDirectory(prefix="ckbuilder-") as cache:
+        stock = _in_fresh_process(factory, cache, repeats=True)
+        compiled = _in_fresh_process(factory, cache, repeats=True, compiles=True)
+        ours = _in_fresh_process(factory, cache, repeats=True, converts=True, fuse=fuse, precompiles=True)
+    stock_ms, compiled_ms, ours_ms = (1e3 * median(run.seconds) for run in (stock, compiled, ours))
+    return JobTiming(
+        stock_ms, compiled_ms, ours_ms, stock.peak_bytes, ours.peak_bytes, ours.kernels, _difference(stock, ours)
     )

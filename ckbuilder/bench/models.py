@@ -17,8 +17,16 @@ import typer
 from torch import Tensor, nn
 
 from ckbuilder.backends.code import cores
-from ckbuilder.bench.fresh import ColdTiming, StreamTiming, default_device, time_cold_start, time_stream
-from ckbuilder.bench.workloads import COLD_STARTS, STREAMS, Factory, trainer
+from ckbuilder.bench.fresh import (
+    ColdTiming,
+    JobTiming,
+    StreamTiming,
+    default_device,
+    time_cold_start,
+    time_job,
+    time_stream,
+)
+from ckbuilder.bench.workloads import JOBS, STREAMS, Factory, trainer
 from ckbuilder.errors import ArgumentError
 from ckbuilder.problem.spelling import printable
 from ckbuilder.torch import convert, precompile
@@ -91,16 +99,18 @@ def _time(run: Callable[[], Tensor], steps: int, device: torch.device) -> tuple[
 class Comparison:
     """A model on PyTorch's kernels and on ours, compiled and warmed up.
 
-    Training is SGD on fp32 weights under bf16 autocast. Inference is in bf16 throughout, and ours is fused.
+    Training is SGD on fp32 weights under bf16 autocast. Inference is in bf16 throughout, and ours is always fused.
     """
 
-    def __init__(self, model: nn.Module, images: Tensor, layout: Format, step: Step, mode: Mode) -> None:
+    def __init__(
+        self, model: nn.Module, images: Tensor, layout: Format, step: Step, mode: Mode, fuse: bool = False
+    ) -> None:
         dtype = torch.float32 if step is Step.TRAINING else torch.bfloat16
         memory_format = torch.channels_last if layout is Format.CHANNELS_LAST else torch.contiguous_format
         images, self._device = images.to(dtype=dtype, memory_format=memory_format), images.device
         stock = copy.deepcopy(model).train(step is Step.TRAINING)
         stock.to(images.device, dtype, memory_format=memory_format)  # type: ignore[call-overload]
-        ours = convert(copy.deepcopy(stock), fuse=step is Step.INFERENCE)
+        ours = convert(copy.deepcopy(stock), fuse=fuse or step is Step.INFERENCE)
         with _precision(step, images.device):
             precompile(ours, images)
         self.runs, logits = [_stepper(each, images, step, mode) for each in (stock, ours)], []
@@ -148,10 +158,21 @@ def _cold_text(timing: ColdTiming) -> str:
     )
 
 
-def _time_fresh(streams: list[str], cold_starts: list[str], fuse: bool, hardware: str, as_json: bool) -> None:
+def _job_text(timing: JobTiming) -> str:
+    return (
+        f"stock {timing.stock_ms:.1f} ms, compiled {timing.compiled_ms:.1f} ms, ours {timing.ours_ms:.1f} ms, "
+        f"speed-up {timing.stock_ms / timing.ours_ms:.2f}; "
+        f"peak memory stock {timing.stock_peak_bytes / 1e9:.2f} GB, ours {timing.ours_peak_bytes / 1e9:.2f} GB"
+    )
+
+
+def _time_fresh(
+    jobs: list[str], streams: list[str], cold_starts: list[str], fuse: bool, hardware: str, as_json: bool
+) -> None:
     kinds: list[tuple[str, list[str], dict[str, Factory], Callable[..., Any], Callable[..., str]]] = [
+        ("job", jobs, JOBS, time_job, _job_text),
         ("stream", streams, STREAMS, time_stream, _stream_text),
-        ("cold", cold_starts, COLD_STARTS, time_cold_start, _cold_text),
+        ("cold", cold_starts, JOBS, time_cold_start, _cold_text),
     ]
     for kind, names, known, _, _ in kinds:
         if unknown := [name for name in names if name not in known]:
@@ -188,17 +209,20 @@ def main(
         list[str] | None, typer.Option("--stream", help=f"Time calls with new sizes: {', '.join(STREAMS)}.")
     ] = None,
     cold_starts: Annotated[
-        list[str] | None, typer.Option("--cold", help=f"Time a start from an empty cache: {', '.join(COLD_STARTS)}.")
+        list[str] | None, typer.Option("--cold", help="Time a job's start from an empty cache.")
     ] = None,
-    fuse: Annotated[bool, typer.Option(help="Fuse the models of --stream and --cold.")] = False,
+    fuse: Annotated[bool, typer.Option(help="Fuse in training too, and for --job, --stream and --cold.")] = False,
+    jobs: Annotated[
+        list[str] | None, typer.Option("--job", help=f"Time a step and its peak memory: {', '.join(JOBS)}.")
+    ] = None,
 ) -> None:
     """Time whole steps in bf16, with random weights, on our kernels and on PyTorch's own."""
     device = default_device()
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    if streams or cold_starts:
+    if jobs or streams or cold_starts:
         if models:
-            raise typer.BadParameter("expected models, or --stream and --cold; got both")
-        _time_fresh(streams or [], cold_starts or [], fuse, hardware, as_json)
+            raise typer.BadParameter("expected models, or --job, --stream and --cold; got both")
+        _time_fresh(jobs or [], streams or [], cold_starts or [], fuse, hardware, as_json)
         return
     torch.backends.cudnn.benchmark = True
     try:
@@ -212,7 +236,7 @@ def main(
         print(line("model", "format", "step", "mode", "stock ms", "ours ms", "speed-up", "host ms", "difference"))
     for mode, layout, name, step in itertools.product(modes or [Mode.EAGER], formats or Format, made, kinds or Step):
         torch.compiler.reset()
-        timing = Comparison(made[name], images, layout, step, mode).time(steps)
+        timing = Comparison(made[name], images, layout, step, mode, fuse).time(steps)
         if as_json:
             case = {"model": name, "format": layout, "step": step, "mode": mode, "batch": batch, "size": size}
             row = json.dumps({"version": 1, "hardware": hardware, "library": library, **case, **asdict(timing)})

@@ -1,8 +1,9 @@
-"""Real models with random weights, for what only a fresh process shows: new sizes, and the first step."""
+"""Real models with random weights, for what only a fresh process shows: new sizes, the first step and peak memory."""
 
 import itertools
 import random
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 
@@ -65,22 +66,64 @@ def sd_vae() -> Workload:
     return Workload(decoder, torch.no_grad()(lambda: decoder(latent)))
 
 
-def resnet50_training() -> Workload:
+def hunyuan_vae() -> Workload:
+    """HunyuanVideo's decoder in bf16, for one tile of 17 frames of 256 x 256."""
+    decoder = import_module("diffusers").AutoencoderKLHunyuanVideo().decoder.bfloat16().eval()
+    latent = torch.randn(1, 16, 5, 32, 32, dtype=torch.bfloat16)
+    return Workload(decoder, torch.no_grad()(lambda: decoder(latent)))
+
+
+def wan_vae() -> Workload:
+    """Wan's decoder in bf16, for 17 frames of 480 x 832. It is called once for each latent frame."""
+    vae = import_module("diffusers").AutoencoderKLWan().bfloat16().eval()
+    latent = torch.randn(1, 16, 5, 60, 104, dtype=torch.bfloat16)
+    return Workload(vae.decoder, torch.no_grad()(lambda: vae.decode(latent).sample))
+
+
+def _classifier_training(name: str, **options: Any) -> Workload:
     """SGD under bf16 autocast, channels last, on 128 images of 224 x 224."""
-    model = import_module("torchvision.models").resnet50().to(memory_format=torch.channels_last)
-    images = torch.randn(128, 224, 224, 3).movedim(3, 1)
-    return Workload(model, trainer(model, model, images))
+    model = import_module("torchvision.models").get_model(name, **options).to(memory_format=torch.channels_last)
+    return Workload(model, trainer(model, model, torch.randn(128, 224, 224, 3).movedim(3, 1)))
+
+
+class _UNetLevel(nn.Module):
+    """One resolution of a 3-D U-Net, with all the coarser ones inside it."""
+
+    def __init__(self, channels: int, widths: Sequence[int], stride: int) -> None:
+        super().__init__()
+        width, *coarser = widths
+        self.encoder = self._twice(channels, width, stride)
+        self.inner = _UNetLevel(width, coarser, 2) if coarser else None
+        if coarser:
+            self.up, self.decoder = nn.ConvTranspose3d(coarser[0], width, 2, 2), self._twice(2 * width, width, 1)
+
+    @staticmethod
+    def _twice(channels: int, width: int, stride: int) -> nn.Module:
+        layers: list[nn.Module] = []
+        for convolution in nn.Conv3d(channels, width, 3, stride, 1), nn.Conv3d(width, width, 3, padding=1):
+            layers += convolution, nn.InstanceNorm3d(width, affine=True), nn.LeakyReLU(inplace=True)
+        return nn.Sequential(*layers)
+
+    def forward(self, x: Tensor) -> Any:
+        skip = self.encoder(x)
+        return skip if self.inner is None else self.decoder(torch.cat([self.up(self.inner(skip)), skip], 1))
+
+
+def unet3d_training() -> Workload:
+    """Segmentation into three classes by SGD under bf16 autocast, channels first, on two volumes of 96 cubed."""
+    model = nn.Sequential(_UNetLevel(1, (32, 64, 128, 256, 320), 1), nn.Conv3d(32, 3, 1))
+    return Workload(model, trainer(model, model, torch.randn(2, 1, 96, 96, 96)))
 
 
 def trainer(model: nn.Module, forward: Callable[[Tensor], Tensor], images: Tensor) -> Callable[[], Tensor]:
     """A classifier's step of SGD on fp32 weights under bf16 autocast. It returns the logits."""
-    labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
 
     def step() -> Tensor:
         with torch.autocast(images.device.type, torch.bfloat16):
             logits = forward(images)
         optimizer.zero_grad()
+        labels = logits.new_zeros(logits[:, 0].shape, dtype=torch.long)
         torch.autograd.backward(nn.functional.cross_entropy(logits.float(), labels))
         optimizer.step()
         return logits.detach()
@@ -89,4 +132,11 @@ def trainer(model: nn.Module, forward: Callable[[Tensor], Tensor], images: Tenso
 
 
 STREAMS: dict[str, Factory] = {"hifigan_stream": hifigan_stream, "detection_stream": detection_stream}
-COLD_STARTS: dict[str, Factory] = {"sd_vae": sd_vae, "resnet50_training": resnet50_training}
+JOBS: dict[str, Factory] = {
+    "sd_vae": sd_vae,
+    "hunyuan_vae": hunyuan_vae,
+    "wan_vae": wan_vae,
+    "resnet50_training": partial(_classifier_training, "resnet50"),
+    "mobilenet_v2_training": partial(_classifier_training, "mobilenet_v2", dropout=0),
+    "unet3d_training": unet3d_training,
+}

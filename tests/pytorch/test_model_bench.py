@@ -12,7 +12,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 from ckbuilder.bench.models import main
-from ckbuilder.bench.workloads import COLD_STARTS, STREAMS, Workload, trainer
+from ckbuilder.bench.workloads import JOBS, STREAMS, Workload, trainer
 
 
 @pytest.fixture
@@ -67,11 +67,25 @@ def test_a_stream(bench, monkeypatch):
 
 @pytest.mark.full
 def test_a_cold_start(bench, monkeypatch):
-    monkeypatch.setitem(COLD_STARTS, "tiny", tiny_training)
+    monkeypatch.setitem(JOBS, "tiny", tiny_training)
     line = bench("--cold tiny").stdout.splitlines()[1]
     stock, ahead, first, more, kernels, difference = map(float, re.findall(r"[-+]?\d[\d.e+-]*", line))
     assert more == pytest.approx(ahead + first - stock, abs=0.021)
     assert ahead > first and kernels >= 2 and difference < 0.02
+
+
+@pytest.mark.full
+def test_a_job(bench, monkeypatch):
+    monkeypatch.setitem(JOBS, "tiny", tiny_training)
+    row = json.loads(bench("--job tiny --fuse --json").stdout)
+    assert (row["step"], row["fuse"]) == ("job", True)
+    assert min(row["stock_ms"], row["compiled_ms"], row["ours_ms"]) > 0
+    assert row["kernels"] >= 6 and row["difference"] < 0.02
+
+
+def test_the_u_net_gives_each_voxel_three_logits():
+    with torch.device("meta"):
+        assert JOBS["unet3d_training"]().model(torch.empty(2, 1, 96, 96, 96)).shape == (2, 3, 96, 96, 96)
 
 
 @pytest.mark.parametrize(
