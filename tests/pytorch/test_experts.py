@@ -75,12 +75,12 @@ def on_model(monkeypatch):
     """Has the CPU's tensors run on the model of a GPU."""
 
     def switch(name):
-        calls._build.cache_clear()
+        calls.build.cache_clear()
         monkeypatch.setattr(calls, "HOST", parse_target(name))
         monkeypatch.setattr(expert_passes, "_without_fast_sums", set())
 
     yield switch
-    calls._build.cache_clear()
+    calls.build.cache_clear()
 
 
 def test_inference_is_four_calls(launches):
