@@ -56,6 +56,8 @@ class Plan:
     workspace_bytes: int = 0
     table: NDArray[np.int64] | None = field(default=None, repr=False)
     """The sizes of a list of groups. It is uploaded to the start of the workspace, with the call's addresses in it."""
+    has_statistics: bool = False
+    """Whether its launches give a convolution's mean and variance. If not, selection adds a pass that does."""
 
     @property
     def sizes(self) -> tuple[Any, ...]:

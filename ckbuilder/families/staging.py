@@ -33,7 +33,8 @@ def with_sums(candidate: Candidate, staged: Staged, target: Target) -> Candidate
             for each in (staged.before, staged.after)
         )
         own = convolve()
-        return Plan((*before, *own.launches, *after), signature.workspace_start + own.workspace_bytes)
+        launches, size = (*before, *own.launches, *after), signature.workspace_start + own.workspace_bytes
+        return replace(own, launches=launches, workspace_bytes=size)
 
     traffic = sum(traffic_of(job, target) for _, job in sums)
     return replace(

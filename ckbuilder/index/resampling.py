@@ -75,7 +75,7 @@ def image_gradient(work: Convolution) -> Staged:
             maps[axis.image] = PixelMap(axis.padding_mode, axis.upsample, axis.size, f"number_{axis.image}", before)
             positions += along(f"number_{axis.image}", axis.upsample + padding)
     job = GatherSum(View(Operand(scratch), pixels, positions, maps=maps), View(work.image, pixels))
-    plain = replace(plain, window=replace(window, axes=axes), image=Operand(scratch))
+    plain = replace(plain, window=replace(window, axes=axes), image=Operand(scratch), statistics=None)
     return Staged(plain, after=(("DeviceSumPositions", job),))
 
 

@@ -1,4 +1,5 @@
-// The mean and the variance of each row. `PartialMoments` reads the values, and `MergePartials` finishes.
+// The mean and the variance of each row. `PartialMoments` reads the values, or the moments that a GEMM's epilogue has
+// left for each of its tiles, and `MergePartials` finishes.
 #pragma once
 
 #include "normalization/partials.hpp"
@@ -32,11 +33,15 @@ template <class Config> struct PartialMoments {
     grid_dependency_wait_and_launch();
     const Thread thread(p, block_index());
     Moments<typename Config::Real> moments[Thread::own_rows] = {};
-    thread.for_each_step([&](const typename Thread::Step& step) CK_INLINE {
-      Pack<typename X::Element, Thread::width> x[Thread::unroll];
-      UNROLL for (int j = 0; j < Thread::unroll; ++j) x[j] = thread.template load<X>(step.col[j]);
-      add_step<Thread>(moments, step, x);
-    });
+    if constexpr (Config::reads_moments) {
+      moments[0] = merge_columns<X, Moments<float>>(thread);
+    } else {
+      thread.for_each_step([&](const typename Thread::Step& step) CK_INLINE {
+        Pack<typename X::Element, Thread::width> x[Thread::unroll];
+        UNROLL for (int j = 0; j < Thread::unroll; ++j) x[j] = thread.template load<X>(step.col[j]);
+        add_step<Thread>(moments, step, x);
+      });
+    }
     thread.store_partials(moments);
   }
 };

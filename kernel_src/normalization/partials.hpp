@@ -40,26 +40,54 @@ template <class Real> struct Moments {
   DEVICE Real output(int i) const { return i == 0 ? field[mean] : variance(); }
 };
 
-// Each column of `Config::Partials` is the first field of a partial result.
+// A GEMM's epilogue sums a channel's values as distances from one of them, which takes no division for each.
+struct ShiftedSums {
+  float shift, distances, squares;
+
+  DEVICE void add(float value) {
+    distances += value - shift;
+    squares += (value - shift) * (value - shift);
+  }
+  DEVICE Moments<float> moments(int count) const {
+    Moments<float> result{{0, shift, 0}};
+    result.add(count, distances, squares);
+    return result;
+  }
+};
+
+// Stores a channel's moments over one chunk of pixels, unless the result lacks either.
+template <class View, class Parameters, class Tile>
+DEVICE void store_moments(const Parameters& p, const Tile& t, index_t chunk, index_t channel, const Moments<float>& moments) {
+  if (chunk >= View::rows(p, t) || channel >= View::cols(p, t)) return;
+  float* const to = View::data(p, t) + (View::origin(p, t) + View::row(p, t, chunk) + View::col(p, t, channel)).offset[0];
+  UNROLL for (int i = 0; i < moments.fields; ++i) store_global<4>(to + i, Pack<float, 1>::of([&](int) { return moments.field[i]; }));
+}
+
+// Merges a thread's share of a row of `View`, each of whose elements is the first field of a partial result.
+template <class View, class Value, class Thread> DEVICE Value merge_columns(const Thread& thread) {
+  using Real = typename Thread::Real;
+  Value total = {};
+  thread.for_each_step([&](const typename Thread::Step& step) CK_INLINE {
+    Value partials[Thread::unroll];
+    UNROLL for (int j = 0; j < Thread::unroll; ++j) {
+      const Real* const from = thread.template address<View>(step.col[j]);
+      UNROLL for (int i = 0; i < Value::fields; ++i) partials[j].field[i] = Pack<Real, 1>{load_global<sizeof(Real)>(from + i)}[0];
+    }
+    UNROLL for (int j = 0; j < Thread::unroll; ++j)
+      if (step.valid[j]) total.merge(partials[j]);
+  });
+  return total;
+}
+
 template <class Config> struct MergePartials {
   using Thread = RowThread<Config>;
-  using Real = typename Config::Real;
   using Value = typename Config::Value;
 
   static DEVICE void run(const typename Config::Parameters& p) {
     if (block_index() >= Config::blocks(p)) return;
     grid_dependency_wait_and_launch();
     const Thread thread(p, block_index());
-    Value total[1] = {};
-    thread.for_each_step([&](const typename Thread::Step& step) CK_INLINE {
-      Value partials[Thread::unroll];
-      UNROLL for (int j = 0; j < Thread::unroll; ++j) {
-        const Real* const from = thread.template address<typename Config::Partials>(step.col[j]);
-        UNROLL for (int i = 0; i < Value::fields; ++i) partials[j].field[i] = Pack<Real, 1>{load_global<sizeof(Real)>(from + i)}[0];
-      }
-      UNROLL for (int j = 0; j < Thread::unroll; ++j)
-        if (step.valid[j]) total[0].merge(partials[j]);
-    });
+    Value total[1] = {merge_columns<typename Config::Partials, Value>(thread)};
     thread.reduce(total);
     if (thread.lane > 0 || !thread.has_row) return;
     Config::for_each_output([&](auto view, auto number) CK_INLINE {

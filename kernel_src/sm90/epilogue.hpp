@@ -18,6 +18,13 @@
 #include "common/gate.hpp"
 #include "common/swizzle.hpp"
 
+template <class Config, class Epilogue> struct Sm90Moments;  // The source includes sm90/moments.hpp if it needs this.
+
+struct NoMoments {
+  template <class... Arguments> DEVICE void add_box(const Arguments&...) {}
+  template <class... Arguments> DEVICE void finish_box(const Arguments&...) {}
+};
+
 template <class Config> struct Sm90Epilogue {
   using Parameters = typename Config::Parameters;
   using Tile = typename Config::Tile;
@@ -318,15 +325,19 @@ template <class Config> struct Sm90Epilogue {
         residual_barrier(consumer).wait(residual_parity);
         residual_parity ^= 1;
       }
+      conditional_t<Config::takes_moments, Sm90Moments<Config, Sm90Epilogue>, NoMoments> moments;
       UNROLL for (int box = 0; box < boxes; ++box) {
-        const int m = box / boxes_n, first_col = box % boxes_n * box_n;
-        // Each box's residual lies in the buffer of its own number, so a box that is left out still takes its turn.
-        if (!has_box(p, box)) {
-          if constexpr (Config::stages_residual) next_buffer();
-          continue;
+        const int m = box / boxes_n, first_col = box % boxes_n * box_n, offset = buffer_offset(buffer);
+        if (has_box(p, box)) {
+          store_from_registers(p, t, row + 64 * m, col + first_col, acc[m] + first_col / 2, callbacks);
+          moments.add_box(p, t, row + 64 * m, col + first_col, box, offset);
+        } else if constexpr (Config::stages_residual) {
+          next_buffer();  // Each box's residual lies in the buffer of its own number, so this one still takes its turn.
         }
-        store_from_registers(p, t, row + 64 * m, col + first_col, acc[m] + first_col / 2, callbacks);
+        moments.finish_box(p, t, row, col, box);
       }
+      // The next tile's residual must not land in a buffer that another warp still reads.
+      if constexpr (Config::takes_moments && Config::stages_residual) warpgroup_barrier(consumer);
     }
     callbacks.end_tile(p, t);
   }

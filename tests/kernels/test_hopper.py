@@ -48,6 +48,7 @@ TRAITS = {
         {},
     ),
     "a residual": (ONE | {"epilogue": "relu(acc + bias + residual)"}, {"shuffles": True}),
+    "moments beside a residual": (ONE | {"epilogue": "acc + residual", "statistics": "channel"}, {"shuffles": True}),
     "a residual by patches": (THREE | {"epilogue": "acc + residual"}, {"halo": "patch", "swapped": True}),
     "a residual by patches that break its vectors": (
         THREE | {"layout": "NCHW", "input_size": [8, 5], "epilogue": "acc + residual"},

@@ -55,6 +55,7 @@ STATEMENTS = {
         "the stores' commit": "ping-pong",
         "the barrier after shuffling": "two large arrays",
         "the wait for the residual": "a residual",
+        "the barrier after taking moments": "moments beside a residual",
         "the wait for the last stores": "ping-pong",
     },
     "transpose.hpp": {

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from ckbuilder import ArgumentError, ConvolutionBuilder, parse_problem
+from ckbuilder import ArgumentError, ConvolutionBuilder, Instance, parse_problem
 from ckbuilder.backends import current_device
 from ckbuilder.bench.selection import vary
+from ckbuilder.families import rank
 from ckbuilder.families.normalization.moments import KERNELS
 from ckbuilder.problem import Entry
 from ckbuilder.reference import make_case
+from ckbuilder.targets import parse_target
 from kernels.space import space
 
 CONV = {"layout": "NHWC", "dtype": "fp32", "batch": 2, "in_channels": 4, "out_channels": 24, "input_size": [37, 40]}
@@ -100,12 +102,74 @@ def test_with_a_convolutions_own_workspace_and_with_many_partials(target, fields
     passes(CONV | {"statistics": 8} | fields, target)
 
 
+def takes_moments(instance):
+    return "reads_moments = true" in instance.source
+
+
+WIDE = {"dtype": "bf16", "in_channels": 32, "out_channels": 80, "input_size": [19, 21], "statistics": "channel"}
+HALO = {"filter_size": 3, "padding": 1}
+IN_THE_EPILOGUE = {
+    "1x1": {},
+    "3x3": HALO | {"out_channels": 136},
+    "a residual": HALO | {"epilogue": "relu(acc + bias + residual)", "out_channels": 128, "input_size": [40, 41]},
+    "one image's groups": {"batch": 1, "statistics": 10, "dtype": "fp16"},
+    "whole chunks in each image": HALO | {"statistics": 8, "input_size": [24, 32], "out_channels": 64},
+    "two groups": {"groups": 2, "in_channels": 64, "out_channels": 96},
+    "phases": HALO | {"direction": "backward_data", "stride": 2, "epilogue": None},
+    "folded": HALO | {"batch": 1, "statistics": 4, "upsample": 2, "implementation": {"fold_upsample": True}},
+    "a padded volume": HALO | {"layout": "NDHWC", "input_size": [3, 9, 10], "padding_mode": "replicate"},
+}
+
+
+@pytest.mark.parametrize("is_open", [False, pytest.param(True, marks=pytest.mark.full)], ids=["declared", "open"])
+@pytest.mark.parametrize(
+    ("target", "family"),
+    [
+        ("host:gfx942", "Xdl"),
+        ("host:sm_90", "Wgmma"),
+        *(pytest.param(None, x, marks=pytest.mark.gpu) for x in ("Xdl", "Wgmma")),
+    ],
+)
+@pytest.mark.parametrize("name", IN_THE_EPILOGUE)
+@pytest.mark.sample(every=15)
+def test_the_gemms_epilogue_takes_the_moments(name, target, family, is_open):
+    fields, target = CONV | WIDE | IN_THE_EPILOGUE[name], target or current_device().target.name
+    if family == "Wgmma" and not parse_target(target).has_wgmma:
+        pytest.skip("needs a Hopper GPU")
+    problem = parse_problem(fields | ({"input_size": None} if is_open else {}))
+    case, kinds = make_case(parse_problem(fields), target), {}
+    planned = Instance(problem, parse_target(target), None)
+    planned.check(*case.operands, **case.arguments, out=case.blank())
+    for candidate in rank(planned._latest.bound.work, parse_target(target)):
+        if family in candidate.family and candidate.settings.get("split_k") == 1 and len(kinds) < 3:
+            kinds.setdefault((candidate.settings.get("swapped"), candidate.settings.get("halo")), candidate)
+    instances = [Instance(problem, parse_target(target), candidate) for candidate in kinds.values()]
+    for instance in instances:
+        verdict = case.check(instance)
+        assert verdict, f"{verdict.complaint} with {instance.kernel_names()}"
+    spans_images = is_open and name == "whole chunks in each image"
+    assert spans_images or any(map(takes_moments, instances))
+
+
 @pytest.mark.parametrize(("name", "tool"), [("sm_90", "nvrtc"), ("gfx942", "hiprtc")])
 def test_it_compiles_for_gpus_with_a_resampled_image(needs, name, tool):
     needs(tool)
     more = {"dtype": "bf16", "statistics": 6, "upsample": 2, "padding_mode": ["reflect", "circular"]}
     instance = build(CONV | more | {"filter_size": 3, "padding": 1}, name)
     assert [each.partition("<")[0] for each in instance.kernel_names()[-2:]] == list(KERNELS)
+    assert not any(each.spills for each in instance.resources)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "tool"), [("sm_90", "nvrtc"), ("sm_80", "nvrtc"), ("gfx942", "hiprtc")])
+@pytest.mark.parametrize(("channels", "taps", "side"), [((64, 256), 1, 56), ((128, 128), 3, 28), ((512, 512), 3, 64)])
+@pytest.mark.parametrize("epilogue", [None, "acc + bias + residual"])
+def test_moments_spill_no_registers_in_real_layers(needs, name, tool, channels, taps, side, epilogue):
+    needs(tool)
+    sizes = {"batch": 64, "in_channels": channels[0], "out_channels": channels[1], "input_size": side}
+    fields = CONV | WIDE | sizes | {"filter_size": taps, "padding": taps // 2, "epilogue": epilogue}
+    instance = build(fields | {"implementation": {"algorithm": "implicit"}}, name)
+    assert takes_moments(instance)
     assert not any(each.spills for each in instance.resources)
 
 

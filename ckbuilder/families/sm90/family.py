@@ -4,6 +4,7 @@ import bisect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,7 +37,6 @@ from ckbuilder.families.sm90.cost import (
 from ckbuilder.families.sm90.packing import Packing, PackingLaunch
 from ckbuilder.families.sm90.plan import TmaGemm, large_inputs, plan_gemm
 from ckbuilder.index.products import Product
-from ckbuilder.index.tensors import Signature
 from ckbuilder.index.values import ceil_div, value_range
 from ckbuilder.index.work import Convolution, Groups, Work
 from ckbuilder.problem import Implementation
@@ -193,12 +193,14 @@ class Sm90Search(ABC):
         stages_residual, shuffles = self._vector_paths[config.halo]
         return config._replace(stages_residual=stages_residual, shuffle_epilogue=shuffles)
 
-    def plan(self, entry: str, cost: Sm90Cost, how: Implementation, signature: Signature) -> Plan:
+    def plan(self, entry: str, cost: Sm90Cost, how: Implementation, work: Work) -> Plan:
         gemm = self.launched(cost, adapts_splits=how.split_k is None)
-        plan = plan_gemm(entry, gemm, cost.config, cost.memory, signature, self._packed_bytes, self.target)
+        if self.unpacks and isinstance(work, Convolution):  # The GEMM's result is then only a copy, or part of one.
+            work = replace(work, statistics=None)
+        plan = plan_gemm(entry, gemm, cost.config, cost.memory, work, self._packed_bytes, self.target)
         packs = [each.launch(self.target) for each in self.packs]
         unpacks = [each.launch(self.target) for each in self.unpacks]
-        return Plan((*packs, *plan.launches, *unpacks), plan.workspace_bytes)
+        return replace(plan, launches=(*packs, *plan.launches, *unpacks))
 
 
 class Wgmma(Family):
@@ -258,7 +260,7 @@ class Wgmma(Family):
                 *reductions,
                 *(each.name for each in search.unpacks),
             )
-            plan = partial(search.plan, self.name, cost, how, work.signature)
+            plan = partial(search.plan, self.name, cost, how, work)
             estimate = cost.microseconds
             yield Candidate(self.name, name, None, estimate(search.model), _settings(config), kernels, plan, estimate)
 

@@ -14,6 +14,7 @@ from ckbuilder.families.common.gate import write_gate
 from ckbuilder.families.common.split_k import SplitK, split_count
 from ckbuilder.families.common.tile_scheduler import write_tile_scheduler
 from ckbuilder.families.common.tma import MAX_BOX_EXTENT, TmaMatrix, TmaTensor, if_addressable, logical_coordinates
+from ckbuilder.families.normalization.moments import TileMoments
 from ckbuilder.families.sm90.config import (
     MBARRIER_BYTES,
     STAGED_ELEMENT_BYTES,
@@ -26,9 +27,10 @@ from ckbuilder.families.sm90.config import (
 )
 from ckbuilder.index.dynamic import maximum, minimum
 from ckbuilder.index.products import Product
-from ckbuilder.index.tensors import Signature, Tensor
+from ckbuilder.index.tensors import Tensor
 from ckbuilder.index.values import Expr, Value, ceil_div, multiple, upper_bound, value_range, variable
 from ckbuilder.index.views import Side, View, along
+from ckbuilder.index.work import Work
 from ckbuilder.kernel import TensorMap
 from ckbuilder.targets import Target
 
@@ -91,14 +93,14 @@ def plan_gemm(
     gemm: TmaGemm,
     config: Sm90Config,
     memory: SharedMemory,
-    signature: Signature,
+    work: Work,
     packed_bytes: int,
     target: Target,
 ) -> Plan:
     """The GEMM's launch, and with split-K the reduction. The workspace starts with `packed_bytes` of copies."""
-    program, product = Program(signature, target), gemm.product
+    program, product = Program(work.signature, target), gemm.product
     splits = split_count(config.splits, product) if gemm.splits is None else gemm.splits
-    split_k = SplitK(product, splits, signature, packed_bytes) if config.stores_partials else None
+    split_k = SplitK(product, splits, work.signature, packed_bytes) if config.stores_partials else None
     result = split_k.partials() if split_k else product.e
 
     # The kernel's A and M are wgmma's, so `swap_ab` reverses every pair.
@@ -138,6 +140,14 @@ def plan_gemm(
         barrier_offset += stages * 16
     epilogue = _write_epilogue(program, gemm, result, config, memory)
     maps += epilogue.maps
+    # Moments are taken from staged boxes whose lines run along the channels.
+    is_staged = memory.epilogue_buffers > 0 and not config.shuffle_epilogue and not split_k
+    chunk_rows = launch_n if config.narrows else config.consumer_tile[0]
+    moments = None
+    if is_staged and epilogue.constants["stores_along_m"] == config.swap_ab:
+        moments = TileMoments.of(work, product, chunk_rows, packed_bytes, pads_images=config.halo is not None)
+    if moments:
+        types["TileMoments"] = write_view(program, "ViewMoments", moments.view, False, 1, Element.FP32)
     for name, scales in zip(("ScalesA", "ScalesB"), product.scales, strict=False):
         types[name] = write_view(program, f"View{name}", scales, False, 1, Element.FP32)
 
@@ -170,6 +180,7 @@ def plan_gemm(
         "promotes": config.promotes,
         "block_scales": bool(product.scales),
         "scale_run": config.wgmma_n // (2 if product.gate and product.gate.run != 1 else 1),
+        "takes_moments": moments is not None,
         "ragged_m": product.groups is not None and product.groups.form == "ragged_m",
         "k_may_be_empty": bool(product.groups or split_k) or isinstance(end_useful, Expr),
         "producer_registers": producer_registers,
@@ -184,7 +195,7 @@ def plan_gemm(
     kernel, parameters = program.finish(
         entry,
         "Sm90Gemm<Config>",
-        ["sm90/gemm.hpp"],
+        ["sm90/gemm.hpp", *(["sm90/moments.hpp"] if moments else [])],
         scheduler.blocks,
         maps=len(maps),
         threads=config.threads,
@@ -202,6 +213,8 @@ def plan_gemm(
         for tensor_map, tensor in maps
     )
     launch = Launch(kernel, parameters, blocks, placed_maps)
+    if moments:
+        return moments.after(Plan((launch,)), target)
     return split_k.plan(launch, target) if split_k else Plan((launch,), packed_bytes)
 
 

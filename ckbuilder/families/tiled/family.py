@@ -125,7 +125,7 @@ class TiledFamily(Family):
             splits = split_count(count, columns.product if columns else product)
             kernels = [name]
             if columns is None:
-                plan = partial(plan_implicit, self.name, config, work.signature, splits)
+                plan = partial(plan_implicit, self.name, config, work, splits)
             else:
                 plan = partial(plan_explicit, self.name, config, columns, splits)
                 kernels.insert(0, IMAGE_TO_COLUMN)

@@ -4,26 +4,43 @@ from dataclasses import replace
 
 from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_view
+from ckbuilder.elements import Element
 from ckbuilder.families.base import Launch, Plan
 from ckbuilder.families.common.gate import write_gate
 from ckbuilder.families.common.mma import write_matrix_op
 from ckbuilder.families.common.split_k import SplitK
 from ckbuilder.families.common.tile_scheduler import write_tile_scheduler
 from ckbuilder.families.gather.plan import IMAGE_TO_COLUMN, gather_launch
+from ckbuilder.families.normalization.moments import TileMoments
+from ckbuilder.families.normalization.partials import MOMENTS
 from ckbuilder.families.tiled.config import TiledConfig, result_vector
 from ckbuilder.index.products import Product
 from ckbuilder.index.sums import Columns
 from ckbuilder.index.tensors import Signature
 from ckbuilder.index.values import Dynamic, is_constant, variable
+from ckbuilder.index.work import Work
 
 
-def plan_implicit(entry: str, config: TiledConfig, signature: Signature, splits: int) -> Plan:
+def plan_implicit(entry: str, config: TiledConfig, work: Work, splits: int) -> Plan:
     """The implicit GEMM: one launch, and with split-K the reduction."""
+    signature = work.signature
     if is_constant(splits, 1):
-        return _gemm(entry, config, config.product, signature, 1)
+        moments = TileMoments.of(work, config.product, config.tile_m, 0, pads_images=False)
+        if moments is None or not _moments_per_pass(config):
+            return _gemm(entry, config, config.product, signature, 1)
+        return moments.after(_gemm(entry, config, config.product, signature, 1, moments), config.target)
     split_k = SplitK(config.product, splits, signature)
     (first,) = _gemm(entry, config, replace(config.product, e=split_k.partials()), signature, splits).launches
     return split_k.plan(first, config.target)
+
+
+def _moments_per_pass(config: TiledConfig) -> int:
+    """For how many of each lane's columns shared memory holds moments. 0 unless a lane keeps to the same columns."""
+    vector = result_vector(config.product)
+    if config.target.wave_size % (config.wave_tile[1] // vector):
+        return 0
+    fitting = config.shared_bytes // (MOMENTS * (config.threads + 4) * Element.FP32.bytes)
+    return min(1 << fitting.bit_length() >> 1, vector)
 
 
 def plan_explicit(entry: str, config: TiledConfig, columns: Columns, splits: int) -> Plan:
@@ -55,7 +72,14 @@ def plan_explicit(entry: str, config: TiledConfig, columns: Columns, splits: int
     return Plan(tuple(launches), columns_start + scratch.span * scratch.element.bytes)
 
 
-def _gemm(entry: str, config: TiledConfig, product: Product, signature: Signature, splits: int) -> Plan:
+def _gemm(
+    entry: str,
+    config: TiledConfig,
+    product: Product,
+    signature: Signature,
+    splits: int,
+    moments: TileMoments | None = None,
+) -> Plan:
     """One launch of `kernel_src/tiled/gemm.hpp`, with the configuration applied to this product."""
     config = replace(config, product=product)
     target, (loader_a, loader_b) = config.target, config.loaders
@@ -106,11 +130,16 @@ def _gemm(entry: str, config: TiledConfig, product: Product, signature: Signatur
         "xcds": target.xcds,
         "swap_ab": product.is_transposed,
     }
+    headers = [op_header, "tiled/dma_loop.hpp" if config.pipeline.dma else "tiled/gemm.hpp"]
+    if moments:
+        types["TileMoments"] = write_view(program, "ViewMoments", moments.view, False, 1, Element.FP32)
+        types["Visitor"], constants["moments_per_pass"] = "TiledMoments<Config>", _moments_per_pass(config)
+        headers.append("tiled/moments.hpp")
     program.struct("Config", types=types, constants=constants)
     kernel, parameters = program.finish(
         entry,
         "TiledGemm<Config>",
-        [op_header, "tiled/dma_loop.hpp" if config.pipeline.dma else "tiled/gemm.hpp"],
+        headers,
         scheduler.blocks,
         min_occupancy=config.min_occupancy,
         threads=config.threads,
