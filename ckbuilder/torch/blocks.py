@@ -31,7 +31,9 @@ class Block:
     @lru_cache(maxsize=4096)
     def of(has_running: bool, kind: str, groups: int, eps: float, momentum: float | None, *rest: Any) -> "Block":
         dtype, epilogue, before_residual, ending = rest
-        form = NormForm(kind, groups, eps, has_running and momentum is None, dtype, epilogue)
+        form = NormForm(
+            kind, groups, eps, "frozen" if has_running and momentum is None else "computed", dtype, epilogue
+        )
         return Block(form, momentum, before_residual, ending)
 
     @cached_property
@@ -44,11 +46,25 @@ class Block:
         masked = f"({self.before_residual} + residual) * step(y)"
         return self.form._replace(epilogue=masked if self.masks_by_result else self.before_residual)
 
-    def normalize(self, x: Tensor, running: Tensors, arrays: Tensors, room: Sequence[int] = ()) -> Tensors:
-        """Gives y, the mean and the variance, and moves the running ones."""
-        if self.form.is_frozen:
+    @cached_property
+    def _with_given_statistics(self) -> NormForm:
+        return self.form._replace(statistics="given")
+
+    def statistics_groups(self, channels: int) -> int | None:
+        """What to ask of `convolve_with_statistics`, or None if a convolution's statistics are of no use."""
+        if self.form.statistics == "frozen":
+            return None
+        return {"batch": 0, "group": self.form.groups, "instance": channels}.get(self.form.kind)
+
+    def normalize(
+        self, x: Tensor, running: Tensors, arrays: Tensors, room: Sequence[int] = (), given: Tensors = ()
+    ) -> Tensors:
+        """Gives y, the mean and the variance, and moves the running ones. Those of `x` may be `given`."""
+        if self.form.statistics == "frozen":
             return *normalize(x, [*running, *arrays], room, *self.form), *running
-        y, mean, variance = normalize(x, [*arrays], room, *self.form)
+        form = self._with_given_statistics if given else self.form
+        y, *computed = normalize(x, [*given, *arrays], room, *form)
+        mean, variance = given or computed
         if running:
             count = x.numel() // x.shape[1]
             for old, new in zip(running, (mean, variance * (count / (count - 1))), strict=True):
@@ -68,10 +84,11 @@ class CkBlock(torch.autograd.Function):
         input, weight, bias, *arrays = tensors
         x = input
         kept: Tensors = None, None
+        given: Tensors = ()
         if layer:
             kept = input, weight if layer.weight_is_ready else layer.weight(weight)
-            x = layer.forward((*kept, bias))
-        y, mean, variance = block.normalize(x, running, arrays)
+            x, *given = layer.with_statistics((*kept, bias), block.statistics_groups(layer.form.shape[1]))
+        y, mean, variance = block.normalize(x, running, arrays, given=given)
         if block.ending:
             arrays[-1:] = [y, y] if block.masks_by_result else []
         ctx.block, ctx.layer, ctx.parameters = block, layer, (weight, bias)
@@ -95,7 +112,7 @@ class CkBlock(torch.autograd.Function):
             found = [dx, None, None]
             if layer:
                 # The mean of a channel takes out the convolution's bias, whose gradient is therefore zero.
-                cancels = needed[2] and block.form.kind in ("batch", "instance") and not block.form.is_frozen
+                cancels = needed[2] and block.form.kind in ("batch", "instance") and block.form.statistics != "frozen"
                 found = [*layer.gradients(input, weight, dx, (*needed[:2], needed[2] and not cancels))]
                 found[2] = torch.zeros_like(ctx.parameters[1]) if cancels else found[2]
             for array, is_wanted in zip(arrays, wanted, strict=False):
@@ -123,7 +140,7 @@ def _with_pytorch(
         # Aliases keep apart the gradients of a tensor that is passed twice.
         inputs = [None if each is None else each.view_as(each) for each in (*operands, *arrays)]
         x = (differentiably(inputs[:3], layer) if layer else inputs[0]).float()  # type: ignore[union-attr]
-        if form.is_frozen:
+        if form.statistics == "frozen":
             acc = F.batch_norm(x, mean.float(), variance.float(), eps=form.eps)
         else:
             acc = _NORMS[form.kind](x, form)

@@ -71,7 +71,7 @@ def _window(filter_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) 
     }
 
 
-def _convolution(a: Tensor, b: Tensor, form: Form, epilogue: str | None, **resampling: Any) -> Instance:
+def _convolution(a: Tensor, b: Tensor, form: Form, epilogue: str | None, **fields: Any) -> Instance:
     weight = form.shape if form.direction == "backward_weight" else b.shape
     return build(
         a.device,
@@ -84,7 +84,7 @@ def _convolution(a: Tensor, b: Tensor, form: Form, epilogue: str | None, **resam
         in_channels=weight[1] * form.groups,
         out_channels=weight[0],
         epilogue=epilogue,
-        **resampling,
+        **fields,
     )
 
 
@@ -106,14 +106,13 @@ def named_arrays(epilogue: str, arrays: Tensors, rank: int) -> dict[str, Tensor]
     return {name: with_rank(array, rank) for name, array in zip(names, arrays, strict=True)}
 
 
-def convolve_fused(tensors: Tensors, epilogue: str, *constants: Any) -> Request:
+def convolve_fused(tensors: Tensors, epilogue: str, *constants: Any, **fields: Any) -> Request:
     """The form's constants may be followed by a padding mode and the factors of upsampling."""
     x, weight, *arrays = tensors
     form, (mode, upsample) = Form("forward", *constants[:6]), constants[6:] or (None, None)
-    resampling = (
-        {"padding_mode": mode, "upsample": tuple(upsample), "fold_upsample": max(upsample) > 1} if upsample else {}
-    )
-    return _convolution(x, weight, form, epilogue, **resampling), (x, weight), named_arrays(epilogue, arrays, x.dim())
+    if upsample:
+        fields |= {"padding_mode": mode, "upsample": tuple(upsample), "fold_upsample": max(upsample) > 1}
+    return _convolution(x, weight, form, epilogue, **fields), (x, weight), named_arrays(epilogue, arrays, x.dim())
 
 
 def rearrange(tensors: Tensors, op: str, shape: Sizes, *window: Sizes) -> Request:

@@ -16,7 +16,15 @@ from ckbuilder.torch.calls import Form, Tensors
 from ckbuilder.torch.geometry import Geometry
 from ckbuilder.torch.kinds import Kinds
 from ckbuilder.torch.lookahead import start_training_kernels
-from ckbuilder.torch.operators import Gradients, adjoints_of, arranged, convolve, memory_format, summed_axes
+from ckbuilder.torch.operators import (
+    Gradients,
+    adjoints_of,
+    arranged,
+    convolve,
+    convolve_with_statistics,
+    memory_format,
+    summed_axes,
+)
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
@@ -82,6 +90,7 @@ class PreparedLayer(Staging):
         _, weight, bias = tensors
         self.weight_dtype, self.bias_dtype = weight.dtype, None if bias is None else bias.dtype
         self.summed_axes = summed_axes(self.form)
+        self._with_statistics: dict[int, Callable[[Tensors], Any]] = {}
         self._allocate: Callable[[], Tensor] | None = None
         if is_plain and not self.weight_is_ready:
             self._allocate = PYTORCH.allocator_like(super().weight(weight))
@@ -90,11 +99,22 @@ class PreparedLayer(Staging):
         """`Tensor.to` takes twice as long."""
         return self._allocate().copy_(weight) if self._allocate else super().weight(weight)
 
-    def start_training(self, tensors: Tensors) -> None:
+    def with_statistics(self, tensors: Tensors, groups: int | None) -> Tensors:
+        """The result, and unless `groups` is None or the layer is transposed, its mean and variance."""
+        if groups is None or self.form.direction != "forward":
+            return (self.forward(tensors),)
+        has_bias = tensors[2] is not None
+        if groups not in self._with_statistics:
+            bind = convolve_with_statistics.launcher if self.is_plain else convolve_with_statistics.caller
+            self._with_statistics[groups] = bind(groups, "acc + bias" if has_bias else "acc", *self.form[1:-1])
+        results: Tensors = self._with_statistics[groups](tensors[: 2 + has_bias])
+        return results
+
+    def start_training(self, tensors: Tensors, with_forward: bool = True) -> None:
         """At the first call with gradients on, the backward kernels start compiling."""
         if self._awaits_training:
             self._awaits_training = False
-            start_training_kernels(tensors, self.form, self.dtype)
+            start_training_kernels(tensors, self.form, self.dtype, with_forward)
 
     def gradients(self, input: Tensor, weight: Tensor, gradient: Tensor, needed: Sequence[bool]) -> Gradients:
         """Those of the staged input, the weight and the bias."""

@@ -1,6 +1,6 @@
 """What a rewritten graph calls in place of its chains, and around them to keep its images channels-last."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from ckbuilder.torch import geometry
 from ckbuilder.torch.blocks import Block, CkBlock
 from ckbuilder.torch.calls import Tensors
 from ckbuilder.torch.convolution import Staging, without_checks
-from ckbuilder.torch.kinds import Kinds, Run
-from ckbuilder.torch.operators import arranged, convolve_fused, empty_image
+from ckbuilder.torch.kinds import Kinds
+from ckbuilder.torch.operators import arranged, convolve_fused, convolve_with_statistics, empty_image
 
 _POINTWISE = False, 2, 1, 1, 0, 1
 _apply_block = without_checks(CkBlock)
@@ -33,45 +33,51 @@ def _staging(settings: tuple[Any, ...], channels_last: bool) -> tuple[Any, ...]:
 
 
 class _Kernel(Staging):
-    """For (x, weight, bias, the steps' arrays)."""
+    """For (x, weight, bias, the steps' arrays). Unless those are plain, its calls go through the dispatcher."""
 
-    def __init__(self, tensors: Tensors, bind: Callable[..., Run], epilogue: str, *settings: Any) -> None:
+    def __init__(self, tensors: Tensors, is_plain: bool, statistics: int | None, epilogue: str, *settings: Any) -> None:
         super().__init__(tensors[:3], *settings)
-        self._run = bind(epilogue, *self.form[1:-1], *self.resampling)
+        operator, leading = (convolve_fused, ()) if statistics is None else (convolve_with_statistics, (statistics,))
+        bind = operator.launcher if is_plain else operator.caller
+        self._run = bind(*leading, epilogue, *self.form[1:-1], *self.resampling)
 
-    def run(self, tensors: Tensors) -> Tensor:
+    def run(self, tensors: Tensors) -> Any:
         x, weight, *arrays = [each for each in tensors if each is not None]
         x = x if self.input_is_ready else self.input(x)
         return self._run((x, weight if self.weight_is_ready else self.weight(weight), *arrays))
 
 
-def _caller(*constants: Any) -> Run:
-    return lambda tensors: convolve_fused(tensors[0], tensors[1], list(tensors[2:]), *constants)
-
-
-_KERNELS = Kinds(lambda tensors, *constants: _Kernel(tensors, convolve_fused.launcher, *constants), casts=True)
+_KERNELS = Kinds(lambda tensors, *constants: _Kernel(tensors, True, *constants), casts=True)
 
 
 def convolution(
-    tensors: Tensors, epilogue: str, settings: tuple[Any, ...], site: object = None, channels_last: bool = False
-) -> Tensor:
+    tensors: Tensors,
+    epilogue: str,
+    settings: tuple[Any, ...],
+    site: object = None,
+    channels_last: bool = False,
+    statistics: int | None = None,
+) -> Any:
     """`settings` are whether it is transposed, the rank, and the arguments of `geometry`'s function from `groups` on.
 
-    With no epilogue and no resampling, autograd records it.
+    With `statistics` it gives what `convolve_with_statistics` does. With none of those, no epilogue and no resampling,
+    autograd records it.
     """
     staging = _staging(settings, channels_last)
     if not epilogue:
-        if settings[0] or not geometry.is_resampled(*settings[7:]):
+        if statistics is None and (settings[0] or not geometry.is_resampled(*settings[7:])):
             return unfused.convolution(tensors, *staging)
         epilogue = "acc" if tensors[2] is None else "acc + bias"
-    kernel = _KERNELS.find(tensors, (epilogue, *staging), tensors[1] if site is None else site)
-    return (kernel or _Kernel(tensors, _caller, epilogue, *staging)).run(tensors)
+    kernel = _KERNELS.find(tensors, (statistics, epilogue, *staging), tensors[1] if site is None else site)
+    return (kernel or _Kernel(tensors, False, statistics, epilogue, *staging)).run(tensors)
 
 
 def linear(tensors: Tensors, epilogue: str, ends_channels_first: bool) -> Tensor:
     """A `Linear` on pixels, as a 1x1 convolution."""
     x, weight, *rest = tensors
-    y = convolution((x.contiguous().permute(0, 3, 1, 2), weight[:, :, None, None], *rest), epilogue, _POINTWISE, weight)
+    y: Tensor = convolution(
+        (x.contiguous().permute(0, 3, 1, 2), weight[:, :, None, None], *rest), epilogue, _POINTWISE, weight
+    )
     return y if ends_channels_first else y.permute(0, 2, 3, 1).contiguous()
 
 
@@ -82,6 +88,7 @@ def norm(
     arrays: Tensors,
     constants: tuple[Any, ...],
     room: Sequence[int] = (),
+    given: Tensors = (),
 ) -> Tensor:
     """`constants` are those of `Block.of`. With `room`, the result is a slice of what `cat` will return."""
     x, block = x if channels_first else x.movedim(-1, 1), Block.of(bool(running), *constants)
@@ -89,7 +96,7 @@ def norm(
     if torch.is_grad_enabled() and any_requires_grad(x, *arrays):
         y = _apply_block(block, None, running, x, None, None, *arrays)
     else:
-        y = block.normalize(x, running, arrays, room)[0]
+        y = block.normalize(x, running, arrays, room, given)[0]
     return y if channels_first else y.movedim(1, -1)
 
 
@@ -104,7 +111,7 @@ def block(
     """A convolution, a norm and its steps, in training."""
     layer, (x, weight, bias) = unfused.prepared(operands, _staging(settings, channels_last)), operands
     x = x if layer.input_is_ready else layer.input(x)
-    layer.start_training((x, weight, bias))
+    layer.start_training((x, weight, bias), with_forward=False)  # A block's forward kernel takes statistics.
     return _apply_block(Block.of(bool(running), *constants), layer, running, x, weight, bias, *arrays)
 
 

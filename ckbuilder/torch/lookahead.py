@@ -29,7 +29,7 @@ def _starter(*form: Any) -> Run:
     return start
 
 
-def start_training_kernels(tensors: Tensors, form: Form, dtype: torch.dtype) -> None:
+def start_training_kernels(tensors: Tensors, form: Form, dtype: torch.dtype, with_forward: bool) -> None:
     """For (the staged input, the weight, the bias). A layer is looked at once, since new sizes share its kernels."""
     input, weight, bias = tensors
     needed = input.requires_grad, weight.requires_grad
@@ -40,7 +40,8 @@ def start_training_kernels(tensors: Tensors, form: Form, dtype: torch.dtype) -> 
     # A failure is left to the pass that needs the kernel, which may never come.
     with suppress(CkBuilderError, torch.OutOfMemoryError):
         staged = torch.empty_like(weight, dtype=dtype, memory_format=memory_format(form))
-        operands = input, staged, _starter(*form)((input, staged, bias))
+        forward = input, staged, bias
+        operands = input, staged, _starter(*form)(forward) if with_forward else convolve.empty(forward, *form)
         adjoints = adjoints_of(operands, _starter, form, weight.dtype)
         for start, first, second in compress(adjoints, needed):
             start((operands[first], operands[second], None))

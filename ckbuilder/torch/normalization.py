@@ -18,8 +18,8 @@ class NormForm(NamedTuple):
     kind: str
     groups: int
     eps: float
-    is_frozen: bool
-    """Whether it uses running statistics. Those then come before the epilogue's arrays."""
+    statistics: str
+    """Unless they are `computed`, they come before the epilogue's arrays."""
     dtype: torch.dtype
     """The result's."""
     epilogue: str
@@ -27,7 +27,7 @@ class NormForm(NamedTuple):
 
 def _instance(x: Tensor, form: NormForm, **fields: Any) -> Any:
     fields |= {"kind": form.kind, "groups": form.groups, "channels": x.shape[1], "eps": form.eps}
-    fields |= {"dtype": x.dtype, "out_dtype": form.dtype, "statistics": "frozen" if form.is_frozen else "computed"}
+    fields |= {"dtype": x.dtype, "out_dtype": form.dtype, "statistics": form.statistics}
     return build(x.device, False, op="normalization", layout=LAYOUTS[x.dim() - 2], epilogue=form.epilogue, **fields)
 
 
@@ -40,7 +40,7 @@ def _empty_normalized(tensors: Tensors, room: Sequence[int], *constants: Any) ->
         y = empty_image(x, shape, form.dtype, channels_last=True).narrow(axis, before, x.shape[axis])
     else:
         y = torch.empty_like(x, dtype=form.dtype)
-    if form.is_frozen:
+    if form.statistics != "computed":
         return (y,)
     batch, channels, *image = x.shape
     shapes = {"batch": (channels,), "group": (batch, form.groups), "instance": (batch, channels)}
@@ -49,7 +49,7 @@ def _empty_normalized(tensors: Tensors, room: Sequence[int], *constants: Any) ->
 
 def _normalize(tensors: Tensors, room: Sequence[int], *constants: Any) -> Request:
     x, form = tensors[0], NormForm(*constants)
-    count = 3 if form.is_frozen else 1
+    count = 1 if form.statistics == "computed" else 3
     return _instance(x, form), tuple(tensors[:count]), named_arrays(form.epilogue, tensors[count:], x.dim())
 
 
@@ -67,12 +67,12 @@ def _normalize_backward(tensors: Tensors, wanted: Sequence[bool], *constants: An
     return instance, tuple(tensors[:4]), named_arrays(form.epilogue, tensors[4:], x.dim())
 
 
-_FORM = "str kind, int groups, float eps, bool is_frozen, ScalarType dtype, str epilogue"
+_FORM = "str kind, int groups, float eps, str statistics, ScalarType dtype, str epilogue"
 
 normalize: Any = Operator(
     f"normalize(Tensor x, Tensor[] arrays, int[] room, {_FORM}) -> Tensor[]", 2, _empty_normalized, _normalize
 )
-"""Gives y, and the mean and the variance unless they are frozen."""
+"""Gives y, and the mean and the variance if they are computed."""
 
 normalize_backward: Any = Operator(
     f"normalize_backward(Tensor dy, Tensor[] arrays, bool[] wanted, {_FORM}) -> Tensor[]",

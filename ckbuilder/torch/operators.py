@@ -108,6 +108,22 @@ convolve_fused = Operator(
 )
 
 
+def _empty_with_statistics(tensors: Tensors, groups: int, epilogue: str, *form: Any) -> tuple[Tensor, ...]:
+    y = _empty_convolved(tensors, "forward", *form[:6])
+    shape = (y.shape[0], groups) if groups else y.shape[1:2]
+    return y, *(y.new_empty(shape, dtype=torch.float32) for _ in range(2))
+
+
+convolve_with_statistics = Operator(
+    "convolve_with_statistics(Tensor x, Tensor weight, Tensor[] arrays, int statistics, str epilogue, "
+    f"{_FORM}, {_RESAMPLING}) -> Tensor[]",
+    3,
+    _empty_with_statistics,
+    lambda tensors, groups, *constants: calls.convolve_fused(tensors, *constants, statistics=groups or "channel"),
+)
+"""It also gives the mean and the variance of each of so many groups in each image or, for 0, of each channel."""
+
+
 def _rearrange_backward(
     needed: Sequence[bool], gradient: Tensor, source: Tensor, op: str, shape: Sizes, *window: Sizes
 ) -> Gradients:

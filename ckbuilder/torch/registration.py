@@ -38,6 +38,7 @@ class Operator:
         tangent: Callable[..., Tensor] | None = None,
     ) -> None:
         self._count, self.empty, self.request = tensors, empty, request
+        self._list_position = tensors - 1 if "Tensor[] arrays" in schema else None
         self._launchers = Kinds(lambda _, *constants: self.launcher(*constants))
         library: Any = _LIBRARY
         name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -87,6 +88,8 @@ class Operator:
 
     def caller(self, *constants: Any) -> Run:
         """For any tensors."""
+        if last := self._list_position:
+            return lambda tensors: self(*tensors[:last], list(tensors[last:]), *constants)
         return lambda tensors: self(*tensors, *constants)
 
     def split(self, arguments: tuple[Any, ...]) -> tuple[Tensors, tuple[Any, ...]]:

@@ -63,6 +63,7 @@ def test_a_residual_block_trains_as_two_nodes(device, launches):
     assert not [name for name in nodes_of(y) if "Norm" in name or "Relu" in name or "Add" in name]
     assert details(model) == {"conv1": "batch norm, relu", "conv2": "batch norm, residual, relu"}
     assert norms_in(launches) == (["batch forward"] * 2 + ["batch backward"] * 2) * 2
+    assert [each.statistics for each in launches[:4]] == ["channel", "given"] * 2
     assert int(model.bn1.num_batches_tracked) == 2
 
 
@@ -168,7 +169,32 @@ def test_a_decoder_is_one_launch_for_each_norm_and_convolution(mode, launches):
         **{"conv1": "padding", "conv2": "residual", "up": "upsampling"},
     }
     assert [each.op for each in launches] == ["normalization", "conv"] * 2 + ["conv"]
+    assert [each.statistics for each in launches] == ["computed", 2, "given", None, None]
     assert launches[1].padding == ((1, 1), (2, 0)) and launches[-1].implementation.fold_upsample
+
+
+class ChangesTheResult(Decoder):
+    def forward(self, x):
+        y = self.conv2(x)
+        y[:, 0] += 5
+        return self.norm1(y)
+
+
+class NormalizesTwice(Decoder):
+    def forward(self, x):
+        y = self.conv2(x)
+        return self.norm1(y.contiguous()) * F.instance_norm(y) + self.up(y)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("kind", "expected"), [(ChangesTheResult, ["computed"]), (NormalizesTwice, ["given", "computed"])]
+)
+@torch.no_grad()
+def test_statistics_are_passed_on_only_where_they_hold(kind, expected, launches):
+    (model, exact), x = twins(kind().eval()), image()
+    assert_close(model(x), exact(x.double()))
+    assert [each.statistics for each in launches if each.op == "normalization"] == expected
 
 
 class Causal(nn.Module):

@@ -18,6 +18,7 @@ from ckbuilder.torch import modes
 from ckbuilder.torch.arguments import autocast_dtype
 from ckbuilder.torch.graph import chains, formats
 from ckbuilder.torch.graph.layers import operands_of
+from ckbuilder.torch.graph.statistics import pass_statistics
 from ckbuilder.torch.interception import call_in_graph
 from ckbuilder.torch.kinds import PLAIN_TYPES
 from ckbuilder.torch.modules import Layer, copy_of
@@ -82,6 +83,7 @@ def _fuse(module: nn.Module, graph: fx.Graph, inputs: Sequence[Any]) -> dict[nn.
                 owner(*chain.norm.arrays, *chain.norm.running, *vectors), ("fused", ", ".join(chain.names))
             )
     formats.keep_channels_last(graph)
+    pass_statistics(graph)
     return {layer: result for layer, result in results.items() if layer is not None}
 
 

@@ -9,11 +9,13 @@ from typing import Any
 from torch import Tensor, fx
 
 from ckbuilder.backends import torch_private as private
+from ckbuilder.torch import fused
 from ckbuilder.torch.interception import call_in_graph
 
 _LARGEST_CONSTANT = 1e38  # An epilogue computes in fp32.
 _PYTORCH = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "math", "builtins")
 _ASSIGNMENTS = {name for name in vars(operator) if name.startswith("i") and hasattr(operator, name[1:])} | {"setitem"}
+_ONLY_READ = call_in_graph, private.log_api_usage, fused.cat, fused.copied, fused.restored, fused.unchanged
 _CHANGES_METADATA = {"squeeze_", "unsqueeze_", "transpose_", "t_", "resize_", "as_strided_", "set_", "detach_"}
 
 
@@ -62,7 +64,7 @@ def storages(values: Iterable[Any]) -> set[Hashable]:
 
 def written(node: fx.Node) -> set[Hashable] | None:
     """The storages that it may change. None if it may do anything, such as switching autocast or running a hook."""
-    if node.op in ("placeholder", "get_attr", "output") or node.target in (call_in_graph, private.log_api_usage):
+    if node.op in ("placeholder", "get_attr", "output") or node.target in _ONLY_READ:
         return set()
     if "written" in node.meta:
         return storages(node.meta["written"])
