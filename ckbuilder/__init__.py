@@ -15,6 +15,7 @@ from ckbuilder.errors import (
 from ckbuilder.families.base import Candidate
 from ckbuilder.instance import Instance
 from ckbuilder.problem import (
+    CausalConvDescriptor,
     ColumnToImageDescriptor,
     DataType,
     Direction,
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "Candidate",
+    "CausalConvDescriptor",
     "CkBuilderError",
     "ColumnToImageDescriptor",
     "CompilerError",

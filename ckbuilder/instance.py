@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ckbuilder.backends import (
+    LIBRARIES,
     Device,
     ForeignArrayFound,
     Importer,
@@ -62,6 +63,7 @@ class Instance:
 
         Operands are (x, w), (dy, w) for backward data, (x, dy) for backward weight, (a, b), (columns,) or (image,).
         The other keywords are the expressions' names, `offsets` for packed groups and `accumulate` for column to image.
+        A causal convolution takes (x, w) or (x, w, dy), and its `arrays` as keywords.
         Several results come as a tuple, such as (y, mean, variance). `out` is then the first, or a tuple of all.
         """
         try:
@@ -70,6 +72,9 @@ class Instance:
         except ForeignArrayFound:
             pass  # The call is repeated outside this handler, so that its errors are not chained to this one.
         else:
+            for name in self._reader.written:
+                if library := LIBRARIES.get(type(named[name])):
+                    library.mark_written(named[name])
             if stream is None:
                 return call.run(addresses, numbers, out, scratch, call.current_stream())
             handle = stream_handle(stream, "stream")
@@ -189,7 +194,7 @@ class Instance:
             if is_cacheable:
                 limit = max(min(MAX_CALLS, MAX_ARRAYS // len(addresses)), 1)
                 put_bounded(self._calls, signature, call, limit)
-        if out is not None and not is_new:
+        if (out is not None or self._reader.written) and not is_new:
             call.check_out(addresses)
         self._latest = call.choice
         return call, addresses, numbers

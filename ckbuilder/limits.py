@@ -8,6 +8,8 @@ MAX_GROUPS = 2**20
 """Groups of a grouped GEMM."""
 MAX_EXPERTS = 4096
 """Experts that tokens are sorted among. Their counts have to fit in shared memory."""
+MAX_CAUSAL_TAPS = 32
+"""Taps of a causal convolution."""
 
 MAX_EXPRESSION_LENGTH = 4096
 """Characters."""

@@ -7,8 +7,16 @@ import numpy as np
 
 from ckbuilder.bench.peer import peer_settings
 from ckbuilder.elements import Element
-from ckbuilder.problem import DataType, ExpertStepDescriptor, GroupedGemmDescriptor, NormalizationDescriptor, Problem
+from ckbuilder.problem import (
+    CausalConvDescriptor,
+    DataType,
+    ExpertStepDescriptor,
+    GroupedGemmDescriptor,
+    NormalizationDescriptor,
+    Problem,
+)
 from ckbuilder.reference import TorchArrays
+from ckbuilder.reference.causal import storage_of
 from ckbuilder.reference.experts import step_storages
 from ckbuilder.reference.normalization import image_of
 from ckbuilder.reference.shapes import Axis, Window
@@ -32,6 +40,10 @@ def work(problem: Problem) -> tuple[int, int]:
         sums = spans_pixels and (problem.statistics != "frozen" if is_backward else problem.statistics == "computed")
         inputs = read + written * is_backward
         return 0, prod(image_of(problem).shape) * (inputs * (1 + sums) + (read if is_backward else written))
+    if isinstance(problem, CausalConvDescriptor):  # It is bound by memory, and a state is both read and written.
+        names = ("x", "w", "out", *["dy"] * (problem.direction == "backward"), *problem.arrays)
+        elements = (prod(storage_of(problem, name).shape) * (1 + (name == "conv_state")) for name in names)
+        return 0, read * sum(elements)
     window = Window(problem)
     needed = window.batch * window.groups * window.c * prod(map(_pixels_met, window.axes))
     inputs = sum(needed if storage is window.image else prod(storage.shape) for storage in window.operands)

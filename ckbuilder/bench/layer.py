@@ -110,7 +110,7 @@ class Layer:
         )
 
     def _agrees(self, out: Any) -> bool:
-        if self._peer_result is None or self.problem.dtype not in _AGREEMENT:
+        if not self._peer_result or self.problem.dtype not in _AGREEMENT:
             return False
         for storages, stored, theirs in zip(self.case.storages, self.case.as_list(out), self._peer_result, strict=True):
             theirs = theirs.float()

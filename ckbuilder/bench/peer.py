@@ -11,7 +11,13 @@ from math import prod
 from typing import Any
 
 from ckbuilder.elements import Element
-from ckbuilder.problem import ExpertStepDescriptor, GroupedGemmDescriptor, NormalizationDescriptor, Problem
+from ckbuilder.problem import (
+    CausalConvDescriptor,
+    ExpertStepDescriptor,
+    GroupedGemmDescriptor,
+    NormalizationDescriptor,
+    Problem,
+)
 from ckbuilder.reference import Case
 from ckbuilder.reference.arrays import Array
 from ckbuilder.reference.shapes import Axis, Window
@@ -25,7 +31,7 @@ class Peer:
     inputs: tuple[Any, ...]
     call: Callable[..., Any]
     logical: Callable[[Any], list[Array]]
-    """Its result with the axes of the reference's logical views."""
+    """Its result with the axes of the reference's logical views; nothing if it cannot judge ours."""
     fused: Callable[..., Any] | None = None
     """The same as one call of cuDNN."""
 
@@ -57,6 +63,8 @@ def make_peer(case: Case) -> Peer | None:
         problem, NormalizationDescriptor | ExpertStepDescriptor
     ):  # It is measured against the copy rate alone.
         return None
+    if isinstance(problem, CausalConvDescriptor):
+        return _causal(case, problem)
     window = Window(problem)
     if any(axis.is_resampled for axis in window.axes) or getattr(problem, "statistics", None):
         return None
@@ -66,6 +74,33 @@ def make_peer(case: Case) -> Peer | None:
     if problem.op == "conv":
         return sliding.convolution()
     return sliding.rearrangement() if problem.layout.rank < 3 else None
+
+
+def _causal(case: Case, problem: CausalConvDescriptor) -> Peer | None:
+    """What models run without the causal-conv1d package. It rounds before the activation, so it is no judge."""
+    if set(problem.arrays) - {"bias", "dweight", "dbias"}:
+        return None
+    torch, channels, history = case.arrays.xp, case.operands[1].shape[0], case.operands[1].shape[1] - 1
+    x, weight, *dy = case.operands
+    x, *dy = (each if problem.layout.channels_first else each.mT for each in (x, *dy))
+
+    def preactivation(x: Array, weight: Array, bias: Array) -> Array:
+        return torch.conv1d(x, weight, bias, padding=history, groups=channels)[..., : x.shape[-1]]
+
+    def forward(x: Array, weight: Array, bias: Array) -> Array:
+        z = preactivation(x, weight, bias)
+        return torch.nn.functional.silu(z) if problem.activation else z
+
+    def backward(x: Array, weight: Array, z: Array, dy: Array) -> Any:
+        dz = torch.nn.functional.pad(torch.ops.aten.silu_backward(dy, z) if problem.activation else dy, (0, history))
+        settings = [channels], [1], [history], [1], False, [0], channels
+        wanted = [True, "dweight" in problem.arrays, "dbias" in problem.arrays]
+        return torch.ops.aten.convolution_backward(dz, x, weight, *settings, wanted)
+
+    inputs = x, weight[:, None], case.arguments.get("bias")
+    if not dy:
+        return Peer(inputs, forward, lambda _: [])
+    return Peer((*inputs[:2], preactivation(*inputs), *dy), backward, lambda _: [])
 
 
 def _grouped_gemm(case: Case) -> Peer:

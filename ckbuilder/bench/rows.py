@@ -90,6 +90,8 @@ def job_of(problem: Problem) -> str:
     """A convolution's direction, or another problem's `op`."""
     if problem.op == "normalization":
         return f"{problem.kind}_norm_{problem.direction}"
+    if problem.op == "causal_conv":
+        return f"causal_{problem.direction}"
     return str(getattr(problem, "direction", problem.op))
 
 

@@ -1,13 +1,20 @@
 """Checks a call's arguments against a problem, and binds the two into the work that families plan from."""
 
 from ckbuilder.binding.arguments import Arguments, Bound, Given
+from ckbuilder.binding.causal import bind_causal
 from ckbuilder.binding.expert_steps import bind_step
 from ckbuilder.binding.groups import bind_groups
 from ckbuilder.binding.normalization import bind_normalization
 from ckbuilder.binding.reader import Reader
 from ckbuilder.binding.window import bind_window
 from ckbuilder.elements import Element
-from ckbuilder.problem import ExpertStepDescriptor, GroupedGemmDescriptor, NormalizationDescriptor, Problem
+from ckbuilder.problem import (
+    CausalConvDescriptor,
+    ExpertStepDescriptor,
+    GroupedGemmDescriptor,
+    NormalizationDescriptor,
+    Problem,
+)
 
 __all__ = ["Arguments", "Bound", "Given", "Reader", "bind"]
 
@@ -21,4 +28,6 @@ def bind(problem: Problem, fp8: Element, arguments: Arguments | None = None) -> 
     element, result = problem.dtype.element(fp8), problem.result_dtype.element(fp8)
     if isinstance(problem, GroupedGemmDescriptor):
         return bind_groups(problem, [element, element, result], arguments)
+    if isinstance(problem, CausalConvDescriptor):
+        return bind_causal(problem, element, arguments)
     return bind_window(problem, element, result, arguments)

@@ -13,6 +13,7 @@ from ckbuilder.index.tensors import Scalar, Signature
 from ckbuilder.index.work import Work
 from ckbuilder.limits import MAX_ELEMENTS
 from ckbuilder.problem import Direction, Problem
+from ckbuilder.problem.causal import WRITTEN_ARRAYS
 from ckbuilder.problem.expert_steps import OPERANDS
 from ckbuilder.problem.expression import Expression, parse_expression
 
@@ -91,6 +92,9 @@ class Arguments:
 
     def residuals(self, problem: Problem) -> set[tuple[int, int]]:
         """The slots of each result and of each array that is read only at the result's element being written."""
+        if problem.op == "causal_conv":  # A state can be replaced in place.
+            new, old = (arrays_in(self.named.get(name)) for name in ("final_states", "initial_states"))
+            return {(result.slot, given.slot) for result, given in zip(new, old, strict=False)}
         names = set(names_of(problem, "acc")) - {*names_of(problem, "a"), *names_of(problem, "b")}
         results, lists = arrays_in(self.out), (arrays_in(self.named[name]) for name in names)
         pairs = (zip(results, arrays, strict=True) for arrays in lists if len(arrays) == len(results))
@@ -120,10 +124,12 @@ class Bound:
     """False if typical sizes stand in for open ones."""
     further: tuple[Element, ...] = ()
     """The types of the results that come after the first, such as its mean and variance."""
+    written_shapes: tuple[Shape, ...] = ()
+    """Of the keywords' arrays that a call has to write even if its results are empty."""
 
     @property
     def is_empty(self) -> bool:
-        return not any(map(math.prod, self.shapes))
+        return not any(map(math.prod, (*self.shapes, *self.written_shapes)))
 
 
 def expression_in(problem: Problem, subject: str) -> Expression | None:
@@ -142,10 +148,19 @@ def expression_names(problem: Problem) -> tuple[str, ...]:
 
 def keyword_names(problem: Problem) -> tuple[str, ...]:
     """The keywords that every call must have."""
+    if problem.op == "causal_conv":
+        return problem.arrays
     return expression_names(problem) + (problem.keywords if problem.op == "grouped_gemm" else ())
 
 
+def written_names(problem: Problem) -> tuple[str, ...]:
+    """The keywords, other than `out`, whose arrays a call writes."""
+    return tuple(name for name in problem.arrays if name in WRITTEN_ARRAYS) if problem.op == "causal_conv" else ()
+
+
 def operand_names(problem: Problem) -> tuple[str, ...]:
+    if problem.op == "causal_conv":
+        return ("x", "w", "dy") if problem.direction == "backward" else ("x", "w")
     if problem.op == "conv":
         pairs = {Direction.FORWARD: "x w", Direction.BACKWARD_DATA: "dy w", Direction.BACKWARD_WEIGHT: "x dy"}
         return tuple(pairs[problem.direction].split())

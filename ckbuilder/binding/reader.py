@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 
 from ckbuilder.backends import LIBRARIES, Device, Library, library_of
-from ckbuilder.binding.arguments import Argument, Arguments, Given, expression_names, keyword_names, operand_names
+from ckbuilder.binding.arguments import (
+    Argument,
+    Arguments,
+    Given,
+    expression_names,
+    keyword_names,
+    operand_names,
+    written_names,
+)
 from ckbuilder.errors import ArgumentError
 from ckbuilder.index.tensors import Scalar
 from ckbuilder.limits import MAX_GROUPS
@@ -30,6 +38,7 @@ class Reader:
 
     def __init__(self, problem: Problem) -> None:
         self.operands, self.names = operand_names(problem), keyword_names(problem)
+        self.written = written_names(problem)
         self._own = _OWN_KEYWORDS.get(problem.op, ())
         self._keeps_integers = problem.dtype in (DataType.INT8, DataType.UINT8)
         self._is_fp64 = problem.dtype is DataType.FP64
@@ -152,7 +161,8 @@ class Reader:
         keywords: dict[str, Argument] = {}
         for name in self.names:
             if not _is_number(value := named[name]):
-                keywords[name] = arrays.add(value, name, "" if name in self._of_expressions else _INDICES.get(name, ""))
+                wanted = "" if name in self._of_expressions else _INDICES.get(name, "")
+                keywords[name] = arrays.add(value, name, wanted, is_written=name in self.written)
                 continue
             if self._is_integer(value) and not _fits_int32(value):
                 raise ArgumentError(f"{name}: expected an integer that fits int32. Pass a float for fp32 arithmetic")

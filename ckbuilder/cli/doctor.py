@@ -69,6 +69,7 @@ _EXPERT_LAYER: list[dict[str, Any]] = [
     {**_EXPERTS, "dtype": "fp8", "block_scales": True},
     {**_EXPERTS, "dtype": "fp8", "block_scales": True, "gate": "swiglu", "implementation": {"fast_sums": True}},
 ]
+_CAUSAL = {"op": "causal_conv", "dtype": "bf16", "batch": 3, "channels": 48, "input_size": 40, "filter_size": 4}
 # Between them these reach every family, and every type of matrix and dot instruction.
 _PROBLEMS: list[dict[str, Any]] = [
     *({**shape, "direction": direction} for shape in _SHAPES for direction in Direction),
@@ -86,6 +87,8 @@ _PROBLEMS: list[dict[str, Any]] = [
     *({**_NORM, "kind": kind, **more} for kind in ("batch", "rms") for more in ({}, _NORM_BACKWARD)),
     _UNFOLD,
     {**_UNFOLD, "op": "column_to_image"},
+    {**_CAUSAL, "layout": "NCW", "activation": "silu", "arrays": ["bias", "conv_state", "slots"]},
+    {**_CAUSAL, "layout": "NWC", "activation": "silu", "arrays": ["seq_idx", "dweight"], "direction": "backward"},
 ]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from math import gcd
 from typing import Literal, NamedTuple, TypeAlias
 
+from ckbuilder.index.causal import CausalConvolution
 from ckbuilder.index.tensors import Operand, Signature, Tensor
 from ckbuilder.index.values import Expr, Value
 from ckbuilder.problem import (
@@ -206,4 +207,4 @@ class ExpertStep:
     tensors: Mapping[str, Tensor]
 
 
-Work: TypeAlias = Convolution | Rearrangement | Groups | Normalization | ExpertStep
+Work: TypeAlias = Convolution | Rearrangement | Groups | Normalization | ExpertStep | CausalConvolution

@@ -1,5 +1,6 @@
 """Problems: the models, their expressions, and the files that hold them."""
 
+from ckbuilder.problem.causal import CausalConvDescriptor
 from ckbuilder.problem.entries import Entry
 from ckbuilder.problem.enums import DataType, Direction, Gemm, Layout
 from ckbuilder.problem.expert_steps import ExpertStepDescriptor
@@ -16,6 +17,7 @@ from ckbuilder.problem.models import (
 )
 
 __all__ = [
+    "CausalConvDescriptor",
     "ColumnToImageDescriptor",
     "DataType",
     "Direction",

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from ckbuilder.limits import MAX_ELEMENTS, MAX_GRADIENTS, MAX_GROUPS
+from ckbuilder.problem.causal import CausalConvDescriptor
 from ckbuilder.problem.enums import DataType, Direction, Gemm, Layout, weight_layouts
 from ckbuilder.problem.expert_steps import ExpertStepDescriptor
 from ckbuilder.problem.expression import parse_expression
@@ -454,6 +455,7 @@ Problem: TypeAlias = (
     | ImageToColumnDescriptor
     | NormalizationDescriptor
     | ExpertStepDescriptor
+    | CausalConvDescriptor
 )
 
 MODELS: dict[str, type[Problem]] = {
@@ -463,6 +465,7 @@ MODELS: dict[str, type[Problem]] = {
     "image_to_column": ImageToColumnDescriptor,
     "normalization": NormalizationDescriptor,
     "expert_step": ExpertStepDescriptor,
+    "causal_conv": CausalConvDescriptor,
 }
 _OPS = {squash(op): op for op in MODELS} | {
     "convolution": "conv",

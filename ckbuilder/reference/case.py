@@ -87,11 +87,16 @@ class Case:
             return [tuple(storages)]
         if isinstance(problem, GroupedGemmDescriptor):
             return list(matrices(problem, self.form))
+        assert problem.op != "causal_conv"
         window = Window(problem)
         return [(*window.operands, window.result)]
 
     def as_list(self, result: Any) -> list[Array]:
         return list(result) if self._is_list else [result]
+
+    def written(self) -> list[Array]:
+        """Those of the arguments that a call writes, and `compare` judges with its result."""
+        return []
 
     def blank(self) -> Any:
         """An `out` in which an element that was never written shows: NaN, or an unlikely integer."""
@@ -206,6 +211,7 @@ class Case:
             return Formula(arrays, getattr(problem, "epilogue", None), "acc", ungated, arguments, self._real)
 
         if not isinstance(problem, GroupedGemmDescriptor):
+            assert problem.op != "causal_conv"
             initial = None if self.initial is None else result.view(arrays, self.initial)
             formula = epilogue(arguments)
             for index, total in Sliding(Window(problem), operands, how, initial).blocks():

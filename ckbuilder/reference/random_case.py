@@ -9,11 +9,19 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from ckbuilder.elements import Element
-from ckbuilder.problem import DataType, ExpertStepDescriptor, GroupedGemmDescriptor, NormalizationDescriptor, Problem
+from ckbuilder.problem import (
+    CausalConvDescriptor,
+    DataType,
+    ExpertStepDescriptor,
+    GroupedGemmDescriptor,
+    NormalizationDescriptor,
+    Problem,
+)
 from ckbuilder.problem.expression import parse_expression
 from ckbuilder.reference.arrays import Array, Arrays, Shape, arrays_for
 from ckbuilder.reference.bounds import FP16_TINY
 from ckbuilder.reference.case import Case, Verdict
+from ckbuilder.reference.causal import make_causal_case
 from ckbuilder.reference.experts import in_blocks, step_storages
 from ckbuilder.reference.normalization import NormalizationCase, image_of, statistics_of
 from ckbuilder.reference.shapes import Form, Storage, Window, matrices
@@ -84,6 +92,7 @@ def _terms(problem: Problem) -> float:
     """About how many products one element of the result sums."""
     if isinstance(problem, GroupedGemmDescriptor):
         return max(k for _, _, k in problem.sizes or ())
+    assert not isinstance(problem, CausalConvDescriptor)
     window = Window(problem)
     if window.job == "backward_weight":
         return window.batch * math.prod(axis.places for axis in window.axes)
@@ -134,6 +143,8 @@ def make_case(
     draw = Draws(arrays, seed)
     if isinstance(problem, NormalizationDescriptor):
         return _normalization_case(problem, parsed.fp8, draw, kinds or {})
+    if isinstance(problem, CausalConvDescriptor):
+        return make_causal_case(problem, arrays, draw, seed)
     element, result_element = problem.dtype.element(parsed.fp8), problem.result_dtype.element(parsed.fp8)
     arguments: dict[str, Any] = {}
     storages: list[tuple[Storage, ...]]

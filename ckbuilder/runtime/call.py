@@ -9,7 +9,7 @@ import numpy as np
 
 from ckbuilder.backends import LIBRARIES, MAX_STREAMS, Device, Function, Library, Start, keep_for_graph, library_of
 from ckbuilder.binding import Arguments, Given
-from ckbuilder.binding.arguments import Shape
+from ckbuilder.binding.arguments import Shape, arrays_in, written_names
 from ckbuilder.bounded import put_bounded
 from ckbuilder.elements import Element
 from ckbuilder.errors import ArgumentError
@@ -33,6 +33,8 @@ class Call:
         self._is_list, self._head = bound.is_list, struct.Struct(bound.work.signature.format)
         self._first_arrays, self._result_slot = arguments.arrays, arguments.result_slot
         self._residuals = arguments.residuals(bound.work.problem)
+        written = (arguments.named[name] for name in written_names(bound.work.problem))
+        self._written_slots = [given.slot for each in written for given in arrays_in(each)]
         self._functions: list[Function] = []
         self._latest_maps: dict[tuple[int, int], tuple[Any, bytes]] = {}
         self._is_empty = bound.is_empty
@@ -72,9 +74,10 @@ class Call:
         """Checks that the results which the caller passed overlap neither themselves nor anything else."""
         if self._overlaps is None:
             arrays = self._arrays()
-            for result in arrays[self._result_slot :]:
+            results = [*(arrays[slot] for slot in self._written_slots), *arrays[self._result_slot :]]
+            for result in results:
                 check_distinct_elements(result)
-            self._overlaps = Overlaps(arrays, arrays[self._result_slot :], self._residuals)
+            self._overlaps = Overlaps(arrays, results, self._residuals)
         self._overlaps.check(addresses)
 
     def check_workspace(self, workspace: Any, addresses: list[int]) -> int:

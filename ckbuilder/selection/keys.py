@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ckbuilder.index.causal import CausalConvolution
 from ckbuilder.index.tensors import Operand
 from ckbuilder.index.values import Dynamic, Expr, Value
 from ckbuilder.index.work import Convolution, ExpertStep, Groups, Normalization, Work
@@ -48,6 +49,7 @@ def key_of(work: Work) -> Key:
     problem = work.problem
     words = [str(getattr(problem, "direction", problem.op)), f"{problem.dtype}>{problem.result_dtype}"]
     sizes: Sequence[Value]
+    extents: Mapping[str, Value]
     if isinstance(work, Normalization):
         extents = work.extents
         words += ["norm", work.problem.kind, work.problem.statistics, *work.problem.gradients]
@@ -57,6 +59,14 @@ def key_of(work: Work) -> Key:
     elif isinstance(work, ExpertStep):
         words += [work.problem.step, *(f"{axis}{work.extents[axis]}" for axis in "ekc" if axis in work.extents)]
         sizes, is_open = [work.extents["t"]], True
+    elif isinstance(work, CausalConvolution):
+        extents = work.extents
+        words += [problem.op, *(f"{axis}{extents[axis]}" for axis in "gxs"), f"activation={work.problem.activation}"]
+        words += sorted(work.problem.arrays)
+        words.append(f"inner={_innermost([Operand(work.tensors['x'])], {**extents, 'n': 1})}")
+        sizes = [extents["n"], extents["w"]]
+        is_open = any(isinstance(size, Dynamic) for size in sizes)
+        words += ["open"] * is_open
     elif not isinstance(work, Groups):
         window, axes, extents = work.window, work.window.axes, work.window.extents
         words += [f"{axis}{extents[axis]}" for axis in "gck"]
@@ -67,7 +77,7 @@ def key_of(work: Work) -> Key:
         if window.is_resampled:
             words += ["x".join(axis.padding_mode for axis in axes), "u" + "x".join(str(axis.upsample) for axis in axes)]
         arrays = (work.image, work.weight, work.output) if isinstance(work, Convolution) else (work.image, work.columns)
-        words.append(f"inner={_innermost(arrays, extents | {'n': 1})}")
+        words.append(f"inner={_innermost(arrays, window.extents | {'n': 1})}")
         sizes = [window.batch, *(axis.size for axis in axes)]
         # Open sizes are not compiled in, which makes for other candidates and other times.
         letters = zip(["n", *(axis.image for axis in axes)], sizes, strict=True)

@@ -1,5 +1,6 @@
 """PyTorch's convolutions, fold, unfold and grouped matrix product on our kernels."""
 
+from ckbuilder.torch.causal import causal_conv1d_fn, causal_conv1d_update
 from ckbuilder.torch.conversion import convert, report, revert
 from ckbuilder.torch.enabling import disable, enable
 from ckbuilder.torch.expert_layer import experts
@@ -17,6 +18,8 @@ from ckbuilder.torch.functional import (
 from ckbuilder.torch.rehearsal import precompile, problems
 
 __all__ = [
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
     "conv1d",
     "conv2d",
     "conv3d",

@@ -12,6 +12,7 @@ from ckbuilder.errors import ArgumentError
 from ckbuilder.problem.spelling import printable
 from ckbuilder.torch import fusion, usage
 from ckbuilder.torch.arguments import DEVICES, DTYPES
+from ckbuilder.torch.causal_routing import route_causal_convolutions
 from ckbuilder.torch.modules import MIXINS, Layer, Mixin, extend, restore
 from ckbuilder.torch.outcomes import CONVERTED, RECORDS, Result, Status, note_first_call
 from ckbuilder.torch.transformers_experts import convert_experts, experts_result, revert_experts
@@ -74,6 +75,7 @@ def convert(model: M, fuse: bool = False) -> M:
     check_model(model)
     _convert_layers(model)
     convert_experts(model)
+    route_causal_convolutions(model)
     for module in model.modules():
         RECORDS.pop(module, None)
         fusion.CAPTURES.pop(module, None)

@@ -6,15 +6,23 @@ from typing import Any
 
 from ckbuilder.binding import Arguments, Bound, bind, normalization
 from ckbuilder.binding.arguments import arrays_in
+from ckbuilder.binding.causal import causal_stand_ins
 from ckbuilder.binding.expert_steps import step_stand_ins
 from ckbuilder.binding.groups import TYPICAL_GROUPS, packed_stand_ins
 from ckbuilder.binding.stand_ins import Role, stand_ins
 from ckbuilder.binding.storage import Storage
 from ckbuilder.errors import ArgumentError
 from ckbuilder.families import rank
+from ckbuilder.index.causal import CausalConvolution
 from ckbuilder.index.values import Expr
 from ckbuilder.index.work import ExpertStep, Groups, Normalization
-from ckbuilder.problem import ExpertStepDescriptor, GroupedGemmDescriptor, NormalizationDescriptor, Problem
+from ckbuilder.problem import (
+    CausalConvDescriptor,
+    ExpertStepDescriptor,
+    GroupedGemmDescriptor,
+    NormalizationDescriptor,
+    Problem,
+)
 from ckbuilder.reference.shapes import Form, Window, matrices, require_sizes
 from ckbuilder.targets import Target
 
@@ -32,6 +40,9 @@ def dense_arguments(problem: Problem, target: Target, form: Form) -> Arguments:
     if isinstance(problem, NormalizationDescriptor):
         require_sizes(problem)
         return normalization.stand_ins(problem, target.fp8)[0]
+    if isinstance(problem, CausalConvDescriptor):
+        require_sizes(problem)
+        return causal_stand_ins(problem, problem.dtype.element(target.fp8))
     if isinstance(problem, ExpertStepDescriptor):
         require_sizes(problem)
         return step_stand_ins(problem, target.fp8)
@@ -87,6 +98,10 @@ def declare(bound: Bound, arguments: Arguments) -> tuple[Problem, Form]:
         axes = {"tokens": "t", "top_k": "k", "width": "c"}
         declared = {name: int(work.extents[axes[name]]) for name in work.problem.size_fields}
         return problem.model_copy(update=declared), "list"
+    if isinstance(work, CausalConvolution):
+        fields = {"batch": "n", "channels": "g", "input_size": "w", "filter_size": "x"}
+        fields |= {"state_size": "s"} if "conv_state" in work.tensors and work.extents["s"] else {}
+        return problem.model_copy(update={field: int(work.extents[axis]) for field, axis in fields.items()}), "list"
     if not isinstance(work, Groups):
         window = work.window
         update: dict[str, Any] = {"batch": int(window.batch), "groups": window.groups}

@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -120,6 +121,8 @@ class _Trials:
             )
             for operands, named in rotate(arrays, (self.case.operands, self.case.arguments))
         ]
+        if self.case.written():  # The case has to judge the copies that the trials write.
+            self.case = replace(self.case, arguments=self.inputs[0][1])
         self._right: list[Any] | None = None
 
     def time(self, candidate: Candidate) -> float:
@@ -127,7 +130,7 @@ class _Trials:
         out = _like(self.arrays, self.case.blank(), self.arguments.out)
         run = self._runner(candidate, out)
         run(self.inputs[0])
-        bits = [_bits(self.arrays, each) for each in self.case.as_list(out)]
+        bits = [_bits(self.arrays, each) for each in (*self.case.as_list(out), *self.case.written())]
         # Candidates that sum in the same order agree to the bit, which saves the slow reference.
         if self._right is None or not all(bool((x == y).all()) for x, y in zip(bits, self._right, strict=True)):
             if complaint := self.case.compare(out).complaint:

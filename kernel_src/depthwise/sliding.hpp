@@ -152,14 +152,8 @@ template <class Config> struct SlidingWindow {
   using Outputs = Accumulator[Rows::outputs][Cols::outputs * channels];
   template <int rows> using LoadedRows = typename Input::Vector[outer_taps][rows][input_vectors];
 
-  // A block is `channel_vectors` x `task_threads` threads. Whichever is adjacent in memory goes to adjacent threads.
+  using Threads = ChannelThreads<Config>;
   static constexpr int channel_vectors = Config::channel_vectors, task_threads = Config::task_threads;
-  static DEVICE int channel_vector() {
-    return Config::channels_last ? u32(thread_index()) % channel_vectors : u32(thread_index()) / task_threads;
-  }
-  static DEVICE int task_thread() {
-    return Config::channels_last ? u32(thread_index()) / channel_vectors : u32(thread_index()) % task_threads;
-  }
 
   static DEVICE void multiply_add(Accumulator& acc, Accumulator a, Accumulator b) {
     if constexpr (is_same_v<Accumulator, int>) acc = fn::add(acc, a * b);
@@ -209,29 +203,17 @@ template <class Config> struct SlidingWindow {
   static DEVICE void read_filters(Taps& filter, int first_tap) {
     UNROLL for (int c = 0; c < channels; ++c)
       UNROLL for (int tap = 0; tap < taps; ++tap) {
-        const int offset = filter_offset(channel_vector(), c * Config::filter_taps + first_tap + tap);
+        const int offset = filter_offset(Threads::channel_vector(), c * Config::filter_taps + first_tap + tap);
         filter[c][tap] = Pack<Element, 1>{load_shared<sizeof(Element)>(offset)}[0];
       }
   }
 
-  // Wgrad's last step: adds the accumulators of each channel's threads in a fixed order, and stores the block's split-K
-  // partial. Shared memory holds a row for each accumulator, with one more as padding against bank conflicts.
+  // Wgrad's last step stores the block's split-K partial.
   static DEVICE void reduce_and_store_filters(const Parameters& p, const Tile& t, ThreadEpilogue& epilogue, const Taps& filter) {
-    constexpr int per_thread = channels * taps;
-    constexpr int size = sizeof(Accumulator);
-    const auto offset = [](int e, int thread) { return (e * (CK_THREADS + 1) + thread) * size; };
-    UNROLL for (int e = 0; e < per_thread; ++e)
-      store_shared<size>(offset(e, thread_index()), bit_cast<Words<size>>(filter[e / taps][e % taps]));
-    barrier();
-    NO_UNROLL for (u32 i = thread_index(); i < channel_vectors * per_thread && t.row + i / taps < Filter::rows(p, t); i += CK_THREADS) {
-      Accumulator sum = 0;
-      for (int j = 0; j < task_threads; ++j) {
-        const int thread = Config::channels_last ? j * channel_vectors + i / per_thread : i / per_thread * task_threads + j;
-        sum = fn::add(sum, bit_cast<Accumulator>(load_shared<size>(offset(i % per_thread, thread))));
-      }
-      const auto coord = Filter::origin(p, t) + Filter::row(p, t, t.row + i / taps) + Filter::col(p, t, i % taps);
+    Threads::reduce(p, t, filter, [&](index_t channel, u32 tap, Accumulator sum) CK_INLINE {
+      const auto coord = Filter::origin(p, t) + Filter::row(p, t, channel) + Filter::col(p, t, tap);
       epilogue.template store<Filter>(p, t, coord, epilogue.template load<Filter>(p, t, coord), &sum);
-    }
+    });
   }
 
   // Loads `rows` rows of the window at `corner`, for each outer tap.
@@ -392,8 +374,8 @@ template <class Config> struct SlidingWindow {
     if (block_index() >= Config::blocks(p)) return;
     grid_dependency_wait_and_launch();
     const Tile t = locate_channel_tile<Config>(p);
-    const index_t channel = t.row + channel_vector() * channels;
-    const bool is_active = thread_index() < channel_vectors * task_threads && task_thread() < Config::tasks_per_iteration(p) &&
+    const index_t channel = t.row + Threads::channel_vector() * channels;
+    const bool is_active = thread_index() < channel_vectors * task_threads && Threads::task_thread() < Config::tasks_per_iteration(p) &&
                            channel < Filter::rows(p, t);
     const index_t first = t.split * Config::block_iterations(p);
     const index_t end = math::min(first + Config::block_iterations(p), Config::iterations(p));
@@ -425,7 +407,7 @@ template <class Config> struct SlidingWindow {
         cp_async_wait_group<0>();
         barrier();
       }
-      const index_t task = iteration * Config::tasks_per_iteration(p) + task_thread();
+      const index_t task = iteration * Config::tasks_per_iteration(p) + Threads::task_thread();
       if (is_active && task < Config::tasks(p)) slide(p, t, input, output, epilogue, task * Filter::rows(p, t) + channel, filter);
       if constexpr (Config::is_staged) {  // The next image's loads overlap this one's stores.
         barrier();

@@ -20,6 +20,7 @@ from amd.emulator.isa import ENCODINGS, KernelFault
 from amd.problems import (
     ASYNC,
     ASYNC_FAULTS,
+    CAUSAL,
     DIRECT,
     DTYPES,
     FAMILIES,
@@ -312,9 +313,16 @@ def test_gfx942_takes_a_checkpoints_fp8_weights(emulate):
     assert found, found.complaint
 
 
+@pytest.mark.parametrize("name", CAUSAL)
+@pytest.mark.parametrize("arch", ARCHS)
+def test_causal_convolution(emulate, arch, name):
+    turn = ARCHS.index(arch) + list(CAUSAL).index(name)
+    passes(emulate(arch), CAUSAL[name] | {"dtype": DTYPES[turn % 3]}, ("declared", "open")[turn % 2])
+
+
 def test_the_problems_reach_every_portable_family(emulate):
     gpu = emulate("gfx942")
-    every = [*(PROBLEMS | NORMS).values(), experts.step("sum")]
+    every = [*(PROBLEMS | NORMS | CAUSAL).values(), experts.step("sum")]
     problems = [parse_problem(fields | {"dtype": "fp16"}) for fields in every]
     reached = {instance_on(gpu, problem).configuration["family"] for problem in problems}
     assert reached == {family.name for family in families.FAMILIES if "Wgmma" not in family.name}

@@ -46,6 +46,18 @@ DIRECT = {
     for name, shape in _DIRECT_SHAPES.items()
     for direction in (["backward_data"] if "BwdData" in name else map(str, Direction))
 }
+CAUSAL = {
+    name: {"op": "causal_conv", "activation": "silu", "batch": 3, "channels": 24, "filter_size": 4}
+    | {"direction": direction, "layout": layout, "input_size": length, "arrays": ["bias", *arrays]}
+    for name, direction, layout, length, arrays in [
+        ("packed", "forward", "NWC", 21, ["seq_idx"]),
+        ("states", "forward", "NCW", 24, ["initial_states", "final_states"]),
+        ("step", "forward", "NCW", 1, ["conv_state", "slots"]),
+        ("ring", "forward", "NWC", 2, ["conv_state", "slots", "cache_seqlens"]),
+        ("packed gradients", "backward", "NCW", 24, ["seq_idx", "dweight", "dbias"]),
+        ("states' gradients", "backward", "NWC", 21, ["dweight", "initial_states", "dinitial_states", "dfinal_states"]),
+    ]
+}
 DTYPES = ("fp32", "fp16", "bf16", "fp8", "int8")
 FURTHER_DTYPES = ("uint8", "bf8", "fp64")
 SCHEDULES = [*((f"v{n}", "intrawave") for n in range(1, 6)), ("v1", "interwave"), ("v2", "interwave")]

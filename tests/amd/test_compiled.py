@@ -8,6 +8,7 @@ from kernels.experts import step
 
 from amd.disassembly import cycles, kind, loads_left
 from amd.problems import (
+    CAUSAL,
     DIRECT,
     DTYPES,
     FAMILIES,
@@ -59,13 +60,18 @@ def test_every_direct_family_compiles(compile_for, arch, family, dtype):
     assert_fits(choose(DIRECT[family] | {"dtype": dtype}, arch), arch, compile_for)
 
 
+@pytest.mark.parametrize(("arch", "name"), sampled(list(product(("sm_90", *ARCHS, "gfx950", "sm_80"), CAUSAL)), 25))
+def test_the_causal_kernel_compiles(compile_for, arch, name):
+    assert_fits(choose(CAUSAL[name] | {"dtype": "bf16"}, arch), arch, compile_for)
+
+
 @pytest.mark.parametrize(("arch", "name"), sampled(list(product((*ARCHS, "gfx950", "sm_80", "sm_90"), NORMS)), 19))
 def test_norms_compile(compile_for, arch, name):
     assert_fits(choose(NORMS[name] | {"dtype": "bf16"}, arch), arch, compile_for)
 
 
 def test_the_problems_reach_every_family_that_amd_has():
-    problems = [*(FAMILIES | DIRECT | NORMS).values(), step("sum")]
+    problems = [*(FAMILIES | DIRECT | NORMS | CAUSAL).values(), step("sum")]
     chosen = {choose(fields | {"dtype": "fp16"}, "gfx942").name for fields in problems}
     portable = {family.name for family in families.FAMILIES if not family.name.endswith("_Wgmma")}
     assert {name.partition("<")[0] for name in chosen} == portable

@@ -14,6 +14,8 @@ from ckbuilder.folders import COEFFICIENTS
 from ckbuilder.targets import _ARCHITECTURES
 
 FILES = {target.coefficients for target in _ARCHITECTURES.values()}
+NOT_TIMED = {"DeviceDepthwiseConv_Causal", "DeviceExpertStep", "DeviceNormalizationFwd", "DeviceNormalizationBwdData"}
+"""The families that docs/calibration.md names as missing from the H100's timings."""
 
 
 def test_each_data_file_serves_some_architecture():
@@ -35,7 +37,6 @@ def test_the_h100s_timings_can_still_be_fitted(empty_cache):
     file = TimingsFile(Path(__file__).parents[2] / "docs/measured/h100-timings.jsonl")
     assert not file.unreadable_lines
     timings = [timing for each in file.problems.values() for timing in each.timings]
-    untimed = {"DeviceNormalizationFwd", "DeviceNormalizationBwdData", "DeviceExpertStep"}
-    assert {timing.family for timing in timings} == {family.name for family in FAMILIES} - untimed
+    assert {timing.family for timing in timings} == {family.name for family in FAMILIES} - NOT_TIMED
     points = [point for each in observe(file.problems.values(), file.target) for point in each.points]
     assert len(points) == len(timings)

@@ -32,6 +32,7 @@ JOBS = {
     "norm's gradients": NORM | {"direction": "backward"},
     "expert step": {"op": "expert_step", "step": "sum", "dtype": "fp16"},
 }
+CAUSAL = {"op": "causal_conv", "layout": "NWC", "dtype": "fp16"}
 SHAPES = ({}, {"groups": 64, "filter_size": 7}, {"groups": 16}, {"in_channels": 3}, {"in_channels": 3, "stride": 3})
 """Of convolutions. Each family takes at least one."""
 REQUESTS = {
@@ -93,6 +94,11 @@ def family_rows():
 
     problems = [(job, shape) for job in JOBS for shape in range(len(SHAPES) if "in_channels" in JOBS[job] else 1)]
     for name in (family.name for family in FAMILIES):
+        if name in usable(CAUSAL, "host"):  # Its descriptor takes only these types.
+            types = [each for each in ("fp32", "fp16", "bf16") if name in usable(CAUSAL, "host", dtype=each)]
+            targets = among([target for target in TARGETS if name in usable(CAUSAL, target)], TARGETS)
+            yield f"| `{name}` | causal convolution | none | {targets} | {among(types, TYPES)} |"
+            continue
         found = [(*problem, target) for problem in problems for target in ("host", "gfx942", "sm_90")]
         found = [each for each in found if name in takers(*each)]
         assert found, f"{name} takes none of SHAPES: add one"

@@ -88,8 +88,9 @@ def check_family(family, trial):
 
 
 def test_every_family_has_shapes():
-    """Norms have several results, and their own such test."""
-    assert set(SHAPES) == {family.name for family in FAMILIES if "Normalization" not in family.name}
+    """Norms and the causal convolution have several results, and their own such tests."""
+    names = {family.name for family in FAMILIES}
+    assert set(SHAPES) == {name for name in names if "Normalization" not in name and "Causal" not in name}
 
 
 PORTABLE = [family for family in SHAPES if not family.endswith("Wgmma")]

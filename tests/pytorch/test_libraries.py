@@ -138,11 +138,9 @@ def test_convert_serves_every_layer_and_reports_only_what_ran(make, fuse, launch
     model, run, expected, calls = with_stock_result(make)
     assert_same(run(ck.convert(model, fuse=fuse)), expected)
     statuses = {row.status for row in ck.report(model)}
-    if make is lfm2 and not launches:  # Some releases use the layer's weight without calling the layer.
-        assert statuses <= {"left", "not fused"}
-    else:
-        assert sum(each.op == "conv" for each in launches) == calls
-        assert ("fused" in statuses) == any(each.epilogue not in (None, "acc + bias") for each in launches)
+    assert sum(each.op in ("conv", "causal_conv") for each in launches) == calls
+    epilogues = {getattr(each, "epilogue", None) for each in launches}
+    assert ("fused" in statuses) == bool(epilogues - {None, "acc + bias"})
     assert ("fused" in statuses) == (fuse and make is not lfm2)
 
 
