@@ -76,6 +76,7 @@ _PROBLEMS: list[dict[str, Any]] = [
     {**_DENSE, "in_channels": 3, "stride": 2},
     {**_DENSE, "in_channels": 3, "stride": 3, "direction": "backward_data"},
     {**_DENSE, "groups": 64, "out_channels": 64, "filter_size": 7},
+    *({**_IMAGE, "in_channels": 1, "out_channels": 1, "layout": "NCHW", "direction": each} for each in Direction),
     {**_DENSE, "dtype": "bf16", "epilogue": "relu(acc + bias) + residual"},
     {**_DENSE, "layout": "NCHW", "stride": 2, "direction": "backward_data"},
     *({**_DENSE, "dtype": dtype} for dtype in ("fp32", "int8", "fp8")),

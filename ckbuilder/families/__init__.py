@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from ckbuilder.families.base import CONVOLUTIONS, Candidate, Decline, Family, Settings, requests_of
 from ckbuilder.families.calibrated import with_calibrated_costs
 from ckbuilder.families.depthwise.banded import BandedFamily
+from ckbuilder.families.depthwise.blocked import BlockedFamily
 from ckbuilder.families.depthwise.causal_family import CausalFamily
 from ckbuilder.families.depthwise.sliding_family import SlidingWindowFamily
 from ckbuilder.families.direct.family import FewChannels, SmallGroups
@@ -33,6 +34,7 @@ FAMILIES: tuple[Family, ...] = (
     Xdl("GroupedConvBwdWeightTwoStage_Xdl_CShuffle", "backward_weight"),
     SlidingWindowFamily("DeviceDepthwiseConv_Direct", *CONVOLUTIONS),
     BandedFamily("DeviceDepthwiseConv_Banded", *CONVOLUTIONS),
+    BlockedFamily("DeviceDepthwiseConv_Blocked", "forward", "backward_data"),
     CausalFamily("DeviceDepthwiseConv_Causal", "causal_conv"),
     Dl("DeviceGroupedConvFwdDlMultipleD_NHWC_KYXC_NHWK", "forward"),
     Wgmma("GroupedConvFwd_Wgmma", "forward", ForwardSearch),

@@ -1,10 +1,15 @@
-// The grid of the depthwise kernels, and the threads of a block.
+// What the depthwise kernels share: their grid, the threads of a block, and their FMA.
 //
 // A block's tile is `tile_channels` channels from t.row on, and one split of their tasks. The block's index is
 // (split, batch, channel tile), with the last the fastest, so that blocks which run together read the same pixels.
 #pragma once
 
 #include "core/view.hpp"
+
+template <class Accumulator> DEVICE void multiply_add(Accumulator& acc, Accumulator a, Accumulator b) {
+  if constexpr (is_same_v<Accumulator, int>) acc = fn::add(acc, a * b);
+  else acc = native::fma(a, b, acc);
+}
 
 template <class Config> DEVICE typename Config::Tile locate_channel_tile(const typename Config::Parameters& p) {
   typename Config::Tile t{};

@@ -155,11 +155,6 @@ template <class Config> struct SlidingWindow {
   using Threads = ChannelThreads<Config>;
   static constexpr int channel_vectors = Config::channel_vectors, task_threads = Config::task_threads;
 
-  static DEVICE void multiply_add(Accumulator& acc, Accumulator a, Accumulator b) {
-    if constexpr (is_same_v<Accumulator, int>) acc = fn::add(acc, a * b);
-    else acc = native::fma(a, b, acc);
-  }
-
   // An optimisation barrier for AMD's compiler. Without it, that compiler hoists all that derives from the value out of
   // the main loop, and keeps a second copy of the window for packed FMAs. Both cost registers.
   template <class T> static DEVICE void make_opaque([[maybe_unused]] T& value) {

@@ -36,6 +36,7 @@ NORMS = {
 _DIRECT_SHAPES = {
     "DeviceDepthwiseConv_Direct": {"groups": 24, "in_channels": 24, "out_channels": 24, "stride": 2},
     "DeviceDepthwiseConv_Banded": {"groups": 8, "in_channels": 8, "out_channels": 8, "filter_size": 9, "padding": 4},
+    "DeviceDepthwiseConv_Blocked": {"groups": 2, "in_channels": 2, "out_channels": 2, "filter_size": [3, 5]},
     "GroupedConvDirect_SmallGroups": {"groups": 12, "out_channels": 48},
     "ConvDirect_FewChannels": {"in_channels": 3, "out_channels": 32, "stride": 2},
     "ConvBwdDataPatches_Xdl_CShuffle": {"in_channels": 3, "stride": 3},
@@ -45,6 +46,7 @@ DIRECT = {
     f"{name}/{direction}": CONV | shape | {"direction": direction, "implementation": {"family": name}}
     for name, shape in _DIRECT_SHAPES.items()
     for direction in (["backward_data"] if "BwdData" in name else map(str, Direction))
+    if (name, direction) != ("DeviceDepthwiseConv_Blocked", "backward_weight")
 }
 CAUSAL = {
     name: {"op": "causal_conv", "activation": "silu", "batch": 3, "channels": 24, "filter_size": 4}
@@ -119,13 +121,13 @@ def has_family(arch, family, dtype):
 
 
 def direct_cases(archs):
-    """Of these families, only the plain depthwise one does without matrix cores."""
+    """Of these families, only two depthwise ones do without matrix cores."""
     return [
         (arch, family, dtype)
         for dtype in ("fp16", "bf16")
         for family in DIRECT
         for arch in archs
-        if parse_target(arch).matrix or family.startswith("DeviceDepthwiseConv_Direct")
+        if parse_target(arch).matrix or family.startswith(("DeviceDepthwiseConv_Direct", "DeviceDepthwiseConv_Blocked"))
     ]
 
 

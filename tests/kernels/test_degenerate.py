@@ -36,6 +36,7 @@ SHAPES = {
     "GroupedConvBwdWeightTwoStage_Wgmma": (WEIGHT, ONE_GROUP, {}),
     "DeviceDepthwiseConv_Direct": (ALL, PIXELS | {"g": 13}, {}),
     "DeviceDepthwiseConv_Banded": (ALL, PIXELS | {"g": 13}, {"taps": 7}),
+    "DeviceDepthwiseConv_Blocked": (FORWARD + DATA, PIXELS | {"g": 3}, {}),
     "GroupedConvDirect_SmallGroups": (ALL, PIXELS | {"k": 3}, {"c": 5, "g": 3}),
     "ConvDirect_FewChannels": (ALL, PIXELS | {"c": 3, "k": 21}, {}),
     "ConvBwdDataPatches_Xdl_CShuffle": (DATA, PIXELS | {"c": 3, "k": 21}, {"taps": 2, "stride": 2}),

@@ -1,6 +1,6 @@
-"""Depthwise convolution, by a sliding window in registers or by Toeplitz matrices on the matrix cores.
+"""Depthwise convolution: by a sliding window, by Toeplitz matrices on the matrix cores, or by register blocking.
 
-`geometry.py` and `base.py` serve both of those. The `sliding_*.py` files configure `kernel_src/depthwise/sliding.hpp`,
-and `banded.py` configures `kernel_src/depthwise/banded.hpp`. The `causal_*.py` files configure
-`kernel_src/depthwise/causal.hpp`, which serves a descriptor of its own.
+`geometry.py` and `base.py` serve all three. The `sliding_*.py` files, `banded.py` and `blocked.py` configure the
+headers of those names in `kernel_src/depthwise`. The `causal_*.py` files configure
+`causal.hpp`, which serves a descriptor of its own.
 """

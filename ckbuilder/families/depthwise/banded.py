@@ -18,7 +18,7 @@ from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeomet
 from ckbuilder.index.dynamic import maximum
 from ckbuilder.index.values import ceil_div, round_up
 from ckbuilder.index.views import View
-from ckbuilder.index.work import Convolution, Work
+from ckbuilder.index.work import Convolution
 from ckbuilder.targets import MatrixInstruction, Target
 
 _ATOM = 16
@@ -286,9 +286,7 @@ def _tile_side(size: int, unit: int) -> int:
 class BandedFamily(DepthwiseFamily):
     coefficients = BandedCoefficients
 
-    def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
-        assert isinstance(work, Convolution)
-        self.check_gemm(work)
+    def configurations(self, work: Convolution, target: Target) -> Iterator[Candidate]:
         axes = work.window.axes
         untiled = DepthwiseGeometry(work, rows_are_batch=len(axes) == 1)
         if untiled.element.bytes != _ELEMENT_BYTES or not target.matrix:

@@ -1,15 +1,17 @@
-"""What both depthwise families share: the problems that they take, their grid of blocks, and wgrad's split-K."""
+"""What the depthwise families share: the problems that they take, their grid of blocks, and wgrad's split-K."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_view
 from ckbuilder.families.base import Candidate, Decline, Family, Launch, Plan, Settings, printed
 from ckbuilder.families.common.coefficients import Coefficients
+from ckbuilder.families.common.cost import size_class
 from ckbuilder.families.common.split_k import REDUCTION_KERNEL, SplitK, reduction_cycles
-from ckbuilder.families.depthwise.geometry import DepthwiseGeometry, Strips
+from ckbuilder.families.depthwise.geometry import OUTPUT, DepthwiseGeometry, Strips
 from ckbuilder.index.dynamic import maximum
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import Dynamic, ceil_div
@@ -24,12 +26,18 @@ class DepthwiseFamily(Family):
         """Each group has one input channel. A single such group with several filters is a stem, and is left out."""
         return isinstance(work, Convolution) and work.window.c == 1 and (work.window.groups > 1 or work.window.k == 1)
 
-    @staticmethod
-    def check_gemm(work: Convolution) -> None:
-        """Raises `Decline` if the problem names a kind of GEMM, since these kernels are none."""
+    @abstractmethod
+    def configurations(self, work: Convolution, target: Target) -> Iterator[Candidate]:
+        """A candidate for each. Raises `Decline`."""
+
+    def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
+        assert isinstance(work, Convolution)
         gemm = work.problem.gemm
         if gemm is not Gemm.AUTO:
             raise Decline(f'gemm="{gemm.value}" asks for a GEMM, and this is a direct kernel: use gemm="auto"')
+        share = _share_that_gemms_count(work, target)
+        for each in self.configurations(work, target):
+            yield replace(each, cost=each.cost * share) if each.cost and share < 1 else each
 
     def candidate(
         self,
@@ -47,9 +55,24 @@ class DepthwiseFamily(Family):
         return Candidate(self.name, name, None, cost, settings, kernels, plan, estimate)
 
 
+def _share_that_gemms_count(work: Convolution, target: Target) -> float:
+    """Of the pixels that our cost models count. Our costs are scaled by it, so that both are for the same work.
+
+    With open sizes we take a size class for each axis, while a GEMM takes one for all pixels together, and the classes
+    end at about a million. On a 4096 x 4096 image its estimate is thus for a sixteenth of the work.
+    """
+    geometry = DepthwiseGeometry(work, rows_are_batch=True)
+    if not geometry.call_sizes().is_open:
+        return 1
+    sizes = geometry.selection_sizes(target)
+    pixels = sizes.batch * sizes.plane_pixels[OUTPUT]
+    largest = size_class(Dynamic(pixels, "pixels"), target)
+    return largest / pixels if pixels > 2 * largest else 1
+
+
 @dataclass(frozen=True)
 class DepthwiseCoefficients(Coefficients):
-    """The coefficients that both kernels' models have."""
+    """The coefficients that all depthwise kernels' models have."""
 
     load_latency: float
     """The cycles of one load from DRAM."""

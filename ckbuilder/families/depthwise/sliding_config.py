@@ -11,11 +11,11 @@ from ckbuilder.index.values import ceil_div, is_constant, round_up
 from ckbuilder.targets import Target
 
 THREADS = 128
+MAX_TAPS_OR_STRIDE = 64
 
 _MAX_SHARED_BYTES = 56 << 10
 _MAX_FILTER_BYTES = _MAX_SHARED_BYTES * 2 // 3
 _MAX_REGISTERS = 232
-_MAX_TAPS_OR_STRIDE = 64
 _MAX_ROW_VECTORS = 64
 """The kernel keeps a mask with one bit for each vector in a row."""
 
@@ -220,7 +220,7 @@ def fitting_configs(geometry: DepthwiseGeometry, sizes: StripSizes, target: Targ
 
 def _can_slide(geometry: DepthwiseGeometry) -> bool:
     for axis in (geometry.rows, geometry.last_axis):
-        if max(axis.taps, axis.stride, axis.upsampling) > _MAX_TAPS_OR_STRIDE:
+        if max(axis.taps, axis.stride, axis.upsampling) > MAX_TAPS_OR_STRIDE:
             return False
         if axis.upsampling > 1 and axis.dilation > 1:
             return False

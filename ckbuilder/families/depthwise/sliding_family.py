@@ -12,7 +12,7 @@ from ckbuilder.families.depthwise.sliding_config import THREADS, SlidingWindowCo
 from ckbuilder.families.depthwise.sliding_cost import SlidingWindowCoefficients, SlidingWindowCost, StripSchedule
 from ckbuilder.index.values import Dynamic
 from ckbuilder.index.views import common_width
-from ckbuilder.index.work import Convolution, Work
+from ckbuilder.index.work import Convolution
 from ckbuilder.targets import Target
 
 _SHORTLIST = 7
@@ -35,9 +35,7 @@ class _Scheduled(NamedTuple):
 class SlidingWindowFamily(DepthwiseFamily):
     coefficients = SlidingWindowCoefficients
 
-    def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
-        assert isinstance(work, Convolution)
-        self.check_gemm(work)
+    def configurations(self, work: Convolution, target: Target) -> Iterator[Candidate]:
         model = SlidingWindowCoefficients.of(target)
 
         guesses = []
