@@ -75,6 +75,7 @@ _PROBLEMS: list[dict[str, Any]] = [
     *({**shape, "direction": direction} for shape in _SHAPES for direction in Direction),
     {**_DENSE, "in_channels": 3, "stride": 2},
     {**_DENSE, "in_channels": 3, "stride": 3, "direction": "backward_data"},
+    {**_DENSE, "in_channels": 1, "filter_size": 8, "stride": 4, "direction": "backward_data"},
     {**_DENSE, "groups": 64, "out_channels": 64, "filter_size": 7},
     *({**_IMAGE, "in_channels": 1, "out_channels": 1, "layout": "NCHW", "direction": each} for each in Direction),
     {**_DENSE, "dtype": "bf16", "epilogue": "relu(acc + bias) + residual"},

@@ -20,6 +20,7 @@ from ckbuilder.families.sm90.forward import ForwardSearch
 from ckbuilder.families.sm90.grouped_gemm import GroupedGemmSearch
 from ckbuilder.families.staging import stage, with_sums
 from ckbuilder.families.tiled.family import Dl, PatchEmbedding, Xdl
+from ckbuilder.families.tiled.overlap_add import OverlapAdd
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem.spelling import quote, suggest
 from ckbuilder.targets import Target
@@ -42,6 +43,7 @@ FAMILIES: tuple[Family, ...] = (
     SmallGroups("GroupedConvDirect_SmallGroups", *CONVOLUTIONS),
     FewChannels("ConvDirect_FewChannels", *CONVOLUTIONS),
     PatchEmbedding("ConvBwdDataPatches_Xdl_CShuffle", "backward_data"),
+    OverlapAdd("ConvBwdDataOverlapAdd", "backward_data"),
     Dl("DeviceGroupedGemm_Dl", "grouped_gemm"),
     Wgmma("DeviceGroupedGemm_Wgmma", "grouped_gemm", GroupedGemmSearch),
     Xdl("DeviceGroupedGemm_Xdl", "grouped_gemm"),

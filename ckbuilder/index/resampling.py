@@ -28,7 +28,7 @@ class Staged:
     after: tuple[tuple[str, GatherSum], ...] = ()
 
 
-def _reserve(work: Convolution, element: Element, side: Side) -> tuple[Convolution, Tensor]:
+def reserve(work: Convolution, element: Element, side: Side) -> tuple[Convolution, Tensor]:
     """A dense tensor with the first axis of each dimension, and the work whose own workspace starts after that."""
     tensor = work.signature.scratch(element, {next(iter(dim.steps)): upper_bound(dim.extent) for dim in side.dims})
     start = work.signature.workspace_start + round_up(tensor.span * element.bytes, 256)
@@ -57,7 +57,7 @@ def padded_image(work: Convolution) -> Staged:
         return Staged(work)
     axes = tuple(map(_with_padding_as_pixels, window.axes))
     elements = _elements(work, axes)
-    plain, copy = _reserve(work, work.image.tensor.element, elements)
+    plain, copy = reserve(work, work.image.tensor.element, elements)
     origin = {axis.image: -axis.before for axis in window.axes if axis.padding_mode != "zeros"}
     job = GatherSum(image_view(View(work.image, elements, Side(), origin), window.axes), View(Operand(copy), elements))
     return Staged(replace(plain, window=replace(window, axes=axes), image=Operand(copy)), (("DevicePadImage", job),))
@@ -67,7 +67,7 @@ def image_gradient(work: Convolution) -> Staged:
     """Backward data for every position, unrounded. Each pixel then adds up the positions at which it is seen."""
     window = work.window
     axes = tuple(map(_with_padding_as_pixels, window.axes))
-    plain, scratch = _reserve(work, work.output.tensor.element.accumulator, _elements(work, axes))
+    plain, scratch = reserve(work, work.output.tensor.element.accumulator, _elements(work, axes))
     pixels, maps, positions = _elements(work, window.axes), {}, Side()
     for axis in window.axes:
         if axis.is_resampled:
@@ -131,7 +131,7 @@ def folded_upsampling(work: Convolution) -> Staged:
             Axis(axis.image, axis.output, axis.filter, axis.output_size, copied.size, taps, stride, dilation, before)
         )
     weights = along("g", window.groups) + along("k", window.k) + sums + along("c", window.c)
-    plain, added = _reserve(work, work.weight.tensor.element, weights)
+    plain, added = reserve(work, work.weight.tensor.element, weights)
     job = GatherSum(View(work.weight, weights, terms, origin, bounds), View(Operand(added), weights))
     transposed = replace(
         plain,

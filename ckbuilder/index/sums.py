@@ -8,7 +8,7 @@ from ckbuilder.index.products import Product, phase_count, phases_of
 from ckbuilder.index.tensors import Operand, Signature, Tensor
 from ckbuilder.index.values import Dynamic, Value, ceil_div, is_constant, upper_bound, value_range, variable
 from ckbuilder.index.views import Dim, Side, View, along
-from ckbuilder.index.work import Rearrangement
+from ckbuilder.index.work import Rearrangement, Window
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,12 @@ def image_to_column(work: Rearrangement) -> GatherSum:
     return GatherSum(View(image, rows, Side(), origin, bounds), View(work.columns, rows))
 
 
-def column_to_image(work: Rearrangement) -> GatherSum:
+def column_to_image(window: Window, columns: Operand, image: Operand) -> GatherSum:
     """Each pixel gathers its own terms, so one launch needs no atomics.
 
     A padded coordinate is `stride * j + dilation * tap + rest` in exactly one way with tap below stride / gcd and rest
     below gcd. Only rest = 0 has terms: output pixel j at that tap, and earlier ones at later taps.
     """
-    window = work.window
     dims = [Dim(window.batch, {"n": 1}), Dim(window.groups, {"g": 1}), Dim(window.c, {"c": 1})]
     terms: list[Dim] = []
     origin: dict[str, Value] = {}
@@ -91,11 +90,11 @@ def column_to_image(work: Rearrangement) -> GatherSum:
         is_patches = axis.taps == axis.stride and axis.dilation == 1 and is_constant(axis.before, 0)
         if is_patches and axis.taps > 1 and axis.size == axis.output_size * axis.stride:
             del bounds[axis.output], image_bounds[axis.image]
-    source = View(work.columns, in_memory_order(dims, work.image.tensor), Side(tuple(terms)), origin, bounds)
+    source = View(columns, in_memory_order(dims, image.tensor), Side(tuple(terms)), origin, bounds)
     if source.vector(True) == 1 and upper_bound(source.cols.extent) >= 4:
         # Single elements cost by the lines of memory that a wave touches, and there are more loads than stores.
-        source = replace(source, rows=in_memory_order(dims, work.columns.tensor))
-    return GatherSum(source, View(work.image, source.rows, Side(), origin, image_bounds), batches)
+        source = replace(source, rows=in_memory_order(dims, columns.tensor))
+    return GatherSum(source, View(image, source.rows, Side(), origin, image_bounds), batches)
 
 
 @dataclass(frozen=True)

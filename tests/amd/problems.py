@@ -40,6 +40,7 @@ _DIRECT_SHAPES = {
     "GroupedConvDirect_SmallGroups": {"groups": 12, "out_channels": 48},
     "ConvDirect_FewChannels": {"in_channels": 3, "out_channels": 32, "stride": 2},
     "ConvBwdDataPatches_Xdl_CShuffle": {"in_channels": 3, "stride": 3},
+    "ConvBwdDataOverlapAdd": {"in_channels": 2, "filter_size": [3, 6], "stride": [2, 4]},
 }
 # The families for particular shapes, which all take the 16-bit types.
 DIRECT = {
@@ -121,13 +122,14 @@ def has_family(arch, family, dtype):
 
 
 def direct_cases(archs):
-    """Of these families, only two depthwise ones do without matrix cores."""
+    """Of these families, only two depthwise ones and the overlap-add do without matrix cores."""
+    without_cores = ("DeviceDepthwiseConv_Direct", "DeviceDepthwiseConv_Blocked", "ConvBwdDataOverlapAdd")
     return [
         (arch, family, dtype)
         for dtype in ("fp16", "bf16")
         for family in DIRECT
         for arch in archs
-        if parse_target(arch).matrix or family.startswith(("DeviceDepthwiseConv_Direct", "DeviceDepthwiseConv_Blocked"))
+        if parse_target(arch).matrix or family.startswith(without_cores)
     ]
 
 

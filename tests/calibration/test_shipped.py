@@ -14,7 +14,7 @@ from ckbuilder.folders import COEFFICIENTS
 from ckbuilder.targets import _ARCHITECTURES
 
 FILES = {target.coefficients for target in _ARCHITECTURES.values()}
-NOT_TIMED = {"DeviceDepthwiseConv_Blocked", "DeviceDepthwiseConv_Causal"}
+NOT_TIMED = {"ConvBwdDataOverlapAdd", "DeviceDepthwiseConv_Blocked", "DeviceDepthwiseConv_Causal"}
 NOT_TIMED |= {"DeviceExpertStep", "DeviceNormalizationFwd", "DeviceNormalizationBwdData"}
 """The families that docs/calibration.md names as missing from the H100's timings."""
 

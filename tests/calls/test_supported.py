@@ -34,7 +34,7 @@ JOBS = {
 }
 CAUSAL = {"op": "causal_conv", "layout": "NWC", "dtype": "fp16"}
 SHAPES = ({}, {"groups": 64, "filter_size": 7}, {"groups": 16}, {"in_channels": 3}, {"in_channels": 3, "stride": 3})
-SHAPES += ({"in_channels": 1, "out_channels": 1},)
+SHAPES += ({"in_channels": 1, "out_channels": 1}, {"in_channels": 1, "filter_size": 8, "stride": 4})
 """Of convolutions. Each family takes at least one."""
 REQUESTS = {
     "`tile`": {"tile": [64, 64, 32]},

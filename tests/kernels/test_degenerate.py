@@ -40,6 +40,7 @@ SHAPES = {
     "GroupedConvDirect_SmallGroups": (ALL, PIXELS | {"k": 3}, {"c": 5, "g": 3}),
     "ConvDirect_FewChannels": (ALL, PIXELS | {"c": 3, "k": 21}, {}),
     "ConvBwdDataPatches_Xdl_CShuffle": (DATA, PIXELS | {"c": 3, "k": 21}, {"taps": 2, "stride": 2}),
+    "ConvBwdDataOverlapAdd": (DATA, PIXELS | {"c": 3, "k": 21}, {"taps": 5, "stride": 4}),
     "DeviceGroupedGemm_Dl": (["list", "packed", "ragged"], MATRICES, {}),
     "DeviceGroupedGemm_Xdl": (["list", "packed", "ragged"], MATRICES, {}),
     "DeviceGroupedGemm_Wgmma": (["packed"], MATRICES, {}),

@@ -34,7 +34,8 @@ class Rearrange(Family):
 
     def candidates(self, work: Work, target: Target) -> list[Candidate]:
         assert isinstance(work, Rearrangement)
-        job = column_to_image(work) if work.problem.op == "column_to_image" else image_to_column(work)
+        is_sum = work.problem.op == "column_to_image"
+        job = column_to_image(work.window, work.columns, work.image) if is_sum else image_to_column(work)
         config = GatherConfig.choose(job, target)
         traffic = traffic_of(job, target)
 
