@@ -12,6 +12,9 @@
 //   Input   (tile, channel)  (row, column) of the patch for the whole filter
 //   Output  (tile, channel)  (row, column)
 //   Filter  channel          (y, x)
+//
+// A padding mode maps each position to its pixel, which takes single loads. `Interior` is the input without that map,
+// for the tiles that meet no padding. Where there is no such map, or the image is upsampled, it is `Input` itself.
 #pragma once
 
 #include "common/epilogue.hpp"
@@ -21,6 +24,7 @@ template <class Config> struct BlockedFilter {
   using Parameters = typename Config::Parameters;
   using Tile = typename Config::Tile;
   using Input = typename Config::Input;
+  using Interior = typename Config::Interior;
   using Output = typename Config::Output;
   using Filter = typename Config::Filter;
   using Rows = typename Config::Rows;
@@ -52,6 +56,31 @@ template <class Config> struct BlockedFilter {
     }
   }
 
+  // Whether the tile's patch meets no padding. It is a rectangle, so two opposite corners tell.
+  static DEVICE bool is_interior(const Parameters& p, const Tile& t, index_t view_row) {
+    const auto first = Interior::origin(p, t) + Interior::row(p, t, view_row);
+    return Interior::inside(p, t, first) && Interior::inside(p, t, first + Interior::col(p, t, Rows::span * Cols::span - 1));
+  }
+
+  template <class View>
+  static DEVICE void stage_patch(const Parameters& p, const Tile& t, index_t view_row, index_t first_y, index_t first_x) {
+    constexpr int row_vectors = Cols::patch / View::vector, vectors = Rows::patch * row_vectors;
+    const GlobalReader<Element, View::under_2gb> input(View::data(p, t));
+    const auto corner = View::origin(p, t) + View::row(p, t, view_row);
+    NO_UNROLL for (u32 first = thread_index(); first < vectors; first += Config::loads_in_flight * CK_THREADS) {
+      Pack<Element, View::vector> loaded[Config::loads_in_flight];
+      UNROLL for (int j = 0; j < Config::loads_in_flight; ++j) {
+        const u32 i = first + j * CK_THREADS;
+        const index_t row = first_y + i / row_vectors, col = first_x + i % row_vectors * View::vector;
+        const auto coord = View::mapped(p, t, corner + View::col(p, t, row * Cols::span + col));
+        const bool is_needed = (i < vectors) & (row < Rows::span) & (col < Cols::span);
+        loaded[j] = load_operand<View>(p, t, input, coord, is_needed & View::inside(p, t, coord));
+      }
+      UNROLL for (int j = 0; j < Config::loads_in_flight; ++j)
+        if (const u32 i = first + j * CK_THREADS; i < vectors) write_shared<View::vector>(i * View::vector * size, loaded[j]);
+    }
+  }
+
   // Copies the taps from (first_y, first_x) on, and the part of the patch that they meet.
   static DEVICE void stage(const Parameters& p, const Tile& t, index_t view_row, index_t first_y, index_t first_x) {
     constexpr int pass_taps = Rows::pass_taps * Cols::pass_taps;
@@ -63,21 +92,9 @@ template <class Config> struct BlockedFilter {
     };
     auto tap = load_tap(thread_index());  // It arrives with the patch.
 
-    constexpr int row_vectors = Cols::patch / Input::vector, vectors = Rows::patch * row_vectors;
-    const GlobalReader<Element, Input::under_2gb> input(Input::data(p, t));
-    const auto corner = Input::origin(p, t) + Input::row(p, t, view_row);
-    NO_UNROLL for (u32 first = thread_index(); first < vectors; first += Config::loads_in_flight * CK_THREADS) {
-      Pack<Element, Input::vector> loaded[Config::loads_in_flight];
-      UNROLL for (int j = 0; j < Config::loads_in_flight; ++j) {
-        const u32 i = first + j * CK_THREADS;
-        const index_t row = first_y + i / row_vectors, col = first_x + i % row_vectors * Input::vector;
-        const auto coord = Input::mapped(p, t, corner + Input::col(p, t, row * Cols::span + col));
-        const bool is_needed = (i < vectors) & (row < Rows::span) & (col < Cols::span);
-        loaded[j] = load_operand<Input>(p, t, input, coord, is_needed & Input::inside(p, t, coord));
-      }
-      UNROLL for (int j = 0; j < Config::loads_in_flight; ++j)
-        if (const u32 i = first + j * CK_THREADS; i < vectors) write_shared<Input::vector>(i * Input::vector * size, loaded[j]);
-    }
+    if constexpr (is_same_v<Interior, Input>) stage_patch<Input>(p, t, view_row, first_y, first_x);
+    else if (is_interior(p, t, view_row)) stage_patch<Interior>(p, t, view_row, first_y, first_x);
+    else stage_patch<Input>(p, t, view_row, first_y, first_x);
 
     NO_UNROLL for (u32 i = thread_index(); i < pass_taps; i += CK_THREADS) {
       write_shared<1>(filter_offset(i / Cols::pass_taps, i % Cols::pass_taps), tap);

@@ -28,6 +28,8 @@ PROBLEMS = {
     "many long filters": SIGNAL
     | {"groups": 9, "in_channels": 9, "out_channels": 18, "input_size": 96, "filter_size": 70},
     "borders": PLANE | {"input_size": [21, 40], "filter_size": 11, "padding_mode": ["reflect", "replicate"]},
+    "inner tiles": PLANE | {"input_size": [140, 1400], "filter_size": [3, 6], "padding_mode": "reflect"},
+    "inner runs": SIGNAL | {"batch": 33, "input_size": 1999, "filter_size": 7, "padding_mode": "circular"},
     "a ring": SIGNAL | {"batch": 3, "input_size": 200, "filter_size": 33, "padding_mode": "circular", "upsample": 2},
     "fp64": PLANE | {"dtype": "fp64", "input_size": [18, 50], "filter_size": [3, 19], "a_op": "a - scale"},
     "bytes": PLANE | {"dtype": "uint8", "input_size": [20, 48], "filter_size": 5, "padding": [[0, 3], [9, 1]]},

@@ -64,7 +64,8 @@ class BlockedConfig:
         self.rows, self.cols = self.strips.rows, self.strips.cols
 
         # These bound the vectors that the views will allow, which are too slow to build for every configuration.
-        is_mapped = self.geometry.last_axis.axis.is_resampled
+        self.is_upsampled = any(axis.upsample > 1 for axis in work.window.axes)
+        is_mapped = self.is_upsampled and self.geometry.last_axis.axis.is_resampled
         self.input_vector = 1 if is_mapped else math.gcd(self.geometry.row_vectors[INPUT], self.cols.alignment)
         self.output_vector = math.gcd(self.geometry.row_vectors[OUTPUT], self.cols.outputs)
         self.pass_taps = self._pass_taps()
@@ -175,12 +176,14 @@ def _input_view(strips: Strips) -> View:
 def _plan(entry: str, config: BlockedConfig) -> Plan:
     grid, program = StripGrid(config.strips, 1, 1, 1), Program(config.geometry.signature, config.target)
     program.need_index(config.rows.span * config.cols.span * 4)  # The last pass counts past the patch's end.
-    types = {}
-    for name, view, widest in (
-        ("Input", _input_view(config.strips), config.input_vector),
-        ("Output", config.strips.output, config.output_vector),
-    ):
-        types[name] = grid.write_view(program, name, view, False, math.gcd(view.vector(False), widest))
+
+    def written(name: str, view: View, widest: int) -> str:
+        return grid.write_view(program, name, view, False, math.gcd(view.vector(False), widest))
+
+    types = dict.fromkeys(("Input", "Interior"), written("Input", _input_view(config.strips), config.input_vector))
+    if config.geometry.window.is_resampled and not config.is_upsampled:
+        types["Interior"] = written("Interior", config.strips.input, config.input_vector)
+    types["Output"] = written("Output", config.strips.output, config.output_vector)
     thread_outputs, patch = (config.thread_rows, config.thread_cols), config.patch(config.pass_taps)
     for i, (name, axis) in enumerate((("Rows", config.rows), ("Cols", config.cols))):
         constants = {"taps": axis.taps, "shift": axis.shift, "outputs": axis.outputs, "span": axis.span}
