@@ -8,6 +8,8 @@ import pytest
 from ckbuilder import ConvolutionBuilder, Direction, load_problems
 from ckbuilder.folders import PROBLEM_SPECS
 from ckbuilder.reference import make_case
+from ckbuilder.reference.causal import storage_of
+from ckbuilder.reference.normalization import image_of
 from ckbuilder.reference.shapes import Window, matrices
 
 MODELS = ("host:gfx942", "host:gfx1100", "host:gfx1201")
@@ -16,6 +18,8 @@ MODELS = ("host:gfx942", "host:gfx1100", "host:gfx1201")
 def elements(problem):
     if problem.op == "grouped_gemm":
         return sum(math.prod(each.shape) for group in matrices(problem, "list") for each in group)
+    if problem.op in ("normalization", "causal_conv"):  # The input, the output and a gradient have one shape.
+        return 3 * math.prod((storage_of(problem, "x") if problem.op == "causal_conv" else image_of(problem)).shape)
     window = Window(problem)
     return sum(math.prod(each.shape) for each in (*window.operands, window.result))
 
