@@ -8,7 +8,7 @@ from itertools import product
 
 from ckbuilder.codegen.program import Program
 from ckbuilder.families.base import Candidate, Decline, Plan
-from ckbuilder.families.common.cost import occupancy, overlapped
+from ckbuilder.families.common.cost import SIMDS, occupancy, overlapped
 from ckbuilder.families.depthwise.base import DepthwiseCoefficients, DepthwiseFamily, StripGrid
 from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeometry, Strips, StripSizes
 from ckbuilder.families.depthwise.sliding_config import MAX_TAPS_OR_STRIDE
@@ -80,7 +80,7 @@ class BlockedConfig:
 
     def _pass_taps(self) -> tuple[int, int]:
         """As many as leave room for two blocks on an SM or CU. The longer side is halved until they do."""
-        limit = min(_MAX_SHARED_BYTES, self.target.multiprocessor_shared_bytes // 2)
+        limit = min(_MAX_SHARED_BYTES, self.target.multiprocessor_shared_bytes // 2 - self.target.shared_reserve)
         rows, cols = self.rows.taps, self.cols.taps
         while self._staged_bytes((rows, cols)) > limit and (rows > 1 or cols > self.run_taps):
             if cols > max(rows, self.run_taps):
@@ -118,7 +118,9 @@ class BlockedConfig:
 
     @property
     def fits(self) -> bool:
-        return self.shared_bytes <= _MAX_SHARED_BYTES and self.occupancy > 0
+        """A SIMD needs a second wave to multiply while the first waits for its patch."""
+        waves = self.occupancy * self.threads // self.target.wave_size
+        return self.shared_bytes <= _MAX_SHARED_BYTES and waves >= 2 * SIMDS
 
 
 def _even_share(count: int, most: int) -> int:
