@@ -1,6 +1,7 @@
 """The bundled workloads in every direction, and the kernels that are chosen for them."""
 
 from functools import cache
+from inspect import getclosurevars, isfunction
 from typing import NamedTuple
 
 from ckbuilder import Direction, load_problems, parse_problem
@@ -55,7 +56,9 @@ def choose(fields, arch, packed=False):
     problem, target = parse_problem(fields), parse_target(arch)
     arguments = dense_arguments(problem, target, "packed") if packed else None
     best = select(bind(problem, target.fp8, arguments).work, target)
-    tiling = next((each for each in getattr(best._plan, "args", ()) if isinstance(each, TiledConfig)), None)
+    # A plan with sums around it wraps that of its GEMM.
+    plan = getclosurevars(best._plan).nonlocals.get("convolve") if isfunction(best._plan) else best._plan
+    tiling = next((each for each in getattr(plan, "args", ()) if isinstance(each, TiledConfig)), None)
     kernels = list(dict.fromkeys(launch.kernel for launch in best._plan().launches))
     return Choice(best.name, dict(best.settings), kernels, tiling)
 

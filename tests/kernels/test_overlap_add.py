@@ -76,7 +76,7 @@ def test_an_infinity_reaches_only_its_own_window():
 def test_it_is_selected_for_inverse_stfts(arch):
     target = parse_target(arch)
     for entry in load_problems("synthesis"):
-        if entry.problem.stride[0] >= 128 and not entry.problem.implementation:
+        if entry.problem.stride[0] >= 128:
             for problem in (entry.problem, with_open_sizes(entry.problem)):
                 work = bind(problem, target.fp8, dense_arguments(entry.problem, target, "list")).work
                 assert select(work, target).family == FAMILY, entry.name
