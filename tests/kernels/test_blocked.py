@@ -68,7 +68,7 @@ def test_an_infinity_reaches_only_what_depends_on_it(name):
 
 
 @pytest.mark.parametrize("arch", ["sm_90", pytest.param("gfx942", marks=pytest.mark.full)])
-@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("is_open", [pytest.param(False, marks=pytest.mark.full), True])
 def test_no_gemm_is_selected_for_a_large_plane(arch, is_open):
     """With open sizes, a GEMM's estimate is for fewer pixels than a large image has."""
     target = parse_target(arch)

@@ -101,7 +101,7 @@ def check_call(problem, random, target, library, plant=None):
 def draws():
     count = int(os.environ.get("CKBUILDER_TEST_DRAWS", 0))
     for number in range(count or 130):
-        yield pytest.param("host", number, marks=pytest.mark.full if number >= 3 else ())
+        yield pytest.param("host", number, marks=pytest.mark.full if number not in (0, 2) else ())
     for number in range(count or 260):
         yield pytest.param("gpu", number, marks=pytest.mark.gpu)
 
@@ -128,6 +128,7 @@ def test_an_infinity_reaches_only_what_depends_on_it(layout, form):
     check_call(problem, Random(1), "host", "numpy", plant)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("length", [2, 11])
 def test_the_reference_agrees_with_pytorchs_convolution_and_autograd(length):
     torch = pytest.importorskip("torch")
