@@ -116,8 +116,12 @@ template <class Config> struct Gather {
           Pack<Element, width> loaded[Config::unroll];
           UNROLL for (int j = 0; j < Config::unroll; ++j)
             loaded[j] = load_term(p, t, reader, rows, term + j * parts, i < results && term + j * parts < terms);
-          UNROLL for (int j = 0; j < Config::unroll; ++j)
+          UNROLL for (int j = 0; j < Config::unroll; ++j) {
             UNROLL for (int e = 0; e < width; ++e) acc[v][e] = fn::add(acc[v][e], loaded[j][e]);
+#ifdef CK_HOST
+            asm volatile("");  // This keeps GCC 12 from vectorising the loop, which gave wrong sums of integer pairs.
+#endif
+          }
         }
       }
     }

@@ -27,6 +27,9 @@ PROBLEMS = {
     "reflected": SIGNAL | {"padding": 16, "padding_mode": "reflect", "implementation": {"split_k": 2}},
     "split-K": SIGNAL | {"out_channels": 300, "implementation": {"split_k": 3, "tf32": True}},
     "integers": SIGNAL | {"dtype": "int8"},
+    "pairs of integers": IMAGE
+    | {"dtype": "int8", "in_channels": 2, "input_size": [13, 18], "filter_size": [5, 3], "stride": [8, 1]}
+    | {"dilation": [2, 1], "padding": [[3, 3], [1, 2]], "epilogue": "acc + bias"},
     "fp64": SIGNAL | {"dtype": "fp64", "gemm": "dl"},
 }
 
