@@ -1,9 +1,10 @@
 """A norm with its epilogue, and the convolution before it, as one node for autograd."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,6 +17,10 @@ from ckbuilder.torch.convolution import PreparedLayer, differentiably
 from ckbuilder.torch.kinds import are_plain
 from ckbuilder.torch.normalization import NormForm, normalize, normalize_backward
 from ckbuilder.torch.operators import arranged
+from ckbuilder.torch.running import Update, Updates
+
+Buffers: TypeAlias = tuple[Tensors, Updates | None]
+"""A norm's running mean and variance, if any, and where their update is to wait, if it may."""
 
 
 @dataclass(frozen=True)
@@ -57,22 +62,18 @@ class Block:
         return {"batch": 0, "group": self.form.groups, "instance": channels}.get(self.form.kind)
 
     def normalize(
-        self, x: Tensor, running: Tensors, arrays: Tensors, room: Sequence[int] = (), given: Tensors = ()
+        self, x: Tensor, buffers: Buffers, arrays: Tensors, room: Sequence[int] = (), given: Tensors = ()
     ) -> Tensors:
         """Gives y, the mean and the variance, and moves the running ones. Those of `x` may be `given`."""
+        kept, updates = buffers
         if self.form.statistics == "frozen":
-            return *normalize(x, [*running, *arrays], room, *self.form), *running
+            return *normalize(x, [*kept, *arrays], room, *self.form), *kept
         form = self._with_given_statistics if given else self.form
         y, *computed = normalize(x, [*given, *arrays], room, *form)
         mean, variance = given or computed
-        if running:
-            count = x.numel() // x.shape[1]
-            for old, new in zip(running, (mean, variance * (count / (count - 1))), strict=True):
-                # Like PyTorch's own update, this does not count as a change to a tensor that autograd has saved.
-                if old.dtype is torch.float32:
-                    old.data.lerp_(new, self.momentum)
-                else:
-                    old.data.copy_(old.float().lerp(new, self.momentum))
+        if kept and self.momentum is not None:
+            with nullcontext(updates) if updates else Updates() as pending:
+                pending.statistics.append(Update(kept, mean, variance, x.numel() // x.shape[1], self.momentum))
         return y, mean, variance
 
 
@@ -80,7 +81,7 @@ class CkBlock(torch.autograd.Function):
     """Without a `layer`, the input goes straight to the norm."""
 
     @staticmethod
-    def forward(ctx: Any, block: Block, layer: PreparedLayer | None, running: Tensors, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, block: Block, layer: PreparedLayer | None, buffers: Buffers, *tensors: Any) -> Tensor:
         input, weight, bias, *arrays = tensors
         x = input
         kept: Tensors = None, None
@@ -88,7 +89,7 @@ class CkBlock(torch.autograd.Function):
         if layer:
             kept = input, weight if layer.weight_is_ready else layer.weight(weight)
             x, *given = layer.with_statistics((*kept, bias), block.statistics_groups(layer.form.shape[1]))
-        y, mean, variance = block.normalize(x, running, arrays, given=given)
+        y, mean, variance = block.normalize(x, buffers, arrays, given=given)
         if block.ending:
             arrays[-1:] = [y, y] if block.masks_by_result else []
         ctx.block, ctx.layer, ctx.parameters = block, layer, (weight, bias)

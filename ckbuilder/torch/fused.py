@@ -14,6 +14,7 @@ from ckbuilder.torch.calls import Tensors
 from ckbuilder.torch.convolution import Staging, without_checks
 from ckbuilder.torch.kinds import Kinds
 from ckbuilder.torch.operators import arranged, convolve_fused, convolve_with_statistics, empty_image
+from ckbuilder.torch.running import Updates
 
 _POINTWISE = False, 2, 1, 1, 0, 1
 _apply_block = without_checks(CkBlock)
@@ -89,14 +90,15 @@ def norm(
     constants: tuple[Any, ...],
     room: Sequence[int] = (),
     given: Tensors = (),
+    updates: Updates | None = None,
 ) -> Tensor:
     """`constants` are those of `Block.of`. With `room`, the result is a slice of what `cat` will return."""
     x, block = x if channels_first else x.movedim(-1, 1), Block.of(bool(running), *constants)
     y: Tensor
     if torch.is_grad_enabled() and any_requires_grad(x, *arrays):
-        y = _apply_block(block, None, running, x, None, None, *arrays)
+        y = _apply_block(block, None, (running, updates), x, None, None, *arrays)
     else:
-        y = block.normalize(x, running, arrays, room, given)[0]
+        y = block.normalize(x, (running, updates), arrays, room, given)[0]
     return y if channels_first else y.movedim(1, -1)
 
 
@@ -107,12 +109,13 @@ def block(
     arrays: Tensors,
     constants: tuple[Any, ...],
     channels_last: bool = False,
+    updates: Updates | None = None,
 ) -> Tensor:
     """A convolution, a norm and its steps, in training."""
     layer, (x, weight, bias) = unfused.prepared(operands, _staging(settings, channels_last)), operands
     x = x if layer.input_is_ready else layer.input(x)
     layer.start_training((x, weight, bias), with_forward=False)  # A block's forward kernel takes statistics.
-    return _apply_block(Block.of(bool(running), *constants), layer, running, x, weight, bias, *arrays)
+    return _apply_block(Block.of(bool(running), *constants), layer, (running, updates), x, weight, bias, *arrays)
 
 
 def cat(parts: Tensors, axis: int, in_place: int | None) -> Tensor:

@@ -67,6 +67,34 @@ def test_a_residual_block_trains_as_two_nodes(device, launches):
     assert int(model.bn1.num_batches_tracked) == 2
 
 
+class SharesANorm(Block):
+    def forward(self, x):
+        y = self.bn1(self.conv2(self.bn1(self.conv1(x))))
+        return self.bn2(y) + self.bn2.running_mean[:, None, None] * self.bn1.num_batches_tracked
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("momentum", [0.3, None])
+def test_buffers_that_are_used_again_are_updated_in_order(momentum):
+    stock = SharesANorm()
+    stock.bn1.momentum = momentum
+    model, exact = twins(stock)
+    for _ in range(2):
+        assert_same_step(model, exact, image())
+    assert [int(each.num_batches_tracked) for each in (model.bn1, model.bn2)] == [4, 2]
+
+
+@pytest.mark.full
+def test_all_running_statistics_move_in_three_operators():
+    (model, _), x = twins(Block(4, 8, 2)), image()
+    model(x)
+    with torch.profiler.profile() as profile:
+        model(x)
+    outermost = [event.name for event in profile.events() if "aten::" not in getattr(event.cpu_parent, "name", "")]
+    arithmetic = [name for name in outermost if any(part in name for part in ("add", "mul", "lerp"))]
+    assert arithmetic == ["aten::_foreach_mul", "aten::_foreach_lerp_", "aten::_foreach_add_"]
+
+
 class Inverted(nn.Module):
     def __init__(self):
         super().__init__()

@@ -82,7 +82,7 @@ def test_training_and_new_weights_are_followed(launches):
     for net in (model, exact):
         net.bn1.weight.data.mul_(2)
     assert_same_inference(model, exact)
-    assert [each is None for each in epilogues(launches)] == [False] * 2 + [True] * 2 + [False] * 6
+    assert [each == "acc" for each in epilogues(launches)] == [False] * 2 + [True] * 2 + [False] * 6
     assert model(image()).requires_grad
 
 

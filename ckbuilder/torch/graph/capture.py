@@ -3,6 +3,7 @@
 Dynamo's guards notice every later change to what the `forward` read. Importing this file imports Dynamo.
 """
 
+import copy
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -17,12 +18,14 @@ from ckbuilder.backends import torch_private as private
 from ckbuilder.torch import modes
 from ckbuilder.torch.arguments import autocast_dtype
 from ckbuilder.torch.graph import chains, formats
+from ckbuilder.torch.graph.buffers import defer_updates
 from ckbuilder.torch.graph.layers import operands_of
 from ckbuilder.torch.graph.statistics import pass_statistics
 from ckbuilder.torch.interception import call_in_graph
 from ckbuilder.torch.kinds import PLAIN_TYPES
 from ckbuilder.torch.modules import Layer, copy_of
 from ckbuilder.torch.outcomes import CONVERTED, Record, Result, record_of
+from ckbuilder.torch.running import Updates
 
 MISSED = object()
 """Stands for the result of a call that no graph has served."""
@@ -178,19 +181,19 @@ class Capture:
         # Outside a compiler, PyTorch runs these subgraphs in ways of its own: a checkpoint loses its random state.
         if torch.is_grad_enabled() and any(isinstance(each, fx.GraphModule) for each in traced.children()):
             raise _Refusal("it calls a checkpoint or an autograd function of its own")
-        served = [(record_of(layer), result) for layer, result in _fuse(module, traced.graph, inputs).items()]
-        traced.recompile()
+        graph = copy.deepcopy(traced.graph)  # Dynamo goes on reading the inputs of its own.
+        served = [(record_of(layer), result) for layer, result in _fuse(module, graph, inputs).items()]
+        defer_updates(graph)
+        forward = fx.GraphModule(traced, graph).forward
 
         def run(*given: Any) -> Any:
             self._served = served
             for record, result in served:
                 record.last = result
-            if not (suspended := _suspended.get()):
-                return traced.forward(*given)
             with ExitStack() as stack:
-                for mode in suspended:
+                for mode in _suspended.get():
                     stack.enter_context(mode)
-                return traced.forward(*given)
+                return forward(stack.enter_context(Updates()), *given)
 
         return run
 
