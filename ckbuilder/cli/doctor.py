@@ -47,6 +47,12 @@ _NORM = {name: _IMAGE[name] for name in ("layout", "dtype", "batch", "input_size
 _NORM |= {"op": "normalization", "channels": 48, "epilogue": "silu(acc * gamma + beta + residual)"}
 _NORM_BACKWARD = {"direction": "backward", "gradients": ["gamma", "beta", "residual"]}
 _SHAPES = [_DENSE, {**_DENSE, "groups": 64, "out_channels": 64}, {**_DENSE, "groups": 16, "out_channels": 64}]
+_FP32_STEM = {
+    "in_channels": 3,
+    "dtype": "fp32",
+    "layout": "NCHW",
+    "implementation": {"family": "ConvDirect_FewChannels", "tf32": True},
+}
 # By type. Only gfx950 has this pipeline, and picks it by itself only for far larger problems.
 _ASYNC = {
     "bf16": {"pipeline": "async", "tile": [256, 256, 64]},
@@ -74,6 +80,7 @@ _CAUSAL = {"op": "causal_conv", "dtype": "bf16", "batch": 3, "channels": 48, "in
 _PROBLEMS: list[dict[str, Any]] = [
     *({**shape, "direction": direction} for shape in _SHAPES for direction in Direction),
     {**_DENSE, "in_channels": 3, "stride": 2},
+    *({**_DENSE, **_FP32_STEM, "direction": direction} for direction in ("forward", "backward_weight")),
     {**_DENSE, "in_channels": 3, "stride": 3, "direction": "backward_data"},
     {**_DENSE, "in_channels": 1, "filter_size": 8, "stride": 4, "direction": "backward_data"},
     {**_DENSE, "groups": 64, "out_channels": 64, "filter_size": 7},

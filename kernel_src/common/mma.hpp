@@ -5,6 +5,17 @@
 #include "core/functions.hpp"
 #include "common/mma_layouts.hpp"
 
+// Rounds each fp32 to the nearest TF32, since the instructions themselves would truncate.
+template <int bytes> DEVICE void round_to_tf32(Words<bytes>& values) {
+  UNROLL for (u32& word : values.word) {
+#if defined(__CUDACC_RTC__)
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(bit_cast<float>(word)));
+#else
+    word = (word & 0x7fffffff) > 0x7f800000 ? 0x7fc00000 : (word + 0x1000) & ~0x1fffu;
+#endif
+  }
+}
+
 // Fragments hold `Element`, and the instruction multiplies `Multiplied`, `mma_k` elements of K at a time. An
 // instruction that accumulates with too few bits for a long sum `promotes` each of its results to an fp32 accumulator.
 template <class Lanes, class Element, int mma_k, bool tf32, class Multiplied = Element, bool promotes = false>
@@ -19,17 +30,9 @@ struct MmaOp : Lanes {
   // Which k of one instruction element e of a lane's operand is.
   static DEVICE int k_index(int lane, int e) { return Lanes::template k<Element>(lane, e, per_lane); }
 
-  // Rounds fp32 to the nearest TF32, since the instruction itself would truncate.
+  // A fragment as `multiply` takes it.
   static DEVICE Fragment prepare(Fragment fragment) {
-    if constexpr (tf32) {
-      UNROLL for (u32& word : fragment.word) {
-#if defined(__CUDACC_RTC__)
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(bit_cast<float>(word)));
-#else
-        word = (word & 0x7fffffff) > 0x7f800000 ? 0x7fc00000 : (word + 0x1000) & ~0x1fffu;
-#endif
-      }
-    }
+    if constexpr (tf32) round_to_tf32(fragment);
     return fragment;
   }
 

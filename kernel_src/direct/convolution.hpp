@@ -49,7 +49,7 @@ template <class Config> struct DirectConvolution {
       UNROLL for (int c = 0; c < lane_chunks; ++c)
         f.put(chunk_elements * c, Pack<Element, chunk_elements>{load_shared<chunk_bytes>(address(c))});
     }
-    return f;
+    return prepared<Config>(f);
   }
 
   // The B operand of the wave's atom j.

@@ -2,7 +2,7 @@
 //
 // With few channels, an implicit GEMM reads each pixel once for every tap. A direct kernel instead copies the patch of
 // the source that a tile of pixels needs, halo included, to shared memory once, and the MMAs read every tap from there.
-// The patch consists of 16-byte chunks of 8 elements, and chunk i of a pixel's window starts at the element
+// The patch consists of 16-byte chunks, and chunk i of a pixel's window starts at the element
 //
 //   Config::window_offset(pixel) + Config::chunk_offset(i)
 //
@@ -14,8 +14,8 @@
 #include "common/epilogue.hpp"
 #include "common/mma.hpp"
 
-constexpr int element_bytes = 2;  // The operands are fp16 or bf16.
-constexpr int chunk_elements = 8, chunk_bytes = chunk_elements * element_bytes;
+constexpr int element_bytes = CK_ELEMENT_BYTES;  // of the operands
+constexpr int chunk_bytes = 16, chunk_elements = chunk_bytes / element_bytes;
 constexpr int atom = 16;  // the M and N of the matrix instruction
 
 // Keeps the MMAs so far ahead of all later reads. AMD's compiler would read all of an unrolled loop's fragments first,
@@ -35,6 +35,11 @@ DEVICE int opaque_thread_index() {
   __builtin_assume(u32(thread) < CK_THREADS);
 #endif
   return thread;
+}
+
+// A fragment from shared memory as the matrix instruction takes it. The copies have done any rounding to TF32.
+template <class Config> DEVICE typename Config::Op::Fragment prepared(const typename Config::Op::Fragment& fragment) {
+  return Config::Patch::rounds_to_tf32 ? fragment : Config::Op::prepare(fragment);
 }
 
 // The size of the fewest equal batches, of up to `max_batch`, that cover `count`.
@@ -86,8 +91,28 @@ template <class Copy> struct TileCopy {
         const int chunk = (first_round + i) * CK_THREADS + thread;
         Pack<Element, width> elements;
         UNROLL for (int v = 0; v < vectors; ++v) elements.put(v * View::vector, prefetched.vector[i][v]);
+        if constexpr (Copy::rounds_to_tf32) round_to_tf32(elements);
         if (chunk < Copy::chunks)
           store_shared<element_bytes * width>(base + element_bytes * Copy::shared_offset(chunk), elements);
+      }
+    }
+  }
+
+  // Rounds the chunks that this thread's cp.async has brought. A thread sees its own copies without a barrier.
+  static DEVICE void round_in_place(int base) {
+    if constexpr (Copy::async && Copy::rounds_to_tf32) {
+      constexpr int batch = balanced_batch(rounds, 4);
+      const int thread = copying_thread();
+      UNROLL for (int first_round = 0; first_round < rounds; first_round += batch) {
+        const auto chunk = [&](int i) { return (first_round + i) * CK_THREADS + thread; };
+        const auto address = [&](int i) { return base + element_bytes * Copy::shared_offset(chunk(i)); };
+        Words<element_bytes * width> values[batch] = {};
+        UNROLL for (int i = 0; i < batch; ++i)
+          if (chunk(i) < Copy::chunks) values[i] = load_shared<element_bytes * width>(address(i));
+        UNROLL for (int i = 0; i < batch; ++i) {
+          round_to_tf32(values[i]);
+          if (chunk(i) < Copy::chunks) store_shared<element_bytes * width>(address(i), values[i]);
+        }
       }
     }
   }
@@ -167,6 +192,7 @@ template <class Config, class Copy, int base> struct OperandPipeline {
     if constexpr (async == Copy::async) Copier::start_loads(p, t, 0, prefetched, address(stage));
   }
   DEVICE void store_prefetched() const { Copier::store_prefetched(0, prefetched, base); }
+  DEVICE void round_in_place(int stage) const { Copier::round_in_place(address(stage)); }
 };
 
 // A block's loop over its tiles of pixels. The blocks of one channel tile take those round-robin. Adjacent blocks have
@@ -212,6 +238,7 @@ template <class Config> struct PersistentLoop {
     NO_UNROLL for (index_t i = first_pixel_tile(); i < Config::pixel_tiles(p); i += Config::blocks_per_channel_tile(p)) {
       (operands.store_prefetched(), ...);
       cp_async_wait_group<Config::stages - 1>();
+      (operands.round_in_place(stage), ...);
       barrier();  // The operands have arrived, and the last tile's results have been read.
       start_loads<false>(p, i + Config::blocks_per_channel_tile(p), 0, operands...);
       const Tile t = tile(p, i);

@@ -26,11 +26,23 @@ template <class Config> struct DirectWgrad {
   using Accumulators = typename Op::Accumulators[m][1][n];  // Each row of atoms is multiplied on its own.
 
   // Shared memory has a row for each pixel, and the pixels are the MMA's K, so both operands must be transposed.
-  // ldmatrix.trans does that from one address for each lane. Without it, a lane gathers one element from each of its
-  // pixels. These give the pixel that a lane's read e addresses, and the element within that pixel's row.
-  static constexpr int reads = Op::by_ldmatrix ? 1 : Op::elements;
-  static DEVICE int lane_pixel(int lane, int e) { return Op::by_ldmatrix ? lane / 16 * 8 + lane % 8 : Op::chunk(lane) * reads + e; }
-  static DEVICE int lane_element(int lane) { return Op::by_ldmatrix ? lane / 8 % 2 * 8 : Op::a_line(lane); }
+  // A lane takes `reads` reads for a fragment, each of `read_elements` elements from another pixel's row:
+  //
+  //   by_ldmatrix  ldmatrix.trans transposes 16-bit elements, from one address for each lane.
+  //   by_pairs     A lane of TF32's mma.sync holds two lines of two pixels. Those lines are given adjacent elements.
+  //   otherwise    A lane gathers one element from each of its pixels.
+  static constexpr bool by_ldmatrix = Op::by_ldmatrix && element_bytes == 2, by_pairs = Op::by_ldmatrix && !by_ldmatrix;
+  static constexpr int reads = by_ldmatrix ? 1 : by_pairs ? 2 : Op::elements;
+  static constexpr int read_elements = by_ldmatrix ? chunk_elements : by_pairs ? 2 : 1;
+
+  // The pixel that a lane's read e addresses. With `by_pairs`, a read has every other pixel, which fills the banks.
+  static DEVICE int lane_pixel(int lane, int e) {
+    return by_ldmatrix ? lane / 16 * 8 + lane % 8 : (by_pairs ? lane % 4 : Op::chunk(lane)) * reads + e;
+  }
+  // The first element that it reads of that pixel's row.
+  static DEVICE int lane_element(int lane) { return by_ldmatrix ? lane / 8 % 2 * 8 : by_pairs ? lane / 4 * 2 : Op::a_line(lane); }
+  // The element that a row or a column of an atom stands for.
+  static DEVICE int line_element(int line) { return by_pairs ? line % 8 * 2 + line / 8 : line; }
 
   // The rows that a lane reads of one operand in one pass. A row that is not valid reads a chunk of zeros instead.
   struct MaskedRows {
@@ -41,14 +53,19 @@ template <class Config> struct DirectWgrad {
       valid[e] = is_valid;
     }
     // The transposed fragment that starts `offset` bytes into the rows.
-    DEVICE Fragment fragment(int offset) const {
+    template <bool is_b> DEVICE Fragment fragment(int offset) const {
       Fragment f;
-      if constexpr (Op::by_ldmatrix) {
+      if constexpr (by_ldmatrix) {
         f = {ldmatrix<true>(address[0] + valid[0] * offset)};
+      } else if constexpr (by_pairs) {
+        UNROLL for (int e = 0; e < reads; ++e) {
+          const Words<8> pair = load_shared<8>(address[e] + valid[e] * offset);
+          UNROLL for (int line = 0; line < 2; ++line) f.word[is_b ? 2 * line + e : 2 * e + line] = pair.word[line];
+        }
       } else {
         UNROLL for (int e = 0; e < reads; ++e) f.put(e, load_shared<element_bytes>(address[e] + (valid[e] ? offset : 0)).word[0]);
       }
-      return f;
+      return prepared<Config>(f);
     }
   };
 
@@ -57,15 +74,16 @@ template <class Config> struct DirectWgrad {
     constexpr bool has_k_overhang = atom * m * Config::waves_window > window_elements;
     constexpr bool has_column_overhang = Config::columns % atom != 0;
     const int lane = u32(opaque_thread_index()) % CK_WAVE;
-    const int first_k = wave.window_part * m * atom + Op::accumulator_row(lane, 0);
-    const int first_column = wave.first_column + Op::accumulator_col(lane, 0);
+    const int first_k = wave.window_part * m * atom + line_element(Op::accumulator_row(lane, 0));
+    const int first_column = wave.first_column + line_element(Op::accumulator_col(lane, 0));
     const u32 buffer = u32(wave.pixel_part) % Config::reduction_buffers;
     const int first_row = (buffer * Config::gemms + wave.gemm) * Config::columns + first_column;
     UNROLL for (int i = 0; i < m; ++i)
       UNROLL for (int j = 0; j < n; ++j)
         UNROLL for (int r = 0; r < Op::accumulators; ++r) {
           // An accumulator's distance from the lane's first is the same in all lanes, and so becomes an immediate.
-          const int k = atom * i + Op::accumulator_row(0, r), column = atom * j + Op::accumulator_col(0, r);
+          const int k = atom * i + line_element(Op::accumulator_row(0, r));
+          const int column = atom * j + line_element(Op::accumulator_col(0, r));
           if (has_k_overhang && first_k + k >= window_elements) continue;
           if (has_column_overhang && first_column + column >= Config::columns) continue;
           const int address = 4 * ((first_row + column) * Config::reduction_pitch + first_k + k);
@@ -114,11 +132,11 @@ template <class Config> struct DirectWgrad {
     // A lane reads the same elements of every pixel: one column of dy for its first atom, and one k for each of its m.
     // A k past the window's end repeats the last one, and is never stored.
     const WaveCoord<Config> wave;
-    const int lane = lane_index(), b_lane = Op::b_lane(lane);
+    const int lane = lane_index(), b_lane = by_pairs ? lane : Op::b_lane(lane);
     const int column = wave.gemm * Config::waves_n * n * atom + wave.first_column + lane_element(b_lane);
     int k_offsets[m];
     UNROLL for (int i = 0; i < m; ++i) {
-      constexpr int last_k = window_elements - (Op::by_ldmatrix ? chunk_elements : 1);
+      constexpr int last_k = window_elements - read_elements;
       const u32 k = math::min((wave.window_part * m + i) * atom + lane_element(lane), last_k);
       const int gemm_offset = chunk_elements * wave.gemm * Config::chunks_per_tap;
       k_offsets[i] = element_bytes * (gemm_offset + Config::chunk_offset(k / chunk_elements) + k % chunk_elements);
@@ -139,9 +157,9 @@ template <class Config> struct DirectWgrad {
                dy_tiles.address(stage) + element_bytes * (b_pixel * Config::result_pitch + column));
       }
       Fragment b[n];
-      UNROLL for (int j = 0; j < n; ++j) b[j] = dy.fragment(element_bytes * atom * j);
+      UNROLL for (int j = 0; j < n; ++j) b[j] = dy.template fragment<true>(element_bytes * atom * j);
       UNROLL for (int i = 0; i < m; ++i) {
-        const Fragment a[1] = {windows.fragment(k_offsets[i])};
+        const Fragment a[1] = {windows.template fragment<false>(k_offsets[i])};
         Op::multiply(acc[i], a, b);
         scheduling_barrier(acc[i]);
       }

@@ -32,8 +32,10 @@ from amd.problems import (
     asynchronous,
     direct_cases,
     distinct_instructions,
+    fp32_direct_cases,
     has_family,
     implemented,
+    in_fp32,
     using,
     with_real_tile,
 )
@@ -202,6 +204,14 @@ def test_tf32_as_three_bf16_products(emulate, name, side):
     gpu = emulate("gfx950")
     passes(gpu, implemented(FAMILIES[name], tf32=True, tile=[2 * side, 2 * side, 32]) | {"dtype": "fp32"})
     assert gpu.executed[f"V_MFMA_F32_{side}X{side}X{512 // side}_BF16"]
+
+
+@pytest.mark.parametrize(("arch", "tf32", "name", "layout"), fp32_direct_cases())
+def test_the_direct_kernels_in_fp32(emulate, arch, tf32, name, layout):
+    gpu = emulate(arch)
+    passes(gpu, in_fp32(name, tf32, layout), "open" if layout == "NCHW" else "declared")
+    suffix = "4_?F32" if not tf32 else "8_XF32" if arch == "gfx942" else "32_BF16"
+    assert any(re.fullmatch(f"V_MFMA_F32_16X16X{suffix}", mnemonic) for mnemonic in gpu.executed)
 
 
 def test_gfx950_rounds_to_bf16_in_hardware(emulate):

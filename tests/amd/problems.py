@@ -133,6 +133,17 @@ def direct_cases(archs):
     ]
 
 
+def fp32_direct_cases():
+    """Each way to multiply fp32, as an architecture and whether it is TF32, with each direct kernel and layout."""
+    ways = [("gfx942", True), ("gfx942", False), ("gfx950", True), ("gfx90a", False)]
+    names = [name for name in DIRECT if "ConvDirect" in name]
+    return [(arch, tf32, name, layout) for arch, tf32 in ways for name in names for layout in ("NCHW", "NHWC")]
+
+
+def in_fp32(name, tf32, layout):
+    return implemented(DIRECT[name], tf32=tf32) | {"dtype": "fp32", "layout": layout}
+
+
 def implemented(fields, **how):
     return fields | {"implementation": fields.get("implementation", {}) | how}
 

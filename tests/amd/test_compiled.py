@@ -17,8 +17,10 @@ from amd.problems import (
     direct_cases,
     distinct_instructions,
     dtype_of,
+    fp32_direct_cases,
     has_family,
     implemented,
+    in_fp32,
     sampled,
     using,
 )
@@ -69,6 +71,14 @@ def test_the_causal_kernel_compiles(compile_for, arch, name):
 @pytest.mark.parametrize(("arch", "name"), sampled(list(product((*ARCHS, "gfx950", "sm_80", "sm_90"), NORMS)), 19))
 def test_norms_compile(compile_for, arch, name):
     assert_fits(choose(NORMS[name] | {"dtype": "bf16"}, arch), arch, compile_for)
+
+
+@pytest.mark.parametrize(
+    ("arch", "tf32", "name", "layout"),
+    sampled([*fp32_direct_cases(), *(("sm_80", *case[1:]) for case in fp32_direct_cases() if case[0] == "gfx950")], 26),
+)
+def test_the_direct_kernels_compile_in_fp32(compile_for, arch, tf32, name, layout):
+    assert_fits(choose(in_fp32(name, tf32, layout), arch), arch, compile_for)
 
 
 def test_the_problems_reach_every_family_that_amd_has():

@@ -63,12 +63,13 @@ def vast(*shape):
 
 w, plain, groups = whole(8, 3, 3, 8), build(CONVOLUTION), build(GROUPS)
 wide, split = build(CONVOLUTION, padding=2**40), build(CONVOLUTION, implementation={"split_k": 4096})
+tiled = build(CONVOLUTION, gemm="dl")  # The direct kernels' persistent blocks take any number of tiles.
 x, out = whole(2, 64, 64, 8), np.full((2, 64, 64, 8), 7, np.float32)
 resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
 for call in (
     lambda: plain.run(vast(2**40, 2**5, 2**5, 8), w),
     lambda: wide.run(x, w),
-    lambda: plain.run(vast(2**34, 2**5, 2**5, 8), w),
+    lambda: tiled.run(vast(2**34, 2**5, 2**5, 8), w),
     lambda: groups.run([w] * (2**20 + 1), [w]),
     lambda: groups.run(vast(1, 8), vast(2**20 + 1, 8, 8), offsets=np.zeros(2**20 + 1, np.int32)),
     lambda: groups.run(vast(2**31, 8), vast(1, 8, 8), offsets=ends(1)),

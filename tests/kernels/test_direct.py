@@ -3,13 +3,16 @@
 import os
 from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import product
 from random import Random
 
 import numpy as np
 import pytest
+from amd.problems import implemented, sampled
 
 from ckbuilder import ConvolutionBuilder, Direction, Instance, UnsupportedProblem, parse_problem
 from ckbuilder.backends import CPU, current_device
+from ckbuilder.elements import Element
 from ckbuilder.families.direct.config import DirectConfig, DirectSchedule
 from ckbuilder.families.direct.cost import DirectCoefficients
 from ckbuilder.families.direct.search import cheapest
@@ -30,7 +33,7 @@ def layer(groups, c, k, size, taps, stride=1, **more):
 
 
 def only(fields, family=None):
-    return fields | {"implementation": {"family": family or (GROUPS if fields["groups"] > 1 else STEM)}}
+    return implemented(fields, family=family or (GROUPS if fields["groups"] > 1 else STEM))
 
 
 def check_one(trial, monkeypatch):
@@ -75,8 +78,52 @@ DRAWS = os.environ.get("CKBUILDER_TEST_DRAWS")
 def test_random_layers_match_float64(on_gpu, number, monkeypatch):
     random = Random(number)
     target = current_device().target.name if on_gpu else random.choice(["host", random.choice(WITH_MATRIX_CORES)])
+    check_a_random_layer(random_layer, target, on_gpu, number, random, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "number"),
+    [
+        *(pytest.param(False, n, marks=pytest.mark.full if n else ()) for n in range(int(DRAWS or 40))),
+        *(pytest.param(True, number, marks=pytest.mark.gpu) for number in range(int(DRAWS or 100))),
+    ],
+)
+def test_random_fp32_layers_match_float64(on_gpu, number, monkeypatch):
+    random = Random(f"fp32 {number}")
+    target = current_device().target.name if on_gpu else ("host", "host:gfx942", "host", "host:gfx950")[number % 4]
+    precisions = sorted({each.tf32 for each in parse_target(target).matrix if each.element is Element.FP32})
+    if not precisions:
+        pytest.skip(f"{target} has no matrix instruction for fp32")
+
+    def draw(random):
+        fields = random_layer(random) | {"dtype": "fp32"} | random.choice([{}, {}, {}, {"out_dtype": "bf16"}])
+        return implemented(fields, tf32=random.choice(precisions))
+
+    check_a_random_layer(draw, target, on_gpu, number, random, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("layout", "direction"), sampled(list(product(("NHWC", "NCHW"), ("backward_weight", "forward"))), 4)
+)
+def test_operands_are_rounded_to_the_nearest_tf32(layout, direction):
+    """The host multiplies whatever bits it is given, so a product shows whether both of its operands were rounded."""
+    fields = layer(1, 4, 4, [5, 6], 1, direction=direction, layout=layout, dtype="fp32")
+    first, second = (np.full_like(each, 1 + 3 / 4096) for each in Arrangement(Trial(fields)).operands)
+    second[1:] = second[:, 1:] = second[:, :, 1:] = second[:, :, :, 1:] = 0
+    result = ConvolutionBuilder(only(implemented(fields, tf32=True)), "host").build().run(first, second)
+    assert set(result.ravel()) == {0, np.float32((1 + 1 / 1024) ** 2)}
+
+
+@pytest.mark.parametrize(("target", "direction"), [*(("sm_90", way) for way in Direction), ("sm_80", "backward_data")])
+def test_pytorchs_defaults_get_the_direct_kernels(target, direction):
+    for family, fields in ((STEM, layer(1, 3, 64, [224, 224], 7, 2)), (GROUPS, layer(32, 4, 4, [56, 56], 3))):
+        fields |= {"batch": 128, "direction": direction, "dtype": "fp32", "layout": "NCHW"}
+        assert ConvolutionBuilder(implemented(fields, tf32=True), target).candidates()[0].family == family
+
+
+def check_a_random_layer(draw, target, on_gpu, number, random, monkeypatch):
     while True:
-        fields = random_layer(random)
+        fields = draw(random)
         names = {"bias": [-1, "vector", "fp32"], "d": [-1, "array", fields["dtype"]]} if "epilogue" in fields else {}
         trial = Trial(only(fields), target, "torch:cuda" if on_gpu else "numpy", names=names, seed=number)
         trial.order = random.choice(["", "reverse", "shuffle"])
@@ -185,7 +232,7 @@ def test_they_are_selected(target, direction):
     ("more", "reason"),
     [
         ({"gemm": "dl"}, "no matrix cores"),
-        ({"dtype": "fp32"}, "fp16 and bf16"),
+        ({"dtype": "int8"}, "fp32, fp16 and bf16"),
         ({"layout": "GNHWC"}, "follow those of the group before"),
         ({"implementation": {"family": GROUPS, "split_k": 2}}, "does not take implementation"),
         ({"direction": "backward_data", "stride": 2, "dilation": 2}, "not both"),

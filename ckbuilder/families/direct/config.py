@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ckbuilder.elements import Element
 from ckbuilder.families.common.cost import occupancy
-from ckbuilder.families.direct.geometry import ATOM, CHUNK, ELEMENT_BYTES, PatchLayout
+from ckbuilder.families.direct.geometry import ATOM, CHUNK_BYTES, PatchLayout
 from ckbuilder.families.direct.views import ChunkAccess, NarrowestAccesses
 from ckbuilder.index.values import ceil_div, round_up
 from ckbuilder.targets import MatrixInstruction, Target
@@ -13,6 +13,16 @@ _MAX_REGISTERS = 240
 _MAX_UNROLLED_PASSES = 9
 _SHARED_GRANULE = 128
 """Shared memory is allotted in multiples of this many bytes, so a block may take up to this much more than it asks."""
+
+
+def step_chunks(instruction: MatrixInstruction) -> int:
+    """The chunks of a window that one k-step takes, as in `kernel_src/direct/convolution.hpp`."""
+    lane_groups = 4 if instruction.lanes == "Cdna" else 2
+    return max(lane_groups, instruction.k * instruction.element.bytes // CHUNK_BYTES)
+
+
+def fragment_registers(instruction: MatrixInstruction) -> int:
+    return 8 if instruction.lanes == "Rdna3" or instruction.splits else 4
 
 
 class TileTransfer(NamedTuple):
@@ -34,10 +44,12 @@ class DirectTiling:
     ) -> None:
         self.layout, self.target, self.instruction = layout, target, instruction
         self.stencil = stencil = layout.stencil
+        self.rounds_to_tf32 = instruction.tf32 and not instruction.splits
+        """Whether operands are rounded once in shared memory, which saves doing it for every tap."""
         self.loads_per_filter_chunk = accesses.loads_per_filter_chunk
 
         def can_be_async(access: ChunkAccess) -> bool:
-            """cp.async moves at least 4 bytes, and cannot apply a prologue op."""
+            """cp.async cannot apply a prologue op. Single elements are too narrow for it, or would meet in one bank."""
             return target.has_cp_async and access.vector > 1 and not access.has_op
 
         self.patch = TileTransfer(
@@ -52,16 +64,16 @@ class DirectTiling:
         self.transfers = (self.patch, self.results)
         self.loads = self.transfers if stencil.is_wgrad else (self.patch,)
         self.has_async_load = any(each.is_async for each in self.loads)
-        self.tile_bytes = sum(each.chunks * each.access.width * ELEMENT_BYTES for each in self.transfers)
+        self.tile_bytes = sum(each.chunks * each.access.width * stencil.element_bytes for each in self.transfers)
 
         result = stencil.result
-        is_rounded_early = result.op is None and result.tensor.element.bytes == ELEMENT_BYTES
+        is_rounded_early = result.op is None and result.tensor.element.bytes == stencil.element_bytes == 2
         self.staged_element = result.tensor.element if is_rounded_early else Element.FP32
         """The type in which results pass through shared memory. An epilogue op needs the unrounded accumulators."""
 
     def waves_across(self, m: int, n: int) -> tuple[int, int]:
         """The waves that cover one GEMM's columns and, in backward weight, its window, with m x n atoms each."""
-        waves_window = ceil_div(self.stencil.window_chunks * CHUNK, ATOM * m) if self.stencil.is_wgrad else 1
+        waves_window = ceil_div(self.stencil.window_elements, ATOM * m) if self.stencil.is_wgrad else 1
         return ceil_div(self.layout.columns, ATOM * n), waves_window
 
 
@@ -116,21 +128,21 @@ class DirectConfig:
 
     def _lay_out_shared_memory(self) -> tuple[dict[str, int], int]:
         """The byte offsets of what follows the patch, by their names in the kernel, and the total size."""
-        tiling, layout = self.tiling, self.layout
+        tiling, layout, element_bytes = self.tiling, self.layout, self.stencil.element_bytes
 
         def loaded_bytes(load: TileTransfer) -> int:
-            return ELEMENT_BYTES * load.shared_elements * (self.schedule.stages if load.is_async else 1)
+            return element_bytes * load.shared_elements * (self.schedule.stages if load.is_async else 1)
 
         results = loaded_bytes(tiling.patch)
         if self.stencil.is_wgrad:
             zeros = results + loaded_bytes(tiling.results)
             # After the last tile, the reduction buffers overwrite everything else.
-            size = max(zeros + CHUNK * ELEMENT_BYTES, layout.reduction_bytes)
+            size = max(zeros + CHUNK_BYTES, layout.reduction_bytes)
             return {"results_offset": results, "zeros_offset": zeros}, size
         results_end = results + tiling.results.shared_elements * tiling.staged_element.bytes
         # Filters that stay in registers only pass through shared memory, before the first results need the room.
         filters = results if self.schedule.filters_in_registers else results_end
-        size = max(results_end, filters + ELEMENT_BYTES * layout.filter_elements)
+        size = max(results_end, filters + element_bytes * layout.filter_elements)
         return {"results_offset": results, "filters_offset": filters}, size
 
     def _estimate_registers(self) -> int:
@@ -138,11 +150,13 @@ class DirectConfig:
         bookkeeping = 56 if target.compiler == "amdgpu" else 32
         accumulators = m * n * ATOM * ATOM // target.wave_size
 
-        fragment = 8 if tiling.instruction.lanes == "Rdna3" else 4
+        fragment = fragment_registers(tiling.instruction)
         if self.stencil.is_wgrad:
             operands = m + (n + 2) * fragment  # These are m chunk offsets, all of B, and two fragments of A.
             if not target.has_ldmatrix:  # Each element of a fragment has its own address and its own load.
                 operands += 12 * fragment
+            elif self.stencil.element_bytes == 4:  # A lane has two addresses for each fragment.
+                operands += m + 4 * fragment + (3 * self.passes if self.unrolls_passes else 0)
             if self.unrolls_passes:
                 operands += 3 * self.passes
         elif schedule.filters_in_registers:
@@ -151,11 +165,14 @@ class DirectConfig:
             operands = 2 * (m + n) * fragment
 
         prefetched = sum(
-            self.chunks_per_thread(load) * load.access.vectors * ceil_div(load.access.vector * ELEMENT_BYTES, 4)
+            self.chunks_per_thread(load)
+            * load.access.vectors
+            * ceil_div(load.access.vector * self.stencil.element_bytes, 4)
             for load in tiling.loads
             if not load.is_async
         )
-        addresses = 3 * sum(map(self.chunks_per_thread, tiling.transfers)) if schedule.hoisted else 0
+        per_chunk = 3 if self.stencil.element_bytes == 2 else 5  # Rounding keeps addresses in shared memory alive too.
+        addresses = per_chunk * sum(map(self.chunks_per_thread, tiling.transfers)) if schedule.hoisted else 0
         result = self.stencil.result
         epilogue_inputs = 16 if result.op and len(result.tensors) > 1 else 0
         return bookkeeping + accumulators + operands + prefetched + addresses + epilogue_inputs

@@ -10,12 +10,15 @@ from typing import NamedTuple
 from ckbuilder.families.common.coefficients import Coefficients
 from ckbuilder.families.common.cost import SIMDS, overlapped
 from ckbuilder.families.direct.config import DirectConfig
-from ckbuilder.families.direct.geometry import ATOM, ELEMENT_BYTES
+from ckbuilder.families.direct.geometry import ATOM, CHUNK_BYTES, SECTOR_BYTES
 from ckbuilder.index.values import ceil_div, round_up
 
 _LINE_BYTES = 128
 """The size of a cache line, and what shared memory moves in a cycle."""
-_SECTOR_ELEMENTS = 32 // ELEMENT_BYTES
+ROUNDING_INSTRUCTIONS = 12
+"""For rounding a chunk to TF32."""
+SPLITTING_INSTRUCTIONS = 24
+"""For splitting a fragment of fp32 into two of bf16."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class DirectCoefficients(Coefficients):
     split_sector_penalty: float
     """For a channel tile that ends within a 32-byte sector."""
     row_end_elements: float
-    """The elements that are wasted at the ends of each of a tile's rows."""
+    """The 16-bit elements that are wasted at the ends of each of a tile's rows."""
     lone_block_penalty: float
     """For an SM or CU with a single block. It is divided by the count of blocks."""
 
@@ -224,6 +227,7 @@ def _tile_cycles(config: DirectConfig, issuing_waves: float, model: DirectCoeffi
 
     # A wave's pass has k-steps, which read fragments, and it may end by storing its atoms.
     fragments: float
+    element_bytes = config.stencil.element_bytes
     if not config.stencil.is_wgrad:
         k_steps, fragments, stored_atoms = layout.k_steps, m if schedule.filters_in_registers else m + n, m * n
         overhead = model.pass_instructions + model.window_address_instructions * m
@@ -232,19 +236,28 @@ def _tile_cycles(config: DirectConfig, issuing_waves: float, model: DirectCoeffi
         k_steps, fragments, stored_atoms = 1, m + n, 0
         overhead = model.wgrad_unrolled_pass_instructions if config.unrolls_passes else model.wgrad_pass_instructions
         overhead += m  # Each fragment of A has its own address.
+        if element_bytes == 4:  # A lane addresses two pixels, and takes two plain reads in place of an ldmatrix.
+            overhead = 2 * overhead + fragments
     else:
         k_steps, fragments, stored_atoms = 1, model.gather_slowdown * (m + n), 0
         overhead = model.gather_pass_instructions + model.gather_address_instructions * m
+        if element_bytes == 4:  # Each read fills a whole bank, and a fragment's bytes take half as many.
+            fragments, overhead = fragments / 2, overhead * layout.step_k / 32
 
     wave_flops = passes * k_steps * m * n * 2 * ATOM * ATOM * layout.step_k
     mma = model.mma_slowdown * issuing_waves * wave_flops / target.matrix_flops_per_cycle
+    if element_bytes == 4:
+        mma *= tiling.instruction.relative_time
 
     copies = 2 if tiling.instruction.lanes == "Rdna3" else 1  # Both halves of its wave read the same fragments.
-    fragment_bytes = ATOM * layout.step_k * ELEMENT_BYTES * copies
+    fragment_bytes = ATOM * layout.step_k * element_bytes * copies
     pass_bytes = k_steps * fragments * fragment_bytes + stored_atoms * ATOM * ATOM * tiling.staged_element.bytes
     # A copied byte passes through L1 and shared memory, and each cache line that a wave's access touches takes a cycle.
     cache_lines = sum(each.chunks * each.access.vectors * each.access.cache_lines / 32 for each in tiling.transfers)
     shared_cycles = (schedule.waves * passes * pass_bytes + 2 * tiling.tile_bytes) / _LINE_BYTES + cache_lines
+    # What cp.async has copied is read and written once more to be rounded.
+    rounded = [each for each in tiling.loads if tiling.rounds_to_tf32]
+    shared_cycles += sum(2 * each.chunks * CHUNK_BYTES / _LINE_BYTES for each in rounded if each.is_async)
     shared = model.shared_slowdown * shared_cycles / target.shared_ports
 
     instructions = passes * (k_steps * (fragments + model.atom_instructions * m * n) + overhead)
@@ -252,6 +265,10 @@ def _tile_cycles(config: DirectConfig, issuing_waves: float, model: DirectCoeffi
     for transfer in tiling.transfers:
         per_chunk = address_instructions + model.vector_instructions * transfer.access.vectors
         instructions += config.chunks_per_thread(transfer) * per_chunk + model.copy_instructions
+    instructions += ROUNDING_INSTRUCTIONS * sum(config.chunks_per_thread(each) for each in rounded)
+    if tiling.instruction.splits:
+        split_fragments = m + n if config.stencil.is_wgrad else fragments
+        instructions += SPLITTING_INSTRUCTIONS * passes * k_steps * split_fragments
     issue = model.issue_slowdown * instructions * issuing_waves * target.wave_size / target.fmas_per_cycle
 
     split_lines = model.l2_split_line_penalty * max(_channel_tiles_per_line(config) - 1, 0)
@@ -263,16 +280,18 @@ def _channel_tiles_per_line(config: DirectConfig) -> float:
     """The channel tiles among which a cache line of the result is split; 0 if no line is."""
     if config.layout.channel_tiles == 1 or config.stencil.channels_first:
         return 0
-    return _LINE_BYTES / ELEMENT_BYTES / config.layout.tile_channels
+    return _LINE_BYTES / config.stencil.element_bytes / config.layout.tile_channels
 
 
 def _scatter_penalty(config: DirectConfig, model: DirectCoefficients) -> float:
     """The DRAM traffic that is added where a tile's rows or channels end within a cache line."""
     stencil, layout, last = config.stencil, config.layout, config.stencil.axes[-1]
     pixel_elements = stencil.groups * min(stencil.source_channels * last.stride, stencil.result_channels * last.phases)
-    penalty = model.row_end_elements / max(layout.tile[-1] * pixel_elements, _SECTOR_ELEMENTS)
+    sector_elements = SECTOR_BYTES // stencil.element_bytes
+    row_sectors = max(layout.tile[-1] * pixel_elements / sector_elements, 1)
+    penalty = model.row_end_elements * 2 / SECTOR_BYTES / row_sectors
     tiles_per_line = _channel_tiles_per_line(config)
-    if tiles_per_line and layout.tile_channels % _SECTOR_ELEMENTS:
+    if tiles_per_line and layout.tile_channels % sector_elements:
         penalty += model.split_sector_penalty
     return model.split_line_penalty * tiles_per_line + penalty
 

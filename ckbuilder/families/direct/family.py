@@ -4,22 +4,26 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from functools import partial
 
-from ckbuilder.families.base import Candidate, Decline, Family, Settings, printed
+from ckbuilder.families.base import ANY_VALUE, Candidate, Decline, Family, Honoured, Settings, printed
 from ckbuilder.families.common.mma import matrix_instructions
 from ckbuilder.families.common.split_k import REDUCTION_KERNEL
 from ckbuilder.families.direct.cost import DirectCoefficients, microseconds
-from ckbuilder.families.direct.geometry import ATOM, CHUNK, ELEMENT_BYTES, Stencil
+from ckbuilder.families.direct.geometry import ATOM, Stencil
 from ckbuilder.families.direct.plan import plan_convolution, plan_wgrad
 from ckbuilder.families.direct.search import CostedConfig, cheapest
 from ckbuilder.index.work import Convolution, Window, Work
 from ckbuilder.targets import MatrixInstruction, Target
 
-_MAX_WINDOW_ELEMENTS = 4608
+_MAX_WINDOW_CHUNKS = 576
 """The loop over a window is unrolled, so this bounds the size of the code."""
 
 
 class DirectFamily(Family):
     coefficients = DirectCoefficients
+
+    @property
+    def honours(self) -> Honoured:
+        return {"tf32": ANY_VALUE}
 
     @abstractmethod
     def suits(self, window: Window) -> bool:
@@ -34,9 +38,9 @@ class DirectFamily(Family):
         if not work.window.batch:
             raise Decline("the batch is empty")
         stencil = Stencil(work)
-        window_elements = stencil.window_chunks * CHUNK
-        if window_elements > _MAX_WINDOW_ELEMENTS:
-            raise Decline(f"a window takes at most {_MAX_WINDOW_ELEMENTS} elements; this one has {window_elements}")
+        if stencil.window_chunks > _MAX_WINDOW_CHUNKS:
+            most = _MAX_WINDOW_CHUNKS * stencil.chunk
+            raise Decline(f"a window takes at most {most} elements; this one has {stencil.window_elements}")
         found = cheapest(stencil, target, instruction)
         if not found:
             raise Decline(f"its filters and a patch of the input do not fit one block of {target.name}")
@@ -78,6 +82,6 @@ class FewChannels(DirectFamily):
 
 
 def _instruction(work: Convolution, target: Target) -> MatrixInstruction:
-    if work.problem.dtype.element(target.fp8).bytes != ELEMENT_BYTES:
-        raise Decline(f"it multiplies fp16 and bf16; got {work.problem.dtype}")
+    if work.problem.dtype.element(target.fp8).bytes not in (2, 4):
+        raise Decline(f"it multiplies fp32, fp16 and bf16; got {work.problem.dtype}")
     return next(each for each in matrix_instructions(work.problem, target) if each.size == ATOM)

@@ -23,14 +23,13 @@ from ckbuilder.index.values import Value, ceil_div, digits, round_up
 from ckbuilder.index.work import Axis, Convolution
 from ckbuilder.problem import Direction
 
-ELEMENT_BYTES = 2
-"""The operands are fp16 or bf16."""
-CHUNK = 8
-"""The elements in 16 bytes, which a lane reads from shared memory at once. A window consists of whole chunks."""
+CHUNK_BYTES = 16
+"""What a lane reads from shared memory at once. A window consists of whole chunks."""
 ATOM = 16
 """The M and N of the matrix instruction."""
-_BANK_ROW = 8 * CHUNK
-"""The elements in one row of shared memory's banks."""
+SECTOR_BYTES = 32
+_BANK_ROW_CHUNKS = 8
+"""The chunks in one row of shared memory's banks."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +115,9 @@ class Stencil:
         self.source_channels, self.result_channels = (window.k, window.c) if is_dgrad else (window.c, window.k)
         """The channels of one group."""
         self.weight = work.weight
+        self.element_bytes = self.source.tensor.element.bytes
+        self.chunk = CHUNK_BYTES // self.element_bytes
+        """The elements in a chunk."""
         self.filter_size = {axis.filter: axis.taps for axis in window.axes}
         self.weights_per_filter = self.source_channels * math.prod(self.filter_size.values())
         if self.groups > 1 and not (
@@ -126,10 +128,10 @@ class Stencil:
 
         self.merged_groups = self._merged_groups()
         """The groups that share one GEMM, whose filter is then block-diagonal."""
-        self.chunks_per_tap = ceil_div(self.merged_groups * self.source_channels, CHUNK)
+        self.chunks_per_tap = ceil_div(self.merged_groups * self.source_channels, self.chunk)
         padded_channels = 1 << (self.source_channels - 1).bit_length()
-        self.taps_per_chunk = max(CHUNK // padded_channels, 1) if self.groups == 1 else 1
-        """Up to four channels would leave a chunk mostly padding, so it then holds several taps of the last axis."""
+        self.taps_per_chunk = max(self.chunk // padded_channels, 1) if self.groups == 1 else 1
+        """Channels that fill half a chunk or less share it among several taps of the last axis."""
 
         *outer, last = map(StencilAxis.backward if is_dgrad else StencilAxis.forward, window.axes)
         packed = replace(
@@ -142,16 +144,17 @@ class Stencil:
         """On the last axis, the taps that share a chunk count as one."""
         self.unpacked_last_axis = last
         self.window_chunks = math.prod(axis.taps for axis in self.axes) * self.chunks_per_tap
+        self.window_elements = self.window_chunks * self.chunk
         self.phases = math.prod(axis.phases for axis in self.axes)
 
         new_source_pixels = math.prod(min(axis.stride, axis.taps * self.taps_per_chunk) for axis in self.axes)
-        source_bytes = new_source_pixels * self.source_channels * ELEMENT_BYTES
+        source_bytes = new_source_pixels * self.source_channels * self.element_bytes
         result_bytes = self.phases * self.result_channels * self.result.tensor.element.bytes
         self.dram_bytes_per_pixel = self.groups * (source_bytes + result_bytes)
 
     def _merged_groups(self) -> int:
         """The fewest groups whose source channels fill whole chunks, and that fill the atom on at least one side."""
-        count = CHUNK // math.gcd(self.source_channels, CHUNK)
+        count = self.chunk // math.gcd(self.source_channels, self.chunk)
         while count * max(self.source_channels, self.result_channels) < ATOM:
             count *= 2
         return min(count, self.groups)
@@ -164,9 +167,9 @@ def strided_offset(dims: Sequence[tuple[Value, Value]], index: Value) -> Value:
     return sum((coordinate * stride for coordinate, (_, stride) in zip(coordinates, dims, strict=False)), 0)
 
 
-def _conflict_free_pitch(elements: int) -> int:
+def _conflict_free_pitch(elements: int, chunk: int) -> int:
     """Rounds up to an odd number of chunks. Eight adjacent rows then hold any one chunk in different banks."""
-    return (ceil_div(elements, CHUNK) | 1) * CHUNK
+    return (ceil_div(elements, chunk) | 1) * chunk
 
 
 class PatchDim(NamedTuple):
@@ -188,17 +191,17 @@ class PatchLayout:
         self.stencil, self.tile, self.gemms, self.gemm_channels = stencil, tile, gemms, gemm_channels
         self.pixels, self.columns = math.prod(tile), stencil.phases * gemm_channels
         """The rows and the columns of each GEMM."""
-        self.step_k, self.k_steps = step_chunks * CHUNK, ceil_div(stencil.window_chunks, step_chunks)
+        self.step_k, self.k_steps = step_chunks * stencil.chunk, ceil_div(stencil.window_chunks, step_chunks)
         self.tile_channels = gemms * gemm_channels
         self.channel_tiles = ceil_div(stencil.groups * stencil.result_channels, self.tile_channels)
 
         # The results are [pixel][gemm][column], and the filters [gemm][column][k].
-        self.result_pitch = _conflict_free_pitch(gemms * round_up(self.columns, ATOM))
-        self.filter_pitch = _conflict_free_pitch(self.k_steps * self.step_k)
+        self.result_pitch = _conflict_free_pitch(gemms * round_up(self.columns, ATOM), stencil.chunk)
+        self.filter_pitch = _conflict_free_pitch(self.k_steps * self.step_k, stencil.chunk)
         self.filter_elements = gemms * self.columns * self.filter_pitch
         # Backward weight ends with its fp32 accumulators as [gemm][column][k]. A pitch of 4 modulo 8 spreads a wave's
         # stores over the banks.
-        self.reduction_pitch = stencil.window_chunks * CHUNK + 4
+        self.reduction_pitch = round_up(stencil.window_elements, 8) + 4
         self.reduction_bytes = 4 * gemms * self.columns * self.reduction_pitch
         self._lay_out_patch()
 
@@ -213,8 +216,9 @@ class PatchLayout:
         wherever the strides allow it.
         """
         *outer, last = self.stencil.axes
+        chunk, bank_row = self.stencil.chunk, _BANK_ROW_CHUNKS * self.stencil.chunk
         self.pixel_chunks = self.gemms * self.stencil.chunks_per_tap
-        self.pixel_pitch = _conflict_free_pitch(self.pixel_chunks * CHUNK)
+        self.pixel_pitch = _conflict_free_pitch(self.pixel_chunks * chunk, chunk)
         self.residue_step = math.gcd(last.stride, last.dilation)
         """Taps read only the residues `x % stride` that are multiples of this, so only those are stored."""
         self.residues = min(last.stride // self.residue_step, last.reach // self.residue_step + 1)
@@ -226,8 +230,8 @@ class PatchLayout:
         inner_size, wanted_step = self.residues * self.residue_pitch, self.tile[-1] * self.pixel_pitch
         strides_and_reaches = [(1, 0), *((axis.stride, axis.reach) for axis in outer)]
         for (stride, reach), side in reversed(list(zip(strides_and_reaches, self.tile[:-1], strict=True))):
-            padded = range(inner_size, inner_size + _BANK_ROW, CHUNK)
-            pitch = next((each for each in padded if (each * stride - wanted_step) % _BANK_ROW == 0), inner_size)
+            padded = range(inner_size, inner_size + bank_row, chunk)
+            pitch = next((each for each in padded if (each * stride - wanted_step) % bank_row == 0), inner_size)
             extent = (side - 1) * stride + reach + 1
             self.outer_dims.insert(0, PatchDim(extent, pitch))
             inner_size, wanted_step = pitch * extent, wanted_step * side
@@ -247,7 +251,7 @@ class PatchLayout:
         *taps, last_tap, chunk_in_tap = digits([*(axis.taps for axis in axes), self.stencil.chunks_per_tap], chunk)
         x = last_tap * last.dilation
         offset = x // last.stride * self.pixel_pitch + x % last.stride // self.residue_step * self.residue_pitch
-        offset += chunk_in_tap * CHUNK
+        offset += chunk_in_tap * self.stencil.chunk
         for tap, axis, dim in zip(taps, outer, self.outer_dims[1:], strict=True):
             offset += tap * (axis.dilation * dim.pitch)
         return offset
@@ -256,7 +260,7 @@ class PatchLayout:
         """Where backward weight's accumulator lies for one of the block's weights, which are counted as in KYXC."""
         stencil, pitch = self.stencil, self.reduction_pitch
         *outer_taps, last_taps = stencil.filter_size.values()
-        tap_pitch, group_channels = stencil.chunks_per_tap * CHUNK, self.gemm_channels // stencil.merged_groups
+        tap_pitch, group_channels = stencil.chunks_per_tap * stencil.chunk, self.gemm_channels // stencil.merged_groups
         dims = [
             (self.gemms, self.columns * pitch),
             (stencil.merged_groups, group_channels * pitch + stencil.source_channels),  # This walks the diagonal.

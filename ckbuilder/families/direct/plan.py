@@ -11,7 +11,6 @@ from ckbuilder.families.base import Launch, Plan
 from ckbuilder.families.common.mma import write_matrix_op
 from ckbuilder.families.common.split_k import SplitK
 from ckbuilder.families.direct.config import DirectConfig, TileTransfer
-from ckbuilder.families.direct.geometry import ELEMENT_BYTES
 from ckbuilder.families.direct.views import PatchViews, shared_offset
 from ckbuilder.index.dynamic import minimum
 from ckbuilder.index.products import Product
@@ -64,6 +63,7 @@ class _ConfigWriter:
         self.views = views = PatchViews(layout)
         self.blocks_per_channel_tile = minimum(config.max_blocks_per_channel_tile, views.pixel_tiles)
 
+        self._program.macros["CK_ELEMENT_BYTES"] = str(stencil.element_bytes)
         op = write_matrix_op(self._program, tiling.instruction)
         self.types = {"Parameters": "::Parameters", "Tile": "::Tile", "Op": op}
         self.constants = {
@@ -107,8 +107,9 @@ class _ConfigWriter:
             constants={
                 "chunks": chunks,
                 "width": upper_bound(view.cols.extent),
-                "stage_bytes": ELEMENT_BYTES * shared_elements,
+                "stage_bytes": self._config.stencil.element_bytes * shared_elements,
                 "async": is_async,
+                "rounds_to_tf32": self._config.tiling.rounds_to_tf32,
                 "hoisted": hoisted,
             },
             members=self._function_source("shared_offset", partial(shared_offset, view), chunks),

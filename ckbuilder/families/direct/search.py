@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ckbuilder.families.common.cost import size_class
-from ckbuilder.families.direct.config import DirectConfig, DirectSchedule, DirectTiling
+from ckbuilder.families.direct.config import DirectConfig, DirectSchedule, DirectTiling, step_chunks
 from ckbuilder.families.direct.cost import DirectCoefficients, DirectSizes, microseconds
-from ckbuilder.families.direct.geometry import ATOM, CHUNK, PatchLayout, Stencil
+from ckbuilder.families.direct.geometry import ATOM, SECTOR_BYTES, PatchLayout, Stencil
 from ckbuilder.families.direct.views import NarrowestAccesses
 from ckbuilder.index.values import ceil_div, product, round_up, upper_bound
 from ckbuilder.targets import MatrixInstruction, Target
@@ -100,11 +100,10 @@ def _tilings(
     extents.insert(0, batch if type(batch) is int else ceil_div(pixels, math.prod(extents)))
 
     accesses = NarrowestAccesses(stencil)
-    step_chunks = 4 if instruction.lanes == "Cdna" else 2  # This is `step_chunks` of direct/convolution.hpp.
     tiles = dict.fromkeys(_pixel_tile(stencil, extents, max_pixels) for max_pixels in _TILE_PIXELS)
     for (gemms, gemm_channels), tile in itertools.product(_channel_tiles(stencil), tiles):
         if gemm_channels * stencil.phases <= _MAX_COLUMNS:
-            layout = PatchLayout(stencil, tile, gemms, gemm_channels, step_chunks)
+            layout = PatchLayout(stencil, tile, gemms, gemm_channels, step_chunks(instruction))
             pixel_tiles = math.prod(map(ceil_div, extents, tile)) * pixels / math.prod(extents)
             yield DirectTiling(layout, accesses, target, instruction), DirectSizes(pixels, pixel_tiles)
 
@@ -113,7 +112,8 @@ def _channel_tiles(stencil: Stencil) -> list[tuple[int, int]]:
     """The channels that a block may take, each as a count of GEMMs and the result channels of one."""
     merged = stencil.merged_groups
     if stencil.groups == 1:
-        return [(1, channels) for channels in sorted({min(most, stencil.result_channels) for most in (32, 64, 128)})]
+        limits = (32, 64, 128) if stencil.element_bytes == 2 else (16, 32, 64, 128)
+        return [(1, channels) for channels in sorted({min(most, stencil.result_channels) for most in limits})]
     wider_side = merged * max(stencil.source_channels, stencil.result_channels)
     most_gemms = min(ceil_div(stencil.groups, merged), max(_MAX_GROUPED_CHANNELS // wider_side, 1))
     return [(gemms, merged * stencil.result_channels) for gemms in (1, 2, 4, 8) if gemms <= most_gemms]
@@ -122,8 +122,13 @@ def _channel_tiles(stencil: Stencil) -> list[tuple[int, int]]:
 def _pixel_tile(stencil: Stencil, extents: list[int], max_pixels: int) -> tuple[int, ...]:
     """The tile of up to `max_pixels` with which the least is loaded and multiplied, halo and overhang included."""
     halos = [0.0, *(max(axis.reach + 1 - axis.stride, 0) / axis.stride for axis in stencil.axes)]
-    # Each row also wastes about a sector, of 16 elements, at its ends.
-    halos[-1] += 16 / (stencil.groups * min(stencil.source_channels, stencil.result_channels))
+    # Each row also wastes about a sector at its ends.
+    sector_elements = SECTOR_BYTES // stencil.element_bytes
+    # With channels first, a tile's rows are whole sectors, so that no two blocks store to one. The 16 pixels of a
+    # sector of 16-bit elements would overhang too much.
+    row_unit = sector_elements if stencil.channels_first and sector_elements <= 8 else 1
+    channels = 1 if row_unit > 1 else stencil.groups * min(stencil.source_channels, stencil.result_channels)
+    halos[-1] += sector_elements / channels
 
     def total_work(tile: tuple[int, ...]) -> float:
         loaded = math.prod([side + halo for side, halo in zip(tile, halos, strict=True)])
@@ -137,7 +142,9 @@ def _pixel_tile(stencil: Stencil, extents: list[int], max_pixels: int) -> tuple[
         inner_tiles, tiles = tiles, set()
         for inner in inner_tiles:
             room = max_pixels // math.prod(inner)
-            tiles |= {(_balanced(extent, room // share), *inner) for share in (1, 2, 4, 8, 16) if share <= room}
+            unit = 1 if inner else row_unit
+            shares = [share for share in (1, 2, 4, 8, 16) if share * unit <= room]
+            tiles |= {(min(round_up(_balanced(extent, room // share), unit), extent), *inner) for share in shares}
     whole_tiles = sorted((_balanced(images, max_pixels // math.prod(tile)), *tile) for tile in tiles)
     return min(whole_tiles, key=total_work)
 
@@ -151,7 +158,7 @@ def _schedules(tiling: DirectTiling) -> Iterator[DirectSchedule]:
     """Every wave tile and wave count, with the likeliest stages and hoisting."""
     stencil, target = tiling.stencil, tiling.target
     if stencil.is_wgrad:
-        window_atoms = ceil_div(stencil.window_chunks * CHUNK, ATOM)
+        window_atoms = ceil_div(stencil.window_elements, ATOM)
         m_values = sorted({ceil_div(window_atoms, waves) for waves in (1, 2, 3, 4, 8, 16)})
         m_and_filters = [(m, False) for m in m_values]
     else:

@@ -1,6 +1,6 @@
 """The views by which a block's patch, results and filters move between their arrays and shared memory.
 
-In a view that is copied, each row is one chunk: up to 8 elements that are adjacent in shared memory. Adjacent threads
+In a view that is copied, each row is one chunk: up to 16 bytes that are adjacent in shared memory. Adjacent threads
 take adjacent rows, so the rows are sorted into the array's memory order.
 """
 
@@ -11,8 +11,6 @@ from typing import NamedTuple
 
 from ckbuilder.families.direct.geometry import (
     ATOM,
-    CHUNK,
-    ELEMENT_BYTES,
     PatchLayout,
     Stencil,
     StencilAxis,
@@ -80,9 +78,9 @@ class PatchViews:
         # The elements of a chunk, the chunks of a window, and the pixels of the tile.
         last, channel_axis = stencil.unpacked_last_axis, stencil.source_channel_axis
         packed_taps = Dim(stencil.taps_per_chunk, {last.source: last.dilation, last.filter: last.tap_step})
-        self._chunk = Side((packed_taps, Dim(CHUNK // stencil.taps_per_chunk, {channel_axis: 1})))
+        self._chunk = Side((packed_taps, Dim(stencil.chunk // stencil.taps_per_chunk, {channel_axis: 1})))
         taps = [(axis.taps, {axis.filter: axis.tap_step}) for axis in stencil.axes]
-        self._window = _dense_in_shared([*taps, (stencil.chunks_per_tap, {channel_axis: CHUNK})], CHUNK)
+        self._window = _dense_in_shared([*taps, (stencil.chunks_per_tap, {channel_axis: stencil.chunk})], stencil.chunk)
         pixel_steps = [{"n": 1}, *({axis.result: axis.phases, _window_axis(axis): 1} for axis in stencil.axes)]
         self._pixels = _dense_in_shared(list(zip(layout.tile, pixel_steps, strict=True)), layout.result_pitch)
 
@@ -95,7 +93,7 @@ class PatchViews:
             *(Dim(dim.extent, {name: 1, _SHARED: dim.pitch}) for name, dim in outer_dims),
             Dim(layout.row_length, {last.source: last.stride, _SHARED: layout.pixel_pitch}),
             Dim(layout.residues, {last.source: layout.residue_step, _SHARED: layout.residue_pitch}),
-            Dim(layout.pixel_chunks, {channel_axis: CHUNK, _SHARED: CHUNK}),
+            Dim(layout.pixel_chunks, {channel_axis: stencil.chunk, _SHARED: stencil.chunk}),
         ]
         # Without groups, all channel tiles read the same source channels.
         channel_step = layout.gemms * stencil.merged_groups * stencil.source_channels if stencil.groups > 1 else 0
@@ -130,7 +128,7 @@ class PatchViews:
         if has_all_channels and last not in bounds and is_contiguous(stencil.result, last, channel_axis, run):
             run *= upper_bound(phase_dims.pop().extent)
             del bounds[channel_axis]
-        width = math.gcd(run, CHUNK)
+        width = math.gcd(run, stencil.chunk)
         dims = [
             *self._pixels.dims,
             *phase_dims,
@@ -189,9 +187,9 @@ class ChunkAccess(NamedTuple):
     has_op: bool
 
     @staticmethod
-    def of(view: View) -> "ChunkAccess":
+    def of(view: View, element_bytes: int) -> "ChunkAccess":
         vector, row_step = view.vector(False), abs(upper_bound(view.row_modes[-1].steps[0]))
-        cache_lines = 32 * int(min(max(row_step, vector) * ELEMENT_BYTES, 128)) / 128
+        cache_lines = 32 * int(min(max(row_step, vector) * element_bytes, 128)) / 128
         has_op = view.operand.op is not None
         return ChunkAccess(upper_bound(view.cols.extent), vector, max(cache_lines, 1), has_op)
 
@@ -211,5 +209,6 @@ class NarrowestAccesses:
         gemms = stencil.groups + 1 if stencil.groups > 1 else 1
         gemm_channels = stencil.merged_groups * stencil.result_channels
         views = PatchViews(PatchLayout(stencil, tile, gemms, gemm_channels, step_chunks=2))
-        self.patch, self.results = ChunkAccess.of(views.patch()), ChunkAccess.of(views.results())
-        self.loads_per_filter_chunk = 0 if stencil.is_wgrad else CHUNK // views.filter_matrix().vector(False)
+        self.patch = ChunkAccess.of(views.patch(), stencil.element_bytes)
+        self.results = ChunkAccess.of(views.results(), stencil.element_bytes)
+        self.loads_per_filter_chunk = 0 if stencil.is_wgrad else stencil.chunk // views.filter_matrix().vector(False)
