@@ -49,7 +49,7 @@ def vary(
 ) -> list[Entry]:
     """The entries with these fields replaced, where they have them. Direction `all` makes three of a convolution.
 
-    `fused` means forward, with a bias, a residual and a ReLU. `portable` keeps to the tiled XDL and DL families.
+    `fused` means forward, with a bias, a residual and a ReLU. `portable` keeps to the tiled and halo families.
     `precision` is a flag of `implementation` to set: `tf32` or `fast_sums`.
     """
     direction = "forward" if fused else direction
@@ -70,7 +70,7 @@ def vary(
             if problem.op == "conv" and each_direction and Direction(each_direction) is not problem.direction:
                 changes["statistics"] = None  # They belong to the problem's own direction.
             how: dict[str, Any] = {precision: True} if precision else {}
-            how |= {"scheduler": "intrawave"} if portable else {}  # No other family takes a scheduler.
+            how |= {"scheduler": "intrawave"} if portable else {}  # Only those take a scheduler.
             if how and hasattr(problem, "implementation"):
                 changes["implementation"] = how
             if channels_first and isinstance(problem.layout, Layout):

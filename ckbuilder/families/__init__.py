@@ -10,6 +10,7 @@ from ckbuilder.families.depthwise.blocked import BlockedFamily
 from ckbuilder.families.depthwise.causal_family import CausalFamily
 from ckbuilder.families.depthwise.sliding_family import SlidingWindowFamily
 from ckbuilder.families.direct.family import FewChannels, SmallGroups
+from ckbuilder.families.direct.halo import Halo
 from ckbuilder.families.experts.family import ExpertSteps
 from ckbuilder.families.gather.family import Rearrange
 from ckbuilder.families.normalization.family import Norm
@@ -42,6 +43,7 @@ FAMILIES: tuple[Family, ...] = (
     Xdl("GroupedConvFwdMultipleABD_Xdl_CShuffle", "forward"),
     SmallGroups("GroupedConvDirect_SmallGroups", *CONVOLUTIONS),
     FewChannels("ConvDirect_FewChannels", *CONVOLUTIONS),
+    Halo("ConvDirect_Halo", *CONVOLUTIONS),
     PatchEmbedding("ConvBwdDataPatches_Xdl_CShuffle", "backward_data"),
     OverlapAdd("ConvBwdDataOverlapAdd", "backward_data"),
     Dl("DeviceGroupedGemm_Dl", "grouped_gemm"),

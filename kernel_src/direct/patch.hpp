@@ -1,4 +1,4 @@
-// What the two direct kernels share: copies of a tile, the persistent loop over tiles, and the grid of waves.
+// What the direct kernels share: copies of a tile, the persistent loop over tiles, and the grid of waves.
 //
 // With few channels, an implicit GEMM reads each pixel once for every tap. A direct kernel instead copies the patch of
 // the source that a tile of pixels needs, halo included, to shared memory once, and the MMAs read every tap from there.
@@ -6,9 +6,10 @@
 //
 //   Config::window_offset(pixel) + Config::chunk_offset(i)
 //
-// Blocks are persistent. Each keeps one channel tile, which is `Config::gemms` independent GEMMs, and loops over tiles
-// of pixels. Small groups are merged into one GEMM with a block-diagonal filter. ckbuilder/families/direct/geometry.py
-// defines the layouts. Offsets that `Config` computes count elements; addresses in shared memory count bytes.
+// Except in direct/sliced.hpp, blocks are persistent. Each keeps one channel tile, which is `Config::gemms` independent
+// GEMMs, and loops over tiles of pixels. Small groups are merged into one GEMM with a block-diagonal filter.
+// ckbuilder/families/direct/geometry.py defines the layouts. Offsets that `Config` computes count elements; addresses
+// in shared memory count bytes.
 #pragma once
 
 #include "common/epilogue.hpp"
@@ -60,9 +61,11 @@ template <class Copy> struct TileCopy {
   // With the plain index, the compiler hoists the chunks' address arithmetic out of the loop over tiles.
   static DEVICE int copying_thread() { return Copy::hoisted ? thread_index() : opaque_thread_index(); }
 
-  // Starts the loads of n rounds: with cp.async to shared memory at `base`, or else into `prefetched`.
+  // Starts the loads of n rounds: with cp.async to shared memory at `base`, or else into `prefetched`. Unless
+  // `is_wanted`, they read nothing and give zeros.
   template <int n, class Parameters, class Tile>
-  static DEVICE void start_loads(const Parameters& p, const Tile& t, int first_round, Prefetched<n>& prefetched, int base) {
+  static DEVICE void start_loads(const Parameters& p, const Tile& t, int first_round, Prefetched<n>& prefetched, int base,
+                                 bool is_wanted = true) {
     const GlobalReader<Element, View::under_2gb> reader(View::data(p, t));
     const auto origin = View::origin(p, t);
     const int thread = copying_thread();
@@ -72,7 +75,7 @@ template <class Copy> struct TileCopy {
       const auto row = origin + View::row(p, t, chunk);
       UNROLL for (int v = 0; v < vectors; ++v) {
         const auto coord = row + View::col(p, t, v * View::vector);
-        const bool valid = (chunk < Copy::chunks) & View::inside(p, t, coord);
+        const bool valid = is_wanted & (chunk < Copy::chunks) & View::inside(p, t, coord);
         if constexpr (Copy::async) {
           const int address = base + element_bytes * Copy::shared_offset(chunk) + v * Vector::bytes;
           cp_async<Vector::bytes>(address, reader.data + coord.offset[0], valid);
@@ -201,13 +204,16 @@ template <class Config> struct PersistentLoop {
   using Parameters = typename Config::Parameters;
   using Tile = typename Config::Tile;
 
-  static DEVICE index_t blocks(const Parameters& p) { return Config::channel_tiles * Config::blocks_per_channel_tile(p); }
-  static DEVICE index_t first_pixel_tile() { return block_index() / Config::channel_tiles; }
+  static constexpr int blocks_per_pixel_tile = Config::channel_tiles * Config::slices;
+  static DEVICE index_t blocks(const Parameters& p) { return blocks_per_pixel_tile * Config::blocks_per_channel_tile(p); }
+  static DEVICE index_t first_pixel_tile() { return block_index() / blocks_per_pixel_tile; }
 
   // The views read the channel tile from `batch`, the pixel tile from `row`, and the split-K partial from `split`.
+  // In backward weight a block may have only a slice of the source's channels, which they read from `col`.
   static DEVICE Tile tile(const Parameters& p, index_t pixel_tile) {
     Tile t{};
     t.batch = block_index() % Config::channel_tiles;
+    t.col = block_index() / Config::channel_tiles % Config::slices;
     t.split = first_pixel_tile();
     t.row = pixel_tile;
     t.derive(p);

@@ -3,7 +3,7 @@
 //   dw(k, column) = sum over pixels of window(pixel, k) * dy(pixel, column)
 //
 // where k runs over the window's taps and channels. The windows are read in place from a patch of x (direct/patch.hpp),
-// and `Config::Results` copies the tile of dy.
+// and `Config::Results` copies the tile of dy. Where x has many channels, a block's windows have only one slice of them.
 //
 // This is split-K over the pixels. A block adds all its tiles to one set of accumulators, reduces those of its waves
 // through shared memory, and stores one fp32 partial. It drops the accumulators that pair two merged groups. The
@@ -92,7 +92,7 @@ template <class Config> struct DirectWgrad {
         }
   }
 
-  // Adds up the reduction buffers, and stores the block's filters to its partial, in which they are contiguous.
+  // Adds up the reduction buffers, and stores the block's filters to its partial.
   static DEVICE void store_partial(const Parameters& p, const Tile& t) {
     using Partials = typename Config::Partials;
     using Vector = Pack<float, Partials::vector>;
@@ -114,7 +114,7 @@ template <class Config> struct DirectWgrad {
         const index_t filter = t.batch * Config::filters + weight / Config::weights_per_filter;
         const auto coord = Partials::origin(p, t) + Partials::row(p, t, filter) +
                            Partials::col(p, t, weight % Config::weights_per_filter);
-        if ((vector < vectors) & (filter < Partials::rows(p, t)))
+        if ((vector < vectors) & (filter < Partials::rows(p, t)) & Partials::inside(p, t, coord))
           store_global<Vector::bytes>(Partials::data(p, t) + coord.offset[0], Vector::of([&](int e) { return sums[i][e]; }));
       }
     }

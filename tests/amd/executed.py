@@ -25,6 +25,7 @@ from amd.problems import (
     DTYPES,
     FAMILIES,
     FURTHER_DTYPES,
+    HALO_TILES,
     NORMS,
     REAL_TILES,
     SCHEDULES,
@@ -33,6 +34,7 @@ from amd.problems import (
     direct_cases,
     distinct_instructions,
     fp32_direct_cases,
+    halo_instance,
     has_family,
     implemented,
     in_fp32,
@@ -264,6 +266,14 @@ def test_every_pipeline(emulate, arch, pipeline, scheduler):
 @pytest.mark.parametrize(("arch", "name", "tile", "pipeline"), [x for x in REAL_TILES if x[0] in ARCHS])
 def test_the_tiles_of_real_layers(emulate, arch, name, tile, pipeline):
     passes(emulate(arch), with_real_tile(name, tile, pipeline))
+
+
+@pytest.mark.parametrize(("arch", "fields", "settings"), [x for x in HALO_TILES if x[0] in ARCHS], ids=str)
+def test_the_halo_tiles_of_real_layers(emulate, arch, fields, settings):
+    gpu = emulate(arch)
+    instance = halo_instance(fields, gpu.target, settings)
+    found = check(gpu, instance, instance.problem)
+    assert found, found.complaint
 
 
 @pytest.mark.parametrize("form", ["packed", "ragged"])

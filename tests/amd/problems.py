@@ -2,8 +2,10 @@
 
 import pytest
 
-from ckbuilder import DataType, Direction
+from ckbuilder import DataType, Direction, Instance, parse_problem
+from ckbuilder.families import rank, stored_candidate
 from ckbuilder.targets import BF16, FNUZ, FP32, OCP, parse_target
+from ckbuilder.tuning.declared import bind_usual
 
 # Odd sizes leave partial tiles, and the reduction has enough steps to go round the deepest pipeline.
 CONV = {
@@ -33,12 +35,14 @@ NORMS = {
     for kind, more in {"group": {"groups": 6}, "batch": {"layout": "NCHW"}, "rms": {}}.items()
     for direction, gradients in {"forward": [], "backward": ["gamma", "beta", "residual"]}.items()
 }
+HALO = "ConvDirect_Halo"
 _DIRECT_SHAPES = {
     "DeviceDepthwiseConv_Direct": {"groups": 24, "in_channels": 24, "out_channels": 24, "stride": 2},
     "DeviceDepthwiseConv_Banded": {"groups": 8, "in_channels": 8, "out_channels": 8, "filter_size": 9, "padding": 4},
     "DeviceDepthwiseConv_Blocked": {"groups": 2, "in_channels": 2, "out_channels": 2, "filter_size": [3, 5]},
     "GroupedConvDirect_SmallGroups": {"groups": 12, "out_channels": 48},
     "ConvDirect_FewChannels": {"in_channels": 3, "out_channels": 32, "stride": 2},
+    HALO: {},
     "ConvBwdDataPatches_Xdl_CShuffle": {"in_channels": 3, "stride": 3},
     "ConvBwdDataOverlapAdd": {"in_channels": 2, "filter_size": [3, 6], "stride": [2, 4]},
 }
@@ -71,6 +75,18 @@ REAL_TILES = [
     ("gfx1030", "forward_dl", [128, 128, 32], "v4"),
     ("gfx1100", "backward_weight_xdl", [128, 128, 32], "v3"),
     ("gfx1201", "grouped_gemm_xdl", [128, 128, 64], "v3"),
+]
+# The halo kernel's tiles on real layers, each with a small problem that has three slices and several tiles of pixels.
+_WIDE = CONV | {"dtype": "bf16", "batch": 1, "in_channels": 96, "out_channels": 128, "input_size": [8, 28]}
+_VOLUME = _WIDE | {"layout": "NDHWC", "out_channels": 96, "input_size": [4, 4, 16]}
+HALO_TILES = [
+    ("gfx942", _WIDE | {"batch": 2}, ("1x8x28", 128, 32, 4, 7, 4, 1)),
+    ("gfx942", _VOLUME, ("1x4x4x8", 96, 32, 4, 4, 3, 1)),
+    ("gfx950", _WIDE | {"in_channels": 192}, ("1x8x14", 128, 64, 4, 7, 2, 2)),
+    ("gfx1100", _WIDE, ("1x8x14", 128, 32, 4, 7, 2, 2)),
+    ("gfx1201", _WIDE | {"layout": "NCHW"}, ("1x8x14", 128, 32, 4, 7, 2, 1)),
+    ("sm_80", _WIDE | {"in_channels": 192}, ("1x8x14", 128, 64, 4, 7, 2, 2)),
+    ("sm_80", _WIDE | {"batch": 4}, ("2x8x28", 64, 32, 8, 7, 2, 2)),
 ]
 # For each size of element, tiles that get gfx950's 16-row and 32-row instructions.
 TRANSPOSED_READS = [
@@ -152,6 +168,21 @@ def with_real_tile(family, tile, pipeline):
     """A convolution gets more channels than the widest tile has columns."""
     fields = implemented(FAMILIES[family], tile=tile, pipeline=pipeline) | {"dtype": "bf16"}
     return fields if "sizes" in fields else fields | {"out_channels": 272}
+
+
+def halo_instance(fields, target, printed):
+    """An instance with the settings that a kernel's name prints. A small problem's cheapest ones would be others."""
+    problem = parse_problem(implemented(fields, family=HALO))
+    settings = dict(zip(("tile", "channels", "slice", "waves", "m", "n", "buffers"), printed, strict=True))
+    work = bind_usual(problem, target).work
+    candidate = stored_candidate(work, target, rank(work, target), HALO, settings | {"filters": "packed"})
+    assert candidate, f"the search does not come across {printed}"
+    return Instance(problem, target, candidate)
+
+
+def host_for(arch):
+    """The plain host has NVIDIA's lanes."""
+    return parse_target("host" if arch.startswith("sm_") else f"host:{arch}")
 
 
 def asynchronous(family, dtype, tile, scheduler):

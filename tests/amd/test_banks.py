@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from amd.problems import FAMILIES, implemented, sampled
+from amd.problems import FAMILIES, HALO_TILES, halo_instance, host_for, implemented, sampled
 from amd.workloads import ARCHS, choose_for, workloads
-from ckbuilder import ConvolutionBuilder, parse_problem
+from ckbuilder import Instance, parse_problem
 from ckbuilder.reference import check
-from ckbuilder.targets import parse_target
 
 BANKS = 32
 # A cycle serves 128 bytes. For 16-byte reads CDNA's lanes are not adjacent: 0-3 go with 20-23, and so on. RDNA's
@@ -44,25 +43,61 @@ def test_the_model_sees_conflicts():
 
 
 @pytest.fixture
-def assert_no_conflicts(monkeypatch, tmp_path_factory):
+def trace(monkeypatch, tmp_path_factory):
+    """Checks an instance that is yet to be compiled, and returns its first block's records of trace_shared.hpp."""
+
+    def trace_(instance):
+        path, hook = tmp_path_factory.mktemp("trace") / "accesses", Path(__file__).with_name("trace_shared.hpp")
+        monkeypatch.setenv("CXXFLAGS", shlex.join(["-O0", "-include", str(hook), f'-DCK_TRACE="{path}"']))
+        assert check(instance, instance.problem)
+        return np.fromfile(path, np.int32).reshape(-1, 5)
+
+    return trace_
+
+
+def instructions(records, wave_size):
+    """The lanes' addresses, the bytes, and whether it stores, for each distinct access of a wave.
+
+    All threads must make the same accesses, so that the n-th of each belong to one instruction.
+    """
+    threads = records[np.argsort(records[:, 0], kind="stable")].reshape(records[:, 0].max() + 1, -1, 5)
+    waves = threads.reshape(-1, wave_size, *threads.shape[1:])
+    accesses = np.unique(waves[..., 2:].transpose(0, 2, 1, 3).reshape(-1, wave_size, 3), axis=0)
+    return [(at, size[0], is_store[0]) for at, size, is_store in accesses.transpose(0, 2, 1)]
+
+
+@pytest.fixture
+def assert_no_conflicts(trace):
     def assert_(arch, fields):
-        trace, hook = tmp_path_factory.mktemp("trace") / "accesses", Path(__file__).with_name("trace_shared.hpp")
-        monkeypatch.setenv("CXXFLAGS", shlex.join(["-O0", "-include", str(hook), f'-DCK_TRACE="{trace}"']))
-        problem = parse_problem(fields)
-        instance = ConvolutionBuilder(problem, f"host:{arch}").build()
-        assert check(instance, problem)
-        records = np.fromfile(trace, np.int32).reshape(-1, 5)
+        target = host_for(arch)
+        instance = Instance(parse_problem(fields), target, None)
+        records = trace(instance)
         records = records[records[:, 1] < records[:, 1].max()]  # The result's shuffle follows the last barrier.
-        # In the main loop all threads make the same accesses, so the n-th of each belong to one instruction.
-        threads = records[np.argsort(records[:, 0], kind="stable")].reshape(instance.configuration["threads"], -1, 5)
-        waves = threads.reshape(-1, parse_target(arch).wave_size, *threads.shape[1:])
-        accesses = np.unique(waves[..., 2:].transpose(0, 2, 1, 3).reshape(-1, waves.shape[1], 3), axis=0)
-        assert set(accesses[:, 0, 2]) == ({0} if instance.configuration["pipeline"] == "async" else {0, 1})
-        for at, size, is_store in accesses.transpose(0, 2, 1):
-            cycles = worst_conflict(at, size[0], is_store[0], parse_target(arch).shared_banks)
-            assert cycles == 1, f"{instance.kernel_names()}: {size[0]} bytes at {at}"
+        accesses = instructions(records, target.wave_size)
+        assert {is_store for *_, is_store in accesses} == (
+            {0} if instance.configuration["pipeline"] == "async" else {0, 1}
+        )
+        for at, size, is_store in accesses:
+            cycles = worst_conflict(at, size, is_store, target.shared_banks)
+            assert cycles == 1, f"{instance.kernel_names()}: {size} bytes at {at}"
 
     return assert_
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("arch", "fields", "settings"), HALO_TILES, ids=str)
+def test_the_halo_kernel_reads_its_patch_without_conflicts(trace, arch, fields, settings):
+    target = host_for(arch)
+    instance = halo_instance(fields, target, settings)
+    records = trace(instance)
+    reads = instructions(records[records[:, 4] == 0], target.wave_size)
+    assert {worst_conflict(*each, target.shared_banks) for each in reads} == {1}
+    # The last round of a copy leaves threads out, so only the first is taken.
+    stores = records[records[:, 4] == 1]
+    first_round = stores[np.unique(stores[:, 0], return_index=True)[1]]
+    if arch != "sm_80":  # cp.async is not traced.
+        worst = max(worst_conflict(*each) for each in instructions(first_round, target.wave_size))
+        assert worst <= (1 if instance.configuration["slice"] == 64 else 2)
 
 
 def small(family, dtype, tile, pipeline):

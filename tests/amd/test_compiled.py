@@ -13,6 +13,7 @@ from amd.problems import (
     DIRECT,
     DTYPES,
     FAMILIES,
+    HALO,
     NORMS,
     direct_cases,
     distinct_instructions,
@@ -213,6 +214,33 @@ def test_a_compute_bound_layer_on_gfx942(main_loop, direction):
     choice = choose(LAYER | {"direction": direction}, "gfx942")
     assert choice.is_compute_bound
     assert_tight(choice, main_loop(choice.kernels[0], "gfx942"), "gfx942")
+
+
+XDL = "GroupedConvFwdMultipleABD_Xdl_CShuffle"
+HALO_LAYERS = {
+    "wide": LAYER,
+    "channels first": LAYER | {"layout": "NCHW", "in_channels": 128, "out_channels": 128},
+    "volume": LAYER
+    | {"layout": "NDHWC", "batch": 1, "in_channels": 96, "out_channels": 96, "input_size": [4, 240, 416]},
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", HALO_LAYERS)
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_the_halo_kernels_main_loop(needs, compile_for, main_loop, arch, name):
+    halo, tiled = (choose(implemented(HALO_LAYERS[name], family=family), arch) for family in (HALO, XDL))
+    assert_fits(halo, arch, compile_for)
+    loop, tiled_loop = main_loop(halo.kernels[0], arch), main_loop(tiled.kernels[0], arch)
+    assert loop.count("division") == 0
+    assert loop.count("waterfall") <= 1  # The last round of the patch's copy leaves some threads out.
+    assert not any(each.startswith("v_readfirstlane") for each in loop.code)
+    assert min(loop.products_behind_loads) >= 16
+    assert loop.has_only_wide_loads == (name != "channels first")
+    share, tiled_share = (each.matrix_share(arch, needs("llvm-mca")) for each in (loop, tiled_loop))
+    print(f"{halo.name}: {share:.0%}; {tiled.name}: {tiled_share:.0%}")
+    # Only gfx950's loads to the LDS do better.
+    assert share > (0.75 if (arch, name) == ("gfx950", "wide") else tiled_share)
 
 
 def assert_loads_to_the_lds(choice, loop, mca):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ckbuilder import Direction, load_problems, parse_problem
 from ckbuilder.binding import bind
 from ckbuilder.families.common.cost import GemmSizes
+from ckbuilder.families.direct.sliced_plan import PACKING_KERNEL
 from ckbuilder.families.tiled.config import TiledConfig
 from ckbuilder.folders import PROBLEM_SPECS
 from ckbuilder.selection import select
@@ -60,6 +61,7 @@ def choose(fields, arch, packed=False):
     plan = getclosurevars(best._plan).nonlocals.get("convolve") if isfunction(best._plan) else best._plan
     tiling = next((each for each in getattr(plan, "args", ()) if isinstance(each, TiledConfig)), None)
     kernels = list(dict.fromkeys(launch.kernel for launch in best._plan().launches))
+    kernels.sort(key=lambda each: each.entry == PACKING_KERNEL)  # Tests look for the main loop in the first.
     return Choice(best.name, dict(best.settings), kernels, tiling)
 
 

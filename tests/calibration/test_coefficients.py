@@ -32,7 +32,8 @@ def test_a_users_file_changes_the_costs_of_its_own_architecture_only(install):
     before, other, digest = costs(), costs("gfx1100"), coefficients_digest(GFX942)
     other_digest = coefficients_digest(parse_target("gfx1100"))
     install("gfx942", {"tiled": {"cycles_per_microsecond": TiledCoefficients.of(GFX942).cycles_per_microsecond / 2}})
-    doubled = {name: pytest.approx(2 * cost) for name, cost in before.items()}
+    # The halo kernels have another section's model.
+    doubled = {name: pytest.approx(cost if "Halo" in name else 2 * cost) for name, cost in before.items()}
     assert costs() == costs("gfx942:xnack-") == doubled
     assert coefficients_digest(GFX942) != digest
     assert (costs("gfx1100"), coefficients_digest(parse_target("gfx1100"))) == (other, other_digest)

@@ -55,7 +55,7 @@ def test_candidates_are_ranked_and_refusals_say_why():
     usable = [each for each in listing.candidates() if each.refusal is None]
     assert listing.candidates()[: len(usable)] == usable == sorted(usable, key=lambda each: each.cost)
     assert len({each.name for each in usable}) == len(usable) > 1
-    assert usable[0].name == listing.kernel_names()[0]
+    assert usable[0].name == listing.kernel_names()[-1]
     assert "matrix cores" in next(each.refusal for each in listing.candidates() if each.family == FORWARD_DL)
 
 

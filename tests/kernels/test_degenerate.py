@@ -39,6 +39,7 @@ SHAPES = {
     "DeviceDepthwiseConv_Blocked": (FORWARD + DATA, PIXELS | {"g": 3}, {}),
     "GroupedConvDirect_SmallGroups": (ALL, PIXELS | {"k": 3}, {"c": 5, "g": 3}),
     "ConvDirect_FewChannels": (ALL, PIXELS | {"c": 3, "k": 21}, {}),
+    "ConvDirect_Halo": (ALL, PIXELS, {"c": 35, "k": 37, "taps": 3}),
     "ConvBwdDataPatches_Xdl_CShuffle": (DATA, PIXELS | {"c": 3, "k": 21}, {"taps": 2, "stride": 2}),
     "ConvBwdDataOverlapAdd": (DATA, PIXELS | {"c": 3, "k": 21}, {"taps": 5, "stride": 4}),
     "DeviceGroupedGemm_Dl": (["list", "packed", "ragged"], MATRICES, {}),

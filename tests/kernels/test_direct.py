@@ -8,7 +8,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from amd.problems import implemented, sampled
+from amd.problems import HALO, implemented, sampled
 
 from ckbuilder import ConvolutionBuilder, Direction, Instance, UnsupportedProblem, parse_problem
 from ckbuilder.backends import CPU, current_device
@@ -118,7 +118,9 @@ def test_operands_are_rounded_to_the_nearest_tf32(layout, direction):
 def test_pytorchs_defaults_get_the_direct_kernels(target, direction):
     for family, fields in ((STEM, layer(1, 3, 64, [224, 224], 7, 2)), (GROUPS, layer(32, 4, 4, [56, 56], 3))):
         fields |= {"batch": 128, "direction": direction, "dtype": "fp32", "layout": "NCHW"}
-        assert ConvolutionBuilder(implemented(fields, tf32=True), target).candidates()[0].family == family
+        # This stem's filters leave an A100 room for one block, and the halo kernel keeps them out of shared memory.
+        expected = (STEM, HALO) if (target, family) == ("sm_80", STEM) else (family,)
+        assert ConvolutionBuilder(implemented(fields, tf32=True), target).candidates()[0].family in expected
 
 
 def check_a_random_layer(draw, target, on_gpu, number, random, monkeypatch):

@@ -11,7 +11,7 @@ from ckbuilder.targets import MatrixInstruction, Target
 
 _MAX_REGISTERS = 240
 _MAX_UNROLLED_PASSES = 9
-_SHARED_GRANULE = 128
+SHARED_GRANULE = 128
 """Shared memory is allotted in multiples of this many bytes, so a block may take up to this much more than it asks."""
 
 
@@ -111,9 +111,11 @@ class DirectConfig:
         self.shared_offsets, self.shared_bytes = self._lay_out_shared_memory()
         registers = round_up(self._estimate_registers(), 8)
         fits = self.shared_bytes <= target.shared_bytes and registers <= _MAX_REGISTERS
-        allotted_bytes = self.shared_bytes + _SHARED_GRANULE
+        allotted_bytes = self.shared_bytes + SHARED_GRANULE
         self.occupancy = occupancy(target, self.threads, registers, allotted_bytes) if fits else 0
-        self.max_blocks_per_channel_tile = max(target.multiprocessors * self.occupancy // layout.channel_tiles, 1)
+        self.blocks_per_pixel_tile = layout.channel_tiles * stencil.slices
+        """In backward weight, each slice of a channel tile has blocks of its own."""
+        self.max_blocks_per_channel_tile = max(target.multiprocessors * self.occupancy // self.blocks_per_pixel_tile, 1)
         """The blocks are persistent, so no more are launched than the device holds at once."""
 
         self.reduction_buffers = 1
@@ -122,7 +124,7 @@ class DirectConfig:
         Each such wave gets a buffer of its own, as far as that costs no occupancy.
         """
         if stencil.is_wgrad and self.occupancy:
-            share = target.multiprocessor_shared_bytes // self.occupancy - target.shared_reserve - _SHARED_GRANULE
+            share = target.multiprocessor_shared_bytes // self.occupancy - target.shared_reserve - SHARED_GRANULE
             self.reduction_buffers = min(min(share, target.shared_bytes) // layout.reduction_bytes, self.waves_pixels)
             self.shared_bytes = max(self.shared_bytes, self.reduction_buffers * layout.reduction_bytes)
 

@@ -13,7 +13,7 @@ from ckbuilder.families.direct.config import DirectConfig
 from ckbuilder.families.direct.geometry import ATOM, CHUNK_BYTES, SECTOR_BYTES
 from ckbuilder.index.values import ceil_div, round_up
 
-_LINE_BYTES = 128
+LINE_BYTES = 128
 """The size of a cache line, and what shared memory moves in a cycle."""
 ROUNDING_INSTRUCTIONS = 12
 """For rounding a chunk to TF32."""
@@ -153,7 +153,7 @@ def microseconds(config: DirectConfig, sizes: DirectSizes, model: DirectCoeffici
     blocks = min(config.max_blocks_per_channel_tile, math.ceil(sizes.pixel_tiles))
     residency = _Residency(
         blocks_per_channel_tile=blocks,
-        blocks_per_multiprocessor=ceil_div(blocks * config.layout.channel_tiles, target.multiprocessors),
+        blocks_per_multiprocessor=ceil_div(blocks * config.blocks_per_pixel_tile, target.multiprocessors),
         tiles_per_block=math.ceil(sizes.pixel_tiles / blocks),
     )
     least_dram = sizes.pixels * stencil.dram_bytes_per_pixel / target.dram_bytes_per_cycle / target.multiprocessors
@@ -214,7 +214,7 @@ def _wgrad_cycles(
 
     prologue = tile_dram * (model.wgrad_prologue_tiles + model.wgrad_prologue_tiles_per_stage * max(stages - 2, 0))
     epilogue = model.wgrad_atom_cycles * blocks * schedule.waves * schedule.m * schedule.n
-    weights = stencil.groups * stencil.result_channels * stencil.weights_per_filter
+    weights = stencil.groups * stencil.result_channels * stencil.source_channels * stencil.filter_taps
     partials = residency.blocks_per_channel_tile * weights / target.multiprocessors
     launches = model.launch_cycles + model.reduction_launch_cycles
     return main_loop, launches + prologue + epilogue + model.reduction_cycles_per_partial * partials
@@ -254,10 +254,10 @@ def _tile_cycles(config: DirectConfig, issuing_waves: float, model: DirectCoeffi
     pass_bytes = k_steps * fragments * fragment_bytes + stored_atoms * ATOM * ATOM * tiling.staged_element.bytes
     # A copied byte passes through L1 and shared memory, and each cache line that a wave's access touches takes a cycle.
     cache_lines = sum(each.chunks * each.access.vectors * each.access.cache_lines / 32 for each in tiling.transfers)
-    shared_cycles = (schedule.waves * passes * pass_bytes + 2 * tiling.tile_bytes) / _LINE_BYTES + cache_lines
+    shared_cycles = (schedule.waves * passes * pass_bytes + 2 * tiling.tile_bytes) / LINE_BYTES + cache_lines
     # What cp.async has copied is read and written once more to be rounded.
     rounded = [each for each in tiling.loads if tiling.rounds_to_tf32]
-    shared_cycles += sum(2 * each.chunks * CHUNK_BYTES / _LINE_BYTES for each in rounded if each.is_async)
+    shared_cycles += sum(2 * each.chunks * CHUNK_BYTES / LINE_BYTES for each in rounded if each.is_async)
     shared = model.shared_slowdown * shared_cycles / target.shared_ports
 
     instructions = passes * (k_steps * (fragments + model.atom_instructions * m * n) + overhead)
@@ -277,10 +277,11 @@ def _tile_cycles(config: DirectConfig, issuing_waves: float, model: DirectCoeffi
 
 
 def _channel_tiles_per_line(config: DirectConfig) -> float:
-    """The channel tiles among which a cache line of the result is split; 0 if no line is."""
-    if config.layout.channel_tiles == 1 or config.stencil.channels_first:
-        return 0
-    return _LINE_BYTES / config.stencil.element_bytes / config.layout.tile_channels
+    """The blocks among which a cache line of the result, or of a sliced source, is split; 0 if no line is."""
+    stencil, layout = config.stencil, config.layout
+    parts = ((layout.channel_tiles, layout.tile_channels), (stencil.slices, stencil.slice_channels))
+    channels = [each for count, each in parts if count > 1 and not stencil.channels_first]
+    return LINE_BYTES / stencil.element_bytes / min(channels) if channels else 0
 
 
 def _scatter_penalty(config: DirectConfig, model: DirectCoefficients) -> float:

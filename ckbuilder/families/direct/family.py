@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 from ckbuilder.families.base import ANY_VALUE, Candidate, Decline, Family, Honoured, Settings, printed
 from ckbuilder.families.common.mma import matrix_instructions
@@ -10,7 +11,7 @@ from ckbuilder.families.common.split_k import REDUCTION_KERNEL
 from ckbuilder.families.direct.cost import DirectCoefficients, microseconds
 from ckbuilder.families.direct.geometry import ATOM, Stencil
 from ckbuilder.families.direct.plan import plan_convolution, plan_wgrad
-from ckbuilder.families.direct.search import CostedConfig, cheapest
+from ckbuilder.families.direct.search import LISTED_CONFIGS, CostedConfig, cheapest
 from ckbuilder.index.work import Convolution, Window, Work
 from ckbuilder.targets import MatrixInstruction, Target
 
@@ -34,14 +35,20 @@ class DirectFamily(Family):
 
     def candidates(self, work: Work, target: Target) -> Iterator[Candidate]:
         assert isinstance(work, Convolution)
-        instruction = _instruction(work, target)
-        if not work.window.batch:
-            raise Decline("the batch is empty")
+        return islice(self._ranking(work, target), LISTED_CONFIGS)
+
+    def unlisted(self, work: Work, target: Target, settings: Settings) -> Candidate | None:
+        assert isinstance(work, Convolution)
+        return next((each for each in self._ranking(work, target) if each.has_settings(settings)), None)
+
+    def _ranking(self, work: Convolution, target: Target) -> Iterator[Candidate]:
+        """All that its search comes across, from the cheapest. Raises `Decline`."""
+        instruction = direct_instruction(work, target)
         stencil = Stencil(work)
         if stencil.window_chunks > _MAX_WINDOW_CHUNKS:
             most = _MAX_WINDOW_CHUNKS * stencil.chunk
             raise Decline(f"a window takes at most {most} elements; this one has {stencil.window_elements}")
-        found = cheapest(stencil, target, instruction)
+        found = cheapest([stencil], target, instruction)
         if not found:
             raise Decline(f"its filters and a patch of the input do not fit one block of {target.name}")
         return map(self._candidate, found)
@@ -50,9 +57,11 @@ class DirectFamily(Family):
         cost, config, sizes = costed
         layout, schedule = config.layout, config.schedule
         tile, filters = "x".join(map(str, layout.tile)), "registers" if schedule.filters_in_registers else "shared"
+        slice_setting = {"slice": config.stencil.slice_channels} if config.stencil.is_sliced else {}
         settings: Settings = {
             "tile": tile,
             "channels": layout.tile_channels,
+            **slice_setting,
             "waves": schedule.waves,
             "m": schedule.m,
             "n": schedule.n,
@@ -60,7 +69,7 @@ class DirectFamily(Family):
             "filters": filters,
             "hoisted": schedule.hoisted,
         }
-        parameters = [tile, layout.tile_channels, schedule.waves, schedule.m, schedule.n, schedule.stages, filters]
+        parameters = [value for key, value in settings.items() if key != "hoisted"]
         name = printed(self.name, *parameters, *(["hoisted"] if schedule.hoisted else []))
         kernels = (name, REDUCTION_KERNEL) if config.stencil.is_wgrad else (name,)
         plan = partial(plan_wgrad if config.stencil.is_wgrad else plan_convolution, self.name, config)
@@ -81,7 +90,11 @@ class FewChannels(DirectFamily):
         return window.groups == 1 and min(window.c, window.k) <= 8
 
 
-def _instruction(work: Convolution, target: Target) -> MatrixInstruction:
+def direct_instruction(work: Convolution, target: Target) -> MatrixInstruction:
+    """The instruction that the direct kernels multiply with. Raises `Decline` if they cannot take the work."""
     if work.problem.dtype.element(target.fp8).bytes not in (2, 4):
         raise Decline(f"it multiplies fp32, fp16 and bf16; got {work.problem.dtype}")
-    return next(each for each in matrix_instructions(work.problem, target) if each.size == ATOM)
+    found = next(each for each in matrix_instructions(work.problem, target) if each.size == ATOM)
+    if not work.window.batch:
+        raise Decline("the batch is empty")
+    return found

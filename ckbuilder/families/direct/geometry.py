@@ -28,8 +28,6 @@ CHUNK_BYTES = 16
 ATOM = 16
 """The M and N of the matrix instruction."""
 SECTOR_BYTES = 32
-_BANK_ROW_CHUNKS = 8
-"""The chunks in one row of shared memory's banks."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +101,12 @@ def is_contiguous(operand: Operand, outer: str, inner: str, inner_extent: int) -
 
 
 class Stencil:
-    """The part of the geometry that does not depend on the tile. Raises `Decline` if the kernels cannot address it."""
+    """The part of the geometry that does not depend on the tile. Raises `Decline` if the kernels cannot address it.
 
-    def __init__(self, work: Convolution) -> None:
+    With `slice_bytes`, a window has only so much of a group's source channels, and the views find the slice in `t.col`.
+    """
+
+    def __init__(self, work: Convolution, slice_bytes: int | None = None) -> None:
         window, is_dgrad = work.window, work.problem.direction is Direction.BACKWARD_DATA
         self.is_wgrad = work.problem.direction is Direction.BACKWARD_WEIGHT
         self.channels_first, self.signature = work.problem.layout.channels_first, work.signature
@@ -119,17 +120,20 @@ class Stencil:
         self.chunk = CHUNK_BYTES // self.element_bytes
         """The elements in a chunk."""
         self.filter_size = {axis.filter: axis.taps for axis in window.axes}
-        self.weights_per_filter = self.source_channels * math.prod(self.filter_size.values())
+        self.filter_taps = math.prod(self.filter_size.values())
         if self.groups > 1 and not (
             is_contiguous(self.source, "g", self.source_channel_axis, self.source_channels)
             and is_contiguous(self.result, "g", self.result_channel_axis, self.result_channels)
         ):
             raise Decline("each group's channels must follow those of the group before, as in NHWGC and NGCHW")
 
-        self.merged_groups = self._merged_groups()
+        self.is_sliced = slice_bytes is not None
+        self.slice_channels = slice_bytes // self.element_bytes if slice_bytes else self.source_channels
+        self.slices = ceil_div(self.source_channels, self.slice_channels)
+        self.merged_groups = 1 if self.is_sliced else self._merged_groups()
         """The groups that share one GEMM, whose filter is then block-diagonal."""
-        self.chunks_per_tap = ceil_div(self.merged_groups * self.source_channels, self.chunk)
-        padded_channels = 1 << (self.source_channels - 1).bit_length()
+        self.chunks_per_tap = ceil_div(self.merged_groups * self.slice_channels, self.chunk)
+        padded_channels = 1 << (self.slice_channels - 1).bit_length()
         self.taps_per_chunk = max(self.chunk // padded_channels, 1) if self.groups == 1 else 1
         """Channels that fill half a chunk or less share it among several taps of the last axis."""
 
@@ -182,11 +186,11 @@ class PatchLayout:
 
     `tile` counts images, and then pixels on each axis. The block's channel tile is `gemms` sets of merged groups, each
     with `gemm_channels` result channels. Without groups there is one GEMM, which may have only some of the channels.
-    One k-step of the matrix instruction takes `step_chunks` chunks.
+    One k-step of the matrix instruction takes `step_chunks` chunks. The patch is laid out for so many `banks`.
     """
 
     def __init__(
-        self, stencil: Stencil, tile: tuple[int, ...], gemms: int, gemm_channels: int, step_chunks: int
+        self, stencil: Stencil, tile: tuple[int, ...], gemms: int, gemm_channels: int, step_chunks: int, banks: int = 32
     ) -> None:
         self.stencil, self.tile, self.gemms, self.gemm_channels = stencil, tile, gemms, gemm_channels
         self.pixels, self.columns = math.prod(tile), stencil.phases * gemm_channels
@@ -203,9 +207,9 @@ class PatchLayout:
         # stores over the banks.
         self.reduction_pitch = round_up(stencil.window_elements, 8) + 4
         self.reduction_bytes = 4 * gemms * self.columns * self.reduction_pitch
-        self._lay_out_patch()
+        self._lay_out_patch(bank_row=4 * banks // stencil.element_bytes)
 
-    def _lay_out_patch(self) -> None:
+    def _lay_out_patch(self, bank_row: int) -> None:
         """The patch is [image][outer axes][x % stride][x / stride][chunk], where x is the last axis.
 
         Deinterleaving x by its stride makes adjacent windows read adjacent pixels, free of bank conflicts. Each outer
@@ -216,7 +220,7 @@ class PatchLayout:
         wherever the strides allow it.
         """
         *outer, last = self.stencil.axes
-        chunk, bank_row = self.stencil.chunk, _BANK_ROW_CHUNKS * self.stencil.chunk
+        chunk = self.stencil.chunk
         self.pixel_chunks = self.gemms * self.stencil.chunks_per_tap
         self.pixel_pitch = _conflict_free_pitch(self.pixel_chunks * chunk, chunk)
         self.residue_step = math.gcd(last.stride, last.dilation)
@@ -267,6 +271,6 @@ class PatchLayout:
             (group_channels, pitch),
             (math.prod(outer_taps), stencil.axes[-1].taps * tap_pitch),
             (last_taps, tap_pitch // stencil.taps_per_chunk),
-            (stencil.source_channels, 1),
+            (stencil.slice_channels, 1),
         ]
         return strided_offset(dims, weight)

@@ -1,26 +1,20 @@
 """Generates `kernel_src/direct/convolution.hpp` or `direct/wgrad.hpp` for a configuration, and its launches."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
-from ckbuilder.codegen.program import Program
-from ckbuilder.codegen.views import write_view
-from ckbuilder.elements import Element
 from ckbuilder.families.base import Launch, Plan
-from ckbuilder.families.common.mma import write_matrix_op
 from ckbuilder.families.common.split_k import SplitK
-from ckbuilder.families.direct.config import DirectConfig, TileTransfer
-from ckbuilder.families.direct.views import PatchViews, shared_offset
+from ckbuilder.families.direct.config import DirectConfig
+from ckbuilder.families.direct.writer import ConfigWriter
 from ckbuilder.index.dynamic import minimum
 from ckbuilder.index.products import Product
-from ckbuilder.index.values import Expr, Value, upper_bound
 from ckbuilder.index.views import Dim, Side, View, along
 
 
 def plan_convolution(entry: str, config: DirectConfig) -> Plan:
     """Forward or backward data, in one launch."""
-    writer, layout = _ConfigWriter(config), config.layout
+    writer, layout = _PersistentWriter(config), config.layout
     writer.add_copy("Filters", writer.views.filters(), layout.filter_elements)
     writer.add_view("FilterMatrix", writer.views.filter_matrix())
     writer.types |= {"Staged": config.tiling.staged_element.cpp, "Visitor": "NoVisitor"}
@@ -33,20 +27,26 @@ def plan_convolution(entry: str, config: DirectConfig) -> Plan:
 
 def plan_wgrad(entry: str, config: DirectConfig) -> Plan:
     """Backward weight is split-K over the pixels: each block of a channel tile stores one partial."""
-    writer, stencil, layout = _ConfigWriter(config), config.stencil, config.layout
+    writer, stencil, layout = _PersistentWriter(config), config.stencil, config.layout
     filters = along("g", stencil.groups) + along("k", stencil.result_channels)
     taps = Side(tuple(Dim(size, {axis: 1}) for axis, size in stencil.filter_size.items()))
     weights = View(stencil.weight, filters, taps + along("c", stencil.source_channels))
     product = Product(writer.results, writer.patch, weights, 1, writer.views.pixel_tiles)
     split_k = SplitK(product, writer.blocks_per_channel_tile, stencil.signature)
 
+    partials, slice_weights = split_k.partials(), stencil.filter_taps * stencil.slice_channels
+    if stencil.is_sliced:  # A block has only its slice of each tap's channels.
+        first = writer.views.first_in_slice
+        dims = Dim(stencil.filter_taps, {"n": stencil.source_channels}), Dim(stencil.slice_channels, {"n": 1, "c": 1})
+        origin = {**partials.origin, "n": first, "c": first}
+        partials = replace(partials, cols=Side(dims), origin=origin, bounds={"c": stencil.source_channels})
     # Only the channels of one tap are adjacent both in the partials and in shared memory.
-    writer.add_view("Partials", split_k.partials(), vector=math.gcd(stencil.source_channels, 4))
+    writer.add_view("Partials", partials, vector=math.gcd(stencil.source_channels, 4))
     writer.add_view("PixelMask", writer.views.pixel_mask())
-    writer.add_function("weight_offset", layout.weight_offset, layout.tile_channels * stencil.weights_per_filter)
+    writer.add_function("weight_offset", layout.weight_offset, layout.tile_channels * slice_weights)
     writer.constants |= {
         "filters": layout.tile_channels,
-        "weights_per_filter": stencil.weights_per_filter,
+        "weights_per_filter": slice_weights,
         "reduction_pitch": layout.reduction_pitch,
         "reduction_buffers": config.reduction_buffers,
         "unrolls_passes": config.unrolls_passes,
@@ -54,93 +54,42 @@ def plan_wgrad(entry: str, config: DirectConfig) -> Plan:
     return split_k.plan(writer.launch(entry, "DirectWgrad", "direct/wgrad.hpp"), config.target)
 
 
-class _ConfigWriter:
-    """Collects the members of the generated `Config`. It starts with those that both kernels have."""
+class _PersistentWriter(ConfigWriter):
+    """It starts with the members that both kernels have."""
 
     def __init__(self, config: DirectConfig) -> None:
-        stencil, layout, tiling, schedule = config.stencil, config.layout, config.tiling, config.schedule
-        self._config, self._program = config, Program(stencil.signature, config.target)
-        self.views = views = PatchViews(layout)
-        self.blocks_per_channel_tile = minimum(config.max_blocks_per_channel_tile, views.pixel_tiles)
-
-        self._program.macros["CK_ELEMENT_BYTES"] = str(stencil.element_bytes)
-        op = write_matrix_op(self._program, tiling.instruction)
-        self.types = {"Parameters": "::Parameters", "Tile": "::Tile", "Op": op}
-        self.constants = {
+        super().__init__(config.tiling)
+        self._config, layout, schedule, results = config, config.layout, config.schedule, config.tiling.results
+        self.blocks_per_channel_tile = minimum(config.max_blocks_per_channel_tile, self.views.pixel_tiles)
+        self.constants |= {
             "m": schedule.m,
             "n": schedule.n,
             "stages": schedule.stages,
             "waves_n": config.waves_n,
             "waves_window": config.waves_window,
             "waves_pixels": config.waves_pixels,
-            "channel_tiles": layout.channel_tiles,
             "gemms": layout.gemms,
-            "pixels": layout.pixels,
-            "columns": layout.columns,
             "result_pitch": layout.result_pitch,
-            "window_chunks": stencil.window_chunks,
-            "chunks_per_tap": stencil.chunks_per_tap,
+            "chunks_per_tap": config.stencil.chunks_per_tap,
             **config.shared_offsets,
         }
-        self._functions: list[str] = []
-        self.add_function("window_offset", layout.window_offset, layout.pixels)
-        self.add_function("chunk_offset", layout.chunk_offset, stencil.window_chunks)
-        self.patch, self.results = views.patch(), views.results()
-        self._add_transfer("Patch", self.patch, tiling.patch)
-        self._add_transfer("Results", self.results, tiling.results)
-
-    def add_function(self, name: str, function: Callable[[Value], Value], count: int) -> None:
-        """Adds a function of an index below `count`."""
-        self._functions.append(self._function_source(name, function, count))
-
-    def add_view(self, name: str, view: View, vector: int = 1) -> None:
-        self.types[name] = self._write_view(name, view, vector)
-
-    def add_copy(
-        self, name: str, view: View, shared_elements: int, *, is_async: bool = False, hoisted: bool = False
-    ) -> None:
-        """Adds the description that `TileCopy` of `direct/patch.hpp` takes."""
-        chunks = upper_bound(view.rows.extent)
-        self.types[name] = "::" + self._program.struct(
-            name,
-            types={"View": self._write_view(f"{name}View", view, view.vector(False))},
-            constants={
-                "chunks": chunks,
-                "width": upper_bound(view.cols.extent),
-                "stage_bytes": self._config.stencil.element_bytes * shared_elements,
-                "async": is_async,
-                "rounds_to_tf32": self._config.tiling.rounds_to_tf32,
-                "hoisted": hoisted,
-            },
-            members=self._function_source("shared_offset", partial(shared_offset, view), chunks),
+        self.patch, self.results = self.add_patch(hoisted=schedule.hoisted), self.views.results()
+        self.add_copy(
+            "Results", self.results, results.shared_elements, is_async=results.is_async, hoisted=schedule.hoisted
         )
-
-    def _add_transfer(self, name: str, view: View, transfer: TileTransfer) -> None:
-        hoisted = self._config.schedule.hoisted
-        self.add_copy(name, view, transfer.shared_elements, is_async=transfer.is_async, hoisted=hoisted)
-
-    def _write_view(self, name: str, view: View, vector: int) -> str:
-        return "::" + write_view(self._program, name, view, along_rows=False, vector=vector, operands=Element.FP32)
-
-    def _function_source(self, name: str, function: Callable[[Value], Value], count: int) -> str:
-        return f"static DEVICE int {name}(int i) {{ return {self._program.number(function(Expr('i', 0, count)))}; }}"
 
     def launch(self, entry: str, kernel_struct: str, header: str) -> Launch:
         config = self._config
-        blocks = self.blocks_per_channel_tile * config.layout.channel_tiles
-        sizes = {"pixel_tiles": self.views.pixel_tiles, "blocks_per_channel_tile": self.blocks_per_channel_tile}
-        members = "\n".join(self._functions)
-        self._program.struct("Config", types=self.types, constants=self.constants, sizes=sizes, members=members)
-        kernel, parameters = self._program.finish(
+        return self.finish(
             entry,
-            f"{kernel_struct}<Config>",
-            [header],
-            blocks,
+            kernel_struct,
+            header,
+            self.blocks_per_channel_tile * config.blocks_per_pixel_tile,
+            {"pixel_tiles": self.views.pixel_tiles, "blocks_per_channel_tile": self.blocks_per_channel_tile},
             min_occupancy=config.occupancy,
             threads=config.threads,
             shared_bytes=_requested_shared_bytes(config, self.blocks_per_channel_tile),
         )
-        return Launch(kernel, parameters, blocks)
 
 
 def _requested_shared_bytes(config: DirectConfig, blocks_per_channel_tile: int) -> int:

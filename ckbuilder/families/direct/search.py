@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ckbuilder.families.common.cost import size_class
@@ -13,13 +13,15 @@ from ckbuilder.families.direct.views import NarrowestAccesses
 from ckbuilder.index.values import ceil_div, product, round_up, upper_bound
 from ckbuilder.targets import MatrixInstruction, Target
 
-_LISTED_CONFIGS = 8
+LISTED_CONFIGS = 8
 _TILE_PIXELS = (64, 128, 256, 512)
 _MAX_COLUMNS = 128
 _MAX_GROUPED_CHANNELS = 192
 """The most channels, of the source or the result, for which a block takes several GEMMs."""
 _MAX_THREADS = 512
 _MAX_ATOMS_PER_WAVE = 24
+_MAX_SLICED_ATOMS_PER_WAVE = 36
+"""A sliced kernel is bound by its MMAs, and a larger wave tile reads less for each."""
 
 
 class CostedConfig(NamedTuple):
@@ -28,12 +30,33 @@ class CostedConfig(NamedTuple):
     sizes: DirectSizes
 
 
-def cheapest(stencil: Stencil, target: Target, instruction: MatrixInstruction) -> list[CostedConfig]:
-    """A few configurations that fit, from the cheapest.
+class Extents(NamedTuple):
+    """A problem's pixels as selection sees them. Open sizes count as their size classes."""
+
+    pixels: int
+    sides: list[int]
+    """The images, and then the windows on each axis."""
+
+    @staticmethod
+    def of(stencil: Stencil, target: Target) -> "Extents":
+        batch, windows = stencil.batch, [axis.windows for axis in stencil.axes]
+        pixels = size_class(upper_bound(product([batch, *windows])), target)
+        # All open sides that are longer than a tile can be get the same tiles.
+        longest = 64 if len(windows) > 1 else 1024
+        sides = [side if type(side) is int else min(size_class(side, target, 8), longest) for side in windows]
+        return Extents(pixels, [batch if type(batch) is int else ceil_div(pixels, math.prod(sides)), *sides])
+
+    def sizes(self, tile: tuple[int, ...]) -> DirectSizes:
+        pixel_tiles = math.prod(map(ceil_div, self.sides, tile)) * self.pixels / math.prod(self.sides)
+        return DirectSizes(self.pixels, pixel_tiles)
+
+
+def cheapest(stencils: Sequence[Stencil], target: Target, instruction: MatrixInstruction) -> list[CostedConfig]:
+    """Configurations that fit, from the cheapest. The stencils differ in their slices alone.
 
     There are hundreds, so this is a coordinate descent: it varies the schedule and the tiling in turn.
     """
-    search = _Descent(dict(_tilings(stencil, target, instruction)), DirectCoefficients.of(target))
+    search = _Descent(dict(_tilings(stencils, target, instruction)), DirectCoefficients.of(target))
 
     # It starts with every schedule on a tiling of moderate size, or on the nearest one that any schedule fits.
     moderate_bytes = target.multiprocessor_shared_bytes / 10
@@ -43,10 +66,10 @@ def cheapest(stencil: Stencil, target: Target, instruction: MatrixInstruction) -
             break
 
     # Larger tiles want more waves, so up to three wave counts go on, each with its best schedule.
-    best_by_waves = {each.schedule.waves: each.schedule for each in reversed(search.best(_LISTED_CONFIGS))}
+    best_by_waves = {each.schedule.waves: each.schedule for each in reversed(search.best(LISTED_CONFIGS))}
     for schedule in list(best_by_waves.values())[-3:]:
         search.vary_tiling(schedule)
-    best_tilings = list(dict.fromkeys(each.tiling for each in search.best(_LISTED_CONFIGS)))
+    best_tilings = list(dict.fromkeys(each.tiling for each in search.best(LISTED_CONFIGS)))
     for tiling in best_tilings[:2]:
         search.evaluate(tiling, _schedules(tiling))
 
@@ -55,7 +78,7 @@ def cheapest(stencil: Stencil, target: Target, instruction: MatrixInstruction) -
         search.evaluate(config.tiling, _pipeline_variants(config))
     for config in search.best(2):
         search.vary_tiling(config.schedule)
-    return search.ranking()[:_LISTED_CONFIGS]
+    return search.ranking()
 
 
 class _Descent:
@@ -89,23 +112,16 @@ class _Descent:
 
 
 def _tilings(
-    stencil: Stencil, target: Target, instruction: MatrixInstruction
+    stencils: Sequence[Stencil], target: Target, instruction: MatrixInstruction
 ) -> Iterator[tuple[DirectTiling, DirectSizes]]:
-    """Every channel tile with every pixel tile. Open sizes count as their size classes."""
-    batch, windows = stencil.batch, [axis.windows for axis in stencil.axes]
-    pixels = size_class(upper_bound(product([batch, *windows])), target)
-    # All open sides that are longer than a tile can be get the same tiles.
-    longest = 64 if len(windows) > 1 else 1024
-    extents = [side if type(side) is int else min(size_class(side, target, 8), longest) for side in windows]
-    extents.insert(0, batch if type(batch) is int else ceil_div(pixels, math.prod(extents)))
-
-    accesses = NarrowestAccesses(stencil)
-    tiles = dict.fromkeys(_pixel_tile(stencil, extents, max_pixels) for max_pixels in _TILE_PIXELS)
-    for (gemms, gemm_channels), tile in itertools.product(_channel_tiles(stencil), tiles):
+    """Every slice and channel tile with every pixel tile."""
+    first = stencils[0]
+    extents, accesses = Extents.of(first, target), NarrowestAccesses(first)
+    tiles = dict.fromkeys(pixel_tile(first, extents.sides, max_pixels) for max_pixels in _TILE_PIXELS)
+    for stencil, (gemms, gemm_channels), tile in itertools.product(stencils, _channel_tiles(first), tiles):
         if gemm_channels * stencil.phases <= _MAX_COLUMNS:
             layout = PatchLayout(stencil, tile, gemms, gemm_channels, step_chunks(instruction))
-            pixel_tiles = math.prod(map(ceil_div, extents, tile)) * pixels / math.prod(extents)
-            yield DirectTiling(layout, accesses, target, instruction), DirectSizes(pixels, pixel_tiles)
+            yield DirectTiling(layout, accesses, target, instruction), extents.sizes(tile)
 
 
 def _channel_tiles(stencil: Stencil) -> list[tuple[int, int]]:
@@ -114,13 +130,20 @@ def _channel_tiles(stencil: Stencil) -> list[tuple[int, int]]:
     if stencil.groups == 1:
         limits = (32, 64, 128) if stencil.element_bytes == 2 else (16, 32, 64, 128)
         return [(1, channels) for channels in sorted({min(most, stencil.result_channels) for most in limits})]
+    if stencil.is_sliced:
+        return [(1, stencil.result_channels)]
     wider_side = merged * max(stencil.source_channels, stencil.result_channels)
     most_gemms = min(ceil_div(stencil.groups, merged), max(_MAX_GROUPED_CHANNELS // wider_side, 1))
     return [(gemms, merged * stencil.result_channels) for gemms in (1, 2, 4, 8) if gemms <= most_gemms]
 
 
-def _pixel_tile(stencil: Stencil, extents: list[int], max_pixels: int) -> tuple[int, ...]:
-    """The tile of up to `max_pixels` with which the least is loaded and multiplied, halo and overhang included."""
+def pixel_tile(
+    stencil: Stencil, extents: list[int], max_pixels: int, unit: int = ATOM, load_weight: float = 1
+) -> tuple[int, ...]:
+    """The tile of up to `max_pixels` with which the least is loaded and multiplied, halo and overhang included.
+
+    Pixels are multiplied `unit` at a time, and loading one costs `load_weight` times as much as multiplying it.
+    """
     halos = [0.0, *(max(axis.reach + 1 - axis.stride, 0) / axis.stride for axis in stencil.axes)]
     # Each row also wastes about a sector at its ends.
     sector_elements = SECTOR_BYTES // stencil.element_bytes
@@ -132,8 +155,8 @@ def _pixel_tile(stencil: Stencil, extents: list[int], max_pixels: int) -> tuple[
 
     def total_work(tile: tuple[int, ...]) -> float:
         loaded = math.prod([side + halo for side, halo in zip(tile, halos, strict=True)])
-        multiplied, overhead = round_up(math.prod(tile), ATOM), ATOM
-        return math.prod(map(ceil_div, extents, tile)) * (loaded + multiplied + overhead)
+        multiplied, overhead = round_up(math.prod(tile), unit), unit
+        return math.prod(map(ceil_div, extents, tile)) * (load_weight * loaded + multiplied + overhead)
 
     # From the last axis on, each takes a power-of-two share of the pixels that are left. The images take the rest.
     images, *sides = extents
@@ -142,9 +165,9 @@ def _pixel_tile(stencil: Stencil, extents: list[int], max_pixels: int) -> tuple[
         inner_tiles, tiles = tiles, set()
         for inner in inner_tiles:
             room = max_pixels // math.prod(inner)
-            unit = 1 if inner else row_unit
-            shares = [share for share in (1, 2, 4, 8, 16) if share * unit <= room]
-            tiles |= {(min(round_up(_balanced(extent, room // share), unit), extent), *inner) for share in shares}
+            step = 1 if inner else row_unit
+            shares = [share for share in (1, 2, 4, 8, 16) if share * step <= room]
+            tiles |= {(min(round_up(_balanced(extent, room // share), step), extent), *inner) for share in shares}
     whole_tiles = sorted((_balanced(images, max_pixels // math.prod(tile)), *tile) for tile in tiles)
     return min(whole_tiles, key=total_work)
 
@@ -167,7 +190,7 @@ def _schedules(tiling: DirectTiling) -> Iterator[DirectSchedule]:
     hoisted = _can_hoist(target) and not stencil.channels_first  # There the patch itself takes many registers.
     wave_counts = (4, 8, _MAX_THREADS // target.wave_size)
     for n, (m, filters_in_registers), waves in itertools.product((1, 2, 3, 4), m_and_filters, wave_counts):
-        if m * n <= _MAX_ATOMS_PER_WAVE:
+        if m * n <= (_MAX_SLICED_ATOMS_PER_WAVE if stencil.is_sliced else _MAX_ATOMS_PER_WAVE):
             yield from _adapted(DirectSchedule(waves, m, n, stages, filters_in_registers, hoisted), tiling)
 
 

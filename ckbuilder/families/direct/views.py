@@ -56,7 +56,7 @@ def _window_axis(axis: StencilAxis) -> str:
 
 
 class PatchViews:
-    """The views of pixel tile `t.row` and channel tile `t.batch`."""
+    """The views of pixel tile `t.row`, channel tile `t.batch` and slice `t.col`."""
 
     def __init__(self, layout: PatchLayout) -> None:
         self.layout = layout
@@ -65,6 +65,8 @@ class PatchViews:
         tile_counts = [ceil_div(extent, side) for extent, side in zip(extents, layout.tile, strict=True)]
         self.pixel_tiles = upper_bound(product(tile_counts))
         self._channel_tile = variable("t.batch", layout.channel_tiles)
+        self.first_in_slice = variable("t.col", stencil.slices) * stencil.slice_channels
+        """The slice's first channel, within its group."""
 
         origin: list[Value] = []
         for i, index in enumerate(digits(tile_counts, variable("t.row", self.pixel_tiles))):
@@ -95,17 +97,30 @@ class PatchViews:
             Dim(layout.residues, {last.source: layout.residue_step, _SHARED: layout.residue_pitch}),
             Dim(layout.pixel_chunks, {channel_axis: stencil.chunk, _SHARED: stencil.chunk}),
         ]
+        return self._of_source(in_memory_order(dims, stencil.source.tensor), self._chunk)
+
+    def window_matrix(self) -> View:
+        """The source with a row for each pixel of the tile, and a column for each k."""
+        stencil, channel_axis = self.stencil, self.stencil.source_channel_axis
+        pixel_steps = [{"n": 1}, *({axis.source: axis.stride} for axis in stencil.axes)]
+        taps = (Dim(axis.taps, {axis.source: axis.dilation}) for axis in stencil.axes)
+        window = Side((*taps, Dim(stencil.chunks_per_tap, {channel_axis: stencil.chunk})))
+        return self._of_source(Side(tuple(map(Dim, self.layout.tile, pixel_steps))), window + self._chunk)
+
+    def _of_source(self, rows: Side, columns: Side) -> View:
+        """A view that starts at the first window's first element."""
+        layout, stencil, channel_axis = self.layout, self.stencil, self.stencil.source_channel_axis
         # Without groups, all channel tiles read the same source channels.
         channel_step = layout.gemms * stencil.merged_groups * stencil.source_channels if stencil.groups > 1 else 0
-        origin = {"n": self._first_image, channel_axis: self._channel_tile * channel_step}
+        origin = {"n": self._first_image, channel_axis: self._channel_tile * channel_step + self.first_in_slice}
         bounds = {"n": stencil.batch, channel_axis: stencil.groups * stencil.source_channels}
         for axis, first_window in zip(stencil.axes, self._first_windows, strict=True):
             origin[axis.source] = first_window * axis.stride + axis.start
             bounds[axis.source] = axis.source_size
-        return View(stencil.source, in_memory_order(dims, stencil.source.tensor), self._chunk, origin, bounds)
+        return View(stencil.source, rows, columns, origin, bounds)
 
-    def results(self) -> View:
-        """The tile of the result. It is copied out, or in backward weight copied in."""
+    def result_matrix(self) -> View:
+        """The tile of the result, with a row for each pixel and a column for each of one GEMM's."""
         layout, stencil, channel_axis = self.layout, self.stencil, self.stencil.result_channel_axis
         origin = {"n": self._first_image, channel_axis: self._channel_tile * layout.tile_channels}
         bounds = {"n": stencil.batch, channel_axis: stencil.groups * stencil.result_channels}
@@ -122,7 +137,14 @@ class PatchViews:
                 bounds[axis.result] = axis.result_size
 
         phases = _dense_in_shared([(axis.phases, {axis.result: 1}) for axis in stencil.axes], layout.gemm_channels)
-        phase_dims, run, last = list(phases.dims), layout.gemm_channels, stencil.axes[-1].result
+        return View(stencil.result, self._pixels, phases + along(channel_axis, layout.gemm_channels), origin, bounds)
+
+    def results(self) -> View:
+        """The tile of the result, as a view that is copied out, or in backward weight copied in."""
+        layout, stencil, channel_axis = self.layout, self.stencil, self.stencil.result_channel_axis
+        matrix = self.result_matrix()
+        origin, bounds = matrix.origin, dict(matrix.bounds)
+        phase_dims, run, last = list(matrix.cols.dims[:-1]), layout.gemm_channels, stencil.axes[-1].result
         # If the block has all channels, the last axis's phases continue them in memory, which allows wider vectors.
         has_all_channels = run == bounds[channel_axis]
         if has_all_channels and last not in bounds and is_contiguous(stencil.result, last, channel_axis, run):
@@ -162,7 +184,7 @@ class PatchViews:
             origin = {"g": self._channel_tile * (layout.gemms * stencil.merged_groups)}
         else:
             origin = {result_axis: self._channel_tile * layout.gemm_channels}
-        origin |= {axis.filter: axis.first_tap for axis in stencil.axes}
+        origin |= {axis.filter: axis.first_tap for axis in stencil.axes} | {source_axis: self.first_in_slice}
         bounds = {"g": stencil.groups, source_axis: stencil.source_channels, result_axis: stencil.result_channels}
         bounds |= stencil.filter_size
         columns = self._window + self._chunk
