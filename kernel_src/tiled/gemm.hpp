@@ -11,6 +11,7 @@
 #include "common/tile_scheduler.hpp"
 #include "tiled/block_scales.hpp"
 #include "tiled/loader.hpp"
+#include "tiled/shuffle_layout.hpp"
 
 template <class Config, class Gemm> struct DmaLoop;  // The source includes tiled/dma_loop.hpp if it needs this.
 
@@ -153,11 +154,12 @@ template <class Config> struct TiledGemm {
   // adjacent columns. The epilogue's inputs and the result then move as wide vectors.
   static DEVICE void shuffle_and_store(const Parameters& p, const Tile& t, const Accumulators& acc) {
     constexpr int size = sizeof(Accumulator);
-    constexpr int height = Config::shuffle_height, pitch = (wave_cols + Config::shuffle_padding) * size;
+    constexpr int height = Config::shuffle_height, padding = Config::shuffle_padding;
     constexpr int adjacent = is_gated<Gate> ? 2 : 1;  // A lane takes so many vectors side by side.
     constexpr int vectors_per_row = wave_cols / E::vector, vectors_per_lane = ceil_div(height * vectors_per_row, adjacent * CK_WAVE) * adjacent;
     constexpr int unroll = vectors_per_lane % 4 ? adjacent : 4, run = math::min(E::vector, 16 / size);
-    const int lane = lane_index(), base = wave_index() * height * pitch;
+    using Layout = conditional_t<padding != 0, PaddedShuffle<Op, wave_cols, padding>, SwizzledShuffle<Op, wave_cols, adjacent * E::vector * size>>;
+    const int lane = lane_index(), base = wave_index() * height * Layout::pitch;
     Epilogue<typename Config::Visitor> epilogue;
     epilogue.begin_tile(p, t);
     UNROLL for (int top = 0; top < wave_rows; top += height) {
@@ -168,9 +170,9 @@ template <class Config> struct TiledGemm {
           UNROLL for (int r = 0; r < Op::accumulators; r += Op::run) {
             // A pass may take half of an atom's rows. Which half an accumulator lies in is the same for all lanes.
             if (height < Op::rows && Op::accumulator_row(0, r) / height != top % Op::rows / height) continue;
-            const int row = i * Op::rows + Op::accumulator_row(lane, r) - top, col = j * Op::cols + Op::accumulator_col(lane, r);
+            const int address = Layout::of_accumulator(base, lane, i * Op::rows - top, j * Op::cols, r);
             const auto pack = Pack<Accumulator, Op::run>::of([&](int e) { return acc[i][j][r + e]; });
-            store_shared<size * Op::run>(base + row * pitch + col * size, pack);
+            store_shared<size * Op::run>(address, pack);
           }
       wave_barrier();
 
@@ -186,14 +188,15 @@ template <class Config> struct TiledGemm {
           const index_t row = rows[i] = t.row + wave_row() + top + r, col = cols[i] = t.col + wave_col() + c;
           coord[i] = E::origin(p, t) + E::row(p, t, row) + E::col(p, t, col);
           const bool valid = r < height && row < E::rows(p, t) && col < E::cols(p, t) && E::inside(p, t, coord[i]);
-          shared_offset[i] = valid ? int(base + r * pitch + c * size) : -1;
+          const int start = Layout::of_run(base, r, c);
+          shared_offset[i] = valid ? start : -1;
           if (valid && !t.zero_fill) inputs[i] = epilogue.template load<E>(p, t, coord[i]);
         }
         UNROLL for (int i = 0; i < unroll; i += adjacent) {
           if (shared_offset[i] < 0) continue;
           Pack<Accumulator, adjacent * E::vector> values;
           UNROLL for (int e = 0; e < adjacent * E::vector; e += run)
-            values.put(e, Pack<Accumulator, run>{load_shared<size * run>(shared_offset[i] + size * e)});
+            values.put(e, Pack<Accumulator, run>{load_shared<size * run>(Layout::within_run(shared_offset[i], size * e))});
           if constexpr (is_gated<Gate>) store_gated<Gate, E>(epilogue, p, t, rows[i], cols[i], coord + i, inputs + i, values);
           else epilogue.template store<E>(p, t, coord[i], inputs[i], values);
         }

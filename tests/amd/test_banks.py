@@ -1,4 +1,4 @@
-"""A model of the LDS, fed with the addresses that the kernels' main loops really use."""
+"""A model of the LDS, fed with the addresses that the kernels really use."""
 
 import shlex
 from pathlib import Path
@@ -170,3 +170,36 @@ def test_no_conflicts_on_compute_bound_workloads(assert_no_conflicts, subtests, 
     for name, problem in patterns.values():
         with subtests.test(name):
             assert_no_conflicts(arch, problem)
+
+
+@pytest.mark.parametrize(
+    ("arch", "family", "dtype", "tile", "pipeline"),
+    sampled(
+        [
+            ("gfx942", "forward_xdl", "bf16", [128, 128, 64], "v3"),
+            ("gfx942", "forward_xdl", "bf16", [128, 256, 32], "v3"),
+            ("gfx942", "forward_xdl", "bf16", [128, 16, 64], "v1"),
+            ("gfx942", "forward_xdl", "fp32", [128, 128, 32], "v3"),
+            ("gfx942", "forward_xdl", "int8", [128, 128, 128], "v3"),
+            ("gfx90a", "forward_xdl", "fp64", [64, 64, 16], "v1"),
+            ("gfx950", "forward_xdl", "bf16", [256, 256, 64], "async"),
+            ("gfx950", "forward_xdl", "fp8", [128, 128, 128], "v3"),
+            ("gfx950", "backward_weight_xdl", "bf16", [64, 64, 64], "v1"),
+            ("gfx1100", "forward_xdl", "fp16", [128, 128, 32], "v3"),
+            ("gfx1201", "forward_xdl", "bf16", [128, 128, 64], "v3"),
+            ("gfx906", "forward_dl", "fp16", [64, 64, 32], "v4"),
+            ("gfx1030", "forward_dl", "fp16", [128, 128, 32], "v4"),
+        ],
+        13,
+    ),
+)
+def test_no_conflicts_in_the_results_shuffle(trace, arch, family, dtype, tile, pipeline):
+    # The results fill the tile, so that all threads make the same accesses.
+    sides = {"input_size": [tile[0], 1], "out_channels": tile[1]}
+    if "weight" in family:
+        sides = {"out_channels": tile[0], "in_channels": tile[1]}
+    target = host_for(arch)
+    records = trace(Instance(parse_problem(small(family, dtype, tile, pipeline) | sides), target, None))
+    accesses = instructions(records[records[:, 1] == records[:, 1].max()], target.wave_size)
+    assert {is_store for *_, is_store in accesses} == {0, 1}
+    assert {worst_conflict(*each, target.shared_banks) for each in accesses} == {1}

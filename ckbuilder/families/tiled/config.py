@@ -254,10 +254,8 @@ class TiledConfig:
 
     @cached_property
     def shuffle_padding(self) -> int:
-        """Accumulators added to a row, so that the rows that one store touches lie in different banks."""
-        if self.instruction and self.instruction.lanes == "Cdna":
-            return 4 if self.instruction.size == 16 else 0  # With 32 x 32, the lanes of one cycle share a row.
-        return 8
+        """Accumulators added to a row, so that one store's rows lie in different banks. With none, it is swizzled."""
+        return 0 if self.target.compiler == "amdgpu" else 8
 
     def _shuffle_bytes(self, rows: int) -> int:
         pitch = (self.wave_tile[1] + self.shuffle_padding) * self.accumulator_bytes
