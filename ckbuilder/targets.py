@@ -107,6 +107,8 @@ class Target:
     has_ldmatrix: bool = False
     has_transposed_reads: bool = False
     """Whether a read of shared memory can transpose 8-bit and 16-bit elements among lanes, as `ds_read_b64_tr` does."""
+    has_faster_small_atoms: bool = False
+    """Whether 16 x 16 MFMAs of 16-bit types sustain a higher rate than 32 x 32 ones, as AMD reports for MI300X."""
     has_wave_priority: bool = False
     """Whether a wave can raise its issue priority, with `s_setprio`."""
     has_l2_discard: bool = False
@@ -274,6 +276,7 @@ _GFX942 = replace(
     dram_bytes_per_cycle=8.0,
     matrix=_CDNA3,
     fp8=FNUZ,
+    has_faster_small_atoms=True,
 )
 _GFX950 = replace(
     _GFX942,
@@ -287,6 +290,7 @@ _GFX950 = replace(
     fp8=OCP,
     has_lds_dma=True,
     has_transposed_reads=True,
+    has_faster_small_atoms=False,
 )
 _GFX1030 = replace(
     _GFX906,

@@ -43,6 +43,15 @@ template <class Config> struct TiledGemm {
     if constexpr (Config::interwave) lower_wave_priority();
   }
 
+  // One quarter of the wave's tile: that of these halves of A's and B's fragments.
+  static DEVICE void multiply_quarter(Accumulators& acc, const Fragments& f, int half_a, int half_b) {
+    UNROLL for (int i = half_a * m / 2; i < (half_a + 1) * m / 2; ++i) {
+      using Row = typename Op::Accumulators[1][math::max(n / 2, 1)];
+      using Half = typename Op::Fragment[math::max(n / 2, 1)];
+      Op::multiply(reinterpret_cast<Row&>(acc[i][half_b * n / 2]), {f.a[i]}, reinterpret_cast<const Half&>(f.b[half_b * n / 2]));
+    }
+  }
+
   // Ends a region that AMD's compiler schedules as one, and has it spread these accesses among the region's MMAs.
   template <int mmas = 0, int lds_reads = 0, int lds_stores = 0, int global_loads = 0> static DEVICE void end_region() {
 #if defined(__HIP__)
@@ -88,6 +97,11 @@ template <class Config> struct TiledGemm {
       UNROLL for (int j = 0; j < n; ++j) f.b[j] = b.fragment(read_stage + LoaderA::bytes, j * Op::cols, k * fragment_k);
     };
 
+    const auto read_half = [&](Fragments& f, int half) CK_INLINE {
+      UNROLL for (int i = half * m / 2; i < (half + 1) * m / 2; ++i) f.a[i] = a.fragment(read_stage, i * Op::rows, 0);
+      UNROLL for (int j = half * n / 2; j < (half + 1) * n / 2; ++j) f.b[j] = b.fragment(read_stage + LoaderA::bytes, j * Op::cols, 0);
+    };
+
     const auto iterate = [&](index_t k_tile, int set) CK_INLINE {
       const index_t next = k_tile + lead;
       if constexpr (stages == prefetch) {  // The stages follow the register sets, so their offsets are constants.
@@ -96,7 +110,22 @@ template <class Config> struct TiledGemm {
       }
       cp_async_wait_group<math::max(stages - 2, 0)>();
       barrier();
-      if constexpr (Config::interleaved) {
+      if constexpr (Config::by_quarters) {
+        // The k-tile has a single fragment along K, so what it defers is the last quarter of the wave's tile.
+        constexpr int mmas = m * n * Op::instructions / 4, reads = (m * LoaderA::reads + n * LoaderB::reads) / 2;
+        read_half(deferred, 0);
+        multiply_quarter(acc, deferred, 1, 1);  // of the k-tile before
+        end_region<mmas, reads>();
+        read_half(deferred, 1);
+        multiply_quarter(acc, deferred, 0, 0);
+        end_region<mmas, reads>();
+        if constexpr (stages == 1) barrier();
+        store(next, set + lead, write_stage);
+        load(next + prefetch, set + lead, write_stage);
+        multiply_quarter(acc, deferred, 0, 1);
+        multiply_quarter(acc, deferred, 1, 0);
+        end_region<2 * mmas, 0, LoaderA::stores + LoaderB::stores, LoaderA::loads + LoaderB::loads>();
+      } else if constexpr (Config::interleaved) {
         constexpr int mmas = m * n * Op::instructions, reads = m * LoaderA::reads + n * LoaderB::reads;
         Fragments f[fragments];
         UNROLL for (int k = 0; k < fragments - 1; ++k) read(f[k], k);
@@ -147,7 +176,8 @@ template <class Config> struct TiledGemm {
     static_for<prefetch - 1>([&](auto set) CK_INLINE {
       if (k_tile + set.value < k_tiles) iterate(k_tile + set.value, set.value);
     });
-    if constexpr (Config::interleaved) multiply(acc, deferred);
+    if constexpr (Config::by_quarters) multiply_quarter(acc, deferred, 1, 1);
+    else if constexpr (Config::interleaved) multiply(acc, deferred);
   }
 
   // CShuffle: each wave passes its accumulators through shared memory, `height` rows at a time, so that a lane gets

@@ -72,6 +72,7 @@ REAL_TILES = [
     ("gfx942", "backward_weight_xdl", [256, 256, 32], "v3"),
     ("gfx942", "forward_xdl", [256, 128, 32], "v3"),
     ("gfx942", "backward_data_xdl", [128, 128, 64], "v3"),
+    ("gfx90a", "forward_xdl", [256, 128, 32], "v3"),
     ("gfx1030", "forward_dl", [128, 128, 32], "v4"),
     ("gfx1100", "backward_weight_xdl", [128, 128, 32], "v3"),
     ("gfx1201", "grouped_gemm_xdl", [128, 128, 64], "v3"),
@@ -213,6 +214,8 @@ def distinct_instructions(dtypes=DTYPES):
 def using(instruction):
     """A problem whose kernel has this instruction: 32 rows need a large wave tile, and a step of two fragments."""
     tile = [32 * 4 if instruction.size == 32 else 32] * 2 + [max(64 // instruction.element.bytes, 2 * instruction.k)]
+    if (instruction.size, instruction.k, instruction.element.bytes) == (32, 8, 2):
+        tile[2] = 16  # gfx942 takes 16 rows wherever a k-tile is long enough for them.
     how = {"tile": tile, "pipeline": "v3", "tf32": instruction.tf32}
     how |= {"subnormals": {FP32: "keep", BF16: "bf16"}[instruction.converts_to]} if instruction.converts_to else {}
     return implemented(FAMILIES["forward_xdl"], **how) | {"dtype": dtype_of(instruction.element)}

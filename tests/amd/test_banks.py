@@ -177,7 +177,7 @@ def test_no_conflicts_on_compute_bound_workloads(assert_no_conflicts, subtests, 
     sampled(
         [
             ("gfx942", "forward_xdl", "bf16", [128, 128, 64], "v3"),
-            ("gfx942", "forward_xdl", "bf16", [128, 256, 32], "v3"),
+            ("gfx90a", "forward_xdl", "bf16", [128, 256, 32], "v3"),
             ("gfx942", "forward_xdl", "bf16", [128, 16, 64], "v1"),
             ("gfx942", "forward_xdl", "fp32", [128, 128, 32], "v3"),
             ("gfx942", "forward_xdl", "int8", [128, 128, 128], "v3"),

@@ -212,8 +212,11 @@ def test_default_choices_without_matrix_cores(compile_for, subtests, arch, every
 @pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weight"])
 def test_a_compute_bound_layer_on_gfx942(main_loop, direction):
     choice = choose(LAYER | {"direction": direction}, "gfx942")
+    loop = main_loop(choice.kernels[0], "gfx942")
     assert choice.is_compute_bound
-    assert_tight(choice, main_loop(choice.kernels[0], "gfx942"), "gfx942")
+    assert_tight(choice, loop, "gfx942")
+    shape = "32x32x8" if direction == "backward_weight" else "16x16x16"
+    assert {each.split()[0] for each in loop.code if kind(each) == "matrix"} == {f"v_mfma_f32_{shape}_bf16"}
 
 
 XDL = "GroupedConvFwdMultipleABD_Xdl_CShuffle"

@@ -132,7 +132,7 @@ def test_every_count_of_steps_round_the_async_pipeline(layout, tile, scheduler):
 
 BARRIER = r"\bbarrier\(\);"
 # Each of the kernel's block-wide barriers in turn, with a pipeline that runs it.
-BARRIERS = {"filled": "v1", "read_ahead": "v3", "read": "v1", "shuffle": "v4"}
+BARRIERS = {"filled": "v1", "quarters_read": "v3", "read_ahead": "v3", "read": "v1", "shuffle": "v4"}
 
 
 def test_the_list_of_barriers_is_whole():
@@ -141,7 +141,8 @@ def test_the_list_of_barriers_is_whole():
 
 @pytest.mark.parametrize("barrier", BARRIERS)
 def test_a_missing_barrier_fails(monkeypatch, edit_header, barrier):
-    fields = implemented(FAMILIES["forward_xdl"], tile=[64, 64, 32], pipeline=BARRIERS[barrier]) | {"dtype": "fp16"}
+    tile = [64, 64, 64 if barrier == "read_ahead" else 32]  # A k-tile of 32 is taken in quarters.
+    fields = implemented(FAMILIES["forward_xdl"], tile=tile, pipeline=BARRIERS[barrier]) | {"dtype": "fp16"}
     passes("gfx942", fields)
     edit_header("tiled/gemm.hpp", BARRIER, ";", list(BARRIERS).index(barrier))
     assert not all(verdicts_in_any_order(monkeypatch, "gfx942", fields))

@@ -169,11 +169,24 @@ class TiledConfig:
         return max(16 * self.target.wave_size // instruction.size, instruction.k * self.element_bytes)
 
     @cached_property
+    def by_quarters(self) -> bool:
+        """Whether an interleaved loop takes the wave's tile in quarters, so that one fragment along K is enough.
+
+        A k-tile of 64 bytes can then use 16 x 16 instructions.
+        """
+        rows, cols = self.wave_tile
+        # That takes a few more registers where both operands are transposed, and 128 accumulators leave none.
+        may_spill = self.product.a.along_rows and self.product.b.along_rows and rows * cols > 64 * 64
+        suits = self.element_bytes == 2 and self.tile_k_bytes == 64 and min(rows, cols) >= 32 and not may_spill
+        return self.target.has_faster_small_atoms and self.pipeline.interleaved and suits
+
+    @cached_property
     def instruction(self) -> MatrixInstruction | None:
         """16 x 16 instructions are the faster ones for 16-bit types. For other types 32 x 32 saves issue slots."""
         fitting = [each for each in self.instructions if each.size <= min(self.wave_tile)]
         fitting = [each for each in fitting if self._fragment_k_bytes(each) <= self.tile_k_bytes] or fitting
-        if self.pipeline.interleaved:  # It reads one fragment while it multiplies another, so a k-tile needs two.
+        # An interleaved loop reads one fragment while it multiplies another, so a k-tile needs two.
+        if self.pipeline.interleaved and not self.by_quarters:
             twice = [each for each in fitting if self._fragment_k_bytes(each) < self.tile_k_bytes]
             # The first of a size is picked. Plain loops keep the half-rate ones, whose fragments take fewer registers.
             fitting = sorted(twice, key=lambda each: each.half_rate) or fitting

@@ -125,6 +125,7 @@ def _gemm(
         "block_scales": bool(product.scales),
         "ocp_as_fnuz_a": b_is_ocp and product.is_transposed,
         "ocp_as_fnuz_b": b_is_ocp and not product.is_transposed,
+        "by_quarters": config.by_quarters,
         "shuffle_height": config.shuffle_height,
         "shuffle_padding": config.shuffle_padding,
         "xcds": target.xcds,
