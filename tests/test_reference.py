@@ -174,6 +174,7 @@ IN_TORCH = {
     **{name: getattr(F, name, None) or getattr(torch, name, None) for name in FUNCTIONS},
     "min": torch.minimum,
     "max": torch.maximum,
+    "step": lambda x: torch.heaviside(x, x.new_zeros(())),
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "leaky_relu": lambda x, slope: torch.where(x > 0, x, x * slope),
     "elu": lambda x, alpha: torch.where(x > 0, x, alpha * torch.expm1(x)),
