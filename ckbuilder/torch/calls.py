@@ -25,7 +25,6 @@ Visitor: TypeAlias = Callable[[Request, Tensor], None]
 """In a rehearsal, it is shown each request with its result."""
 
 LAYOUTS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
-_NARROWEST_TF32 = 8  # Asking for TF32 rules out the direct kernels, which are better for narrower groups.
 _MAX_INSTANCES = 4096
 _MAX_FIXED_SIZES = 4
 """A layer that meets more sizes than this leaves the others open."""
@@ -75,7 +74,7 @@ def _convolution(a: Tensor, b: Tensor, form: Form, epilogue: str | None, **field
     weight = form.shape if form.direction == "backward_weight" else b.shape
     return build(
         a.device,
-        weight[1] >= _NARROWEST_TF32 and permits_tf32(a)[0],
+        weight[1] > 1 and permits_tf32(a)[0],  # Asking for TF32 would rule out the depthwise kernels.
         **_window(weight[2:], form.stride, form.padding, form.dilation),
         direction=form.direction,
         dtype=a.dtype,
