@@ -12,6 +12,7 @@ from ckbuilder.torch import geometry
 from ckbuilder.torch.blocks import Block, CkBlock
 from ckbuilder.torch.calls import Tensors
 from ckbuilder.torch.convolution import Staging, without_checks
+from ckbuilder.torch.copies import copy_into
 from ckbuilder.torch.kinds import Kinds
 from ckbuilder.torch.operators import arranged, convolve_fused, convolve_with_statistics, empty_image
 from ckbuilder.torch.running import Updates
@@ -131,7 +132,7 @@ def cat(parts: Tensors, axis: int, in_place: int | None) -> Tensor:
     )
     for position, (part, place) in enumerate(zip(parts, whole.split_with_sizes(sizes, axis), strict=True)):
         if position != in_place:
-            place.copy_(part)
+            copy_into(place, part)
     return whole
 
 
@@ -141,7 +142,7 @@ def unchanged(tensor: Tensor) -> Tensor:
 
 def copied(tensor: Tensor, order: list[int]) -> Tensor:
     """A dense copy, whose axes lie in memory in this order."""
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    return copy_into(torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device), tensor)
 
 
 def restored(tensor: Tensor, order: list[int]) -> Tensor:

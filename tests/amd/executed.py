@@ -314,6 +314,18 @@ def test_resampled_images_and_statistics(emulate, arch, more):
     passes(emulate(arch), SMALL | {"input_size": [5, 4]} | more)
 
 
+@pytest.mark.parametrize("arch", GENERATIONS)
+def test_a_change_of_memory_format(emulate, arch):
+    gpu, source = emulate(arch), np.random.default_rng(0).standard_normal((2, 24, 40)).astype(np.float16)
+    gpu.arrays = [source, np.zeros((2, 40, 24), np.float16)]
+    result = gpu.arrays[1].swapaxes(1, 2)
+    problem = parse_problem({"op": "image_to_column", "layout": "NCW", "dtype": "fp16", "filter_size": 1})
+    instance = instance_on(gpu, problem)
+    instance.run(source, out=result)
+    np.testing.assert_array_equal(result, source)
+    assert instance.kernel_names()[0].endswith("transposed>")
+
+
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize(("arch", "dtype"), list(zip(GENERATIONS, ("bf16", "fp16", "fp32"), strict=True)))
 def test_norms(emulate, arch, dtype, name):

@@ -19,7 +19,7 @@ SYNCHRONISATION = re.compile(
 
 # For each header, those statements in their order, each with a trait of test_hopper.py that needs it.
 STATEMENTS = {
-    "gemm.hpp": {
+    "sm90/gemm.hpp": {
         "arrival at an empty stage": "ping-pong",
         "arrival at a multicast stage": "shared filters in a cluster",
         "the producer's wait": "ping-pong",
@@ -47,7 +47,7 @@ STATEMENTS = {
         "the wait for the previous kernel": "ping-pong",
         "the cluster's last barrier": "shared filters in a cluster",
     },
-    "epilogue.hpp": {
+    "sm90/epilogue.hpp": {
         "the wait before a residual's load": "a residual",
         "the proxy fence": "ping-pong",
         "the wait for a buffer": "shared filters in a cluster",
@@ -58,7 +58,7 @@ STATEMENTS = {
         "the barrier after taking moments": "moments beside a residual",
         "the wait for the last stores": "ping-pong",
     },
-    "transpose.hpp": {
+    "gather/transpose.hpp": {
         "the barrier of a transpose": "a thinned result",
         "a transpose's wait for the previous kernel": "a thinned result",
     },
@@ -68,7 +68,7 @@ SAMPLE = ("the wait for A", "the main loop's wait", "the last release of B", "th
 
 @pytest.mark.parametrize("header", STATEMENTS)
 def test_the_list_of_statements_is_whole(header):
-    found = SYNCHRONISATION.findall((folders.KERNEL_SOURCES / "sm90" / header).read_text())
+    found = SYNCHRONISATION.findall((folders.KERNEL_SOURCES / header).read_text())
     assert len(found) == len(STATEMENTS[header]), found
 
 
@@ -81,7 +81,7 @@ def test_the_list_of_statements_is_whole(header):
     ],
 )
 def test_a_missing_wait_or_release_fails(monkeypatch, edit_header, header, name):
-    edit_header(f"sm90/{header}", SYNCHRONISATION, ";", list(STATEMENTS[header]).index(name))
+    edit_header(header, SYNCHRONISATION, ";", list(STATEMENTS[header]).index(name))
     try:
         passes = all(verdicts_on(STATEMENTS[header][name], MODEL, monkeypatch))
     except DeviceError:

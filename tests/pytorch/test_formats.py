@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ckbuilder.torch as ck
+from ckbuilder.torch import fused
 
 from .nets import DEVICES, assert_close, image, layout_of
 
@@ -119,3 +120,15 @@ def test_an_image_that_was_reshaped_from_tokens_ends_with_stocks_strides(batch, 
 
 def _images(work):
     return (work.image, "c"), (work.output, "k")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (0, 2, 1, 3, 4)])
+def test_our_kernel_makes_large_changes_of_format(order, device, launches):
+    frames = torch.randn(1, 5, 96, 88, 16, device=device, dtype=torch.bfloat16).movedim(-1, 1)[:, :, -2:]
+    cache = fused.copied(frames, order)
+    assert torch.equal(cache, frames) and cache.permute(order).is_contiguous()
+    whole = fused.cat((cache, frames), 2, None)
+    assert torch.equal(whole, torch.cat([frames] * 2, 2)) and whole.stride(1) == 1
+    assert [each.op for each in launches] == ["image_to_column"] * 2

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
-from ckbuilder.families.base import Candidate, Family, Plan
+from ckbuilder.families.base import Candidate, Family, Plan, printed
 from ckbuilder.families.common.coefficients import Coefficients
 from ckbuilder.families.common.cost import size_class
-from ckbuilder.families.gather.plan import GatherConfig
+from ckbuilder.families.gather.plan import THREADS, GatherConfig
+from ckbuilder.families.gather.transpose import Transpose, transposes_launch
 from ckbuilder.index.sums import GatherSum, column_to_image, image_to_column
+from ckbuilder.index.values import upper_bound
+from ckbuilder.index.views import VECTOR_BYTES, Dim, Side, View, along
 from ckbuilder.index.work import Rearrangement, Work
 from ckbuilder.targets import Target
 
@@ -28,7 +31,7 @@ def traffic_of(job: GatherSum, target: Target) -> int:
 
 
 class Rearrange(Family):
-    """It has one configuration for a problem, whose cost is its memory traffic."""
+    """It has one configuration for a problem, or two for a change of memory format. The cost is the memory traffic."""
 
     coefficients = GatherCoefficients
 
@@ -53,4 +56,27 @@ class Rearrange(Family):
             "together": config.unroll,
             "ways": config.threads_per_sum,
         }
-        return [Candidate(self.name, name, None, cost, settings, (name,), plan, estimate)]
+        candidates = [Candidate(self.name, name, None, cost, settings, (name,), plan, estimate)]
+        if transpose := _transpose(work):
+            name, settings = printed(self.name, THREADS, *transpose.tile, "transposed"), {"transposed": True}
+
+            def plan_transpose() -> Plan:
+                return Plan((transposes_launch(self.name, [transpose], work.signature, target),))
+
+            candidates.insert(0, Candidate(self.name, name, None, cost, settings, (name,), plan_transpose, estimate))
+        return candidates
+
+
+def _transpose(work: Rearrangement) -> Transpose | None:
+    """The work as a copy through shared memory, if it only moves the channels to the end of memory's order, or back."""
+    window, image, columns = work.window, work.image, work.columns
+    is_copy = work.problem.op == "image_to_column" and window.is_pointwise and all(a.stride == 1 for a in window.axes)
+    element = image.tensor.element
+    if not is_copy or image.op or columns.op or columns.tensor.element is not element or element.bytes > 4:
+        return None
+    pixels = Side(tuple(Dim(axis.output_size, {axis.image: 1, axis.output: 1}) for axis in window.axes))
+    rows, cols = along("n", window.batch) + pixels, along("g", window.groups) + along("c", window.c)
+    source, result = View(image, rows, cols), View(columns, rows, cols)
+    if source.along_rows == result.along_rows or upper_bound(cols.extent) * element.bytes < VECTOR_BYTES:
+        return None
+    return Transpose(source, result, False) if source.along_rows else Transpose(result, source, True)

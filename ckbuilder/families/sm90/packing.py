@@ -9,24 +9,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ckbuilder.codegen.program import Program
-from ckbuilder.codegen.views import write_view
 from ckbuilder.elements import Element
 from ckbuilder.families.base import Launch
 from ckbuilder.families.common.cost import size_class
-from ckbuilder.families.gather.plan import THREADS, gather_launch
+from ckbuilder.families.gather.plan import gather_launch
+from ckbuilder.families.gather.transpose import Transpose, transposes_launch
 from ckbuilder.index.sums import GatherSum
 from ckbuilder.index.tensors import Operand, Signature, Tensor
-from ckbuilder.index.values import Value, ceil_div, round_up, upper_bound
+from ckbuilder.index.values import Value, ceil_div, round_up
 from ckbuilder.index.views import VECTOR_BYTES, Dim, Side, View, along
 from ckbuilder.targets import Target
 
 PACK_KERNEL, UNPACK_KERNEL = "DevicePackOperand", "DeviceUnpackResult"
 
-_TILE_BYTES = 16384
-_TILE_OVERHEAD_BYTES = 8
-"""In choosing a tile's channels, each tile counts as this much wider, so that fewer and wider ones win."""
-_SECTOR_BYTES = 32
 _DRAM_BURST_BYTES = 64
 
 
@@ -109,38 +104,9 @@ class Packing:
         array, copy = (replace(view, rows=view.rows + view.cols, cols=Side()) for view in self._views)
         return gather_launch(PACK_KERNEL, GatherSum(array, copy), self.signature, target)
 
-    def _transpose_tile(self) -> tuple[int, int]:
-        """The pixels and channels in a tile of the transposing kernel."""
-        (array, copy), size = self._views, self.element.bytes
-        all_channels = upper_bound(copy.cols.extent)
-        widths = (width // size for width in (128, 64, 32, 16))
-        channels = min(widths, key=lambda width: ceil_div(all_channels, width) * (width * size + _TILE_OVERHEAD_BYTES))
-        pixels, plane = _TILE_BYTES // size // channels, array.row_modes[-1].extent
-        # Stores to parts of sectors are slow. A tile of whole planes makes none, since one plane follows another.
-        if self.is_result and size > 1 and type(plane) is int and plane <= 2 * pixels:
-            ends_within_sector = plane * size % _SECTOR_BYTES != 0
-            if ends_within_sector and plane * size % 4 == 0:
-                pixels = round_up(pixels, plane)
-        return pixels, channels
-
-    def write_transpose(self, program: Program, name: str) -> tuple[int, int]:
-        """Adds a `Config` of `kernel_src/sm90/transpose.hpp`, and returns its blocks and their shared bytes."""
-        (array, copy), (pixels, channels) = self._views, self._transpose_tile()
-        source, result = (copy.transposed(), array.transposed()) if self.is_result else (array, copy)
-        rows, cols = (channels, pixels) if self.is_result else (pixels, channels)
-        channel_tiles = ceil_div(upper_bound(copy.cols.extent), channels)
-        blocks = ceil_div(upper_bound(copy.rows.extent), pixels) * channel_tiles
-        views = {
-            "Source": write_view(program, f"{name}Source", source, True, source.vector(True), Element.FP32),
-            "Result": write_view(program, f"{name}Result", result, False, result.vector(False), Element.FP32),
-        }
-        program.struct(
-            name,
-            types={"Parameters": "::Parameters", "Tile": "::Tile", **views},
-            constants={"tile_rows": rows, "tile_cols": cols, "channels_are_rows": self.is_result},
-            sizes={"blocks": blocks, "channel_tiles": channel_tiles},
-        )
-        return blocks, rows * (cols * self.element.bytes + 4)
+    @property
+    def transpose(self) -> Transpose:
+        return Transpose(*self._views, to_channels_first=self.is_result)
 
 
 @dataclass(frozen=True)
@@ -167,13 +133,6 @@ class PackingLaunch:
     def launch(self, target: Target) -> Launch:
         if not self.packings[0].transposes:
             return self.packings[0].gather(target)
-        program, names, blocks, shared_bytes = Program(self.packings[0].signature, target), [], 0, 0
-        for number, packing in enumerate(self.packings):
-            names.append(f"Copy{number}")
-            own_blocks, own_shared_bytes = packing.write_transpose(program, names[-1])
-            blocks, shared_bytes = blocks + own_blocks, max(shared_bytes, own_shared_bytes)
-        body = f"Transposes<{', '.join(names)}>"
-        kernel, parameters = program.finish(
-            self.name, body, ["sm90/transpose.hpp"], blocks, threads=THREADS, shared_bytes=shared_bytes
+        return transposes_launch(
+            self.name, [each.transpose for each in self.packings], self.packings[0].signature, target
         )
-        return Launch(kernel, parameters, blocks)

@@ -1,4 +1,4 @@
-// The transposing copy between a channels-first array and its channels-last copy, for arrays that TMA cannot address.
+// The transposing copy between a channels-first array and a channels-last one.
 //
 // The source's memory runs along its rows, and the result's along its columns. A block reads a tile by vectors of
 // rows, packs adjacent columns into 32-bit words in shared memory, and writes the tile by vectors of columns. On the
