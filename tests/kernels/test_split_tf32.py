@@ -31,7 +31,10 @@ def test_it_is_more_exact_than_tf32(name, how):
 
 @pytest.mark.full
 def test_an_infinite_operand_gives_nan_and_the_largest_number_stays():
-    instance = ConvolutionBuilder(in_tf32({"layout": "NWC", "gemm": "xdl"}), "host:gfx950").build()
+    # The direct kernels compute such sums again, exactly.
+    how = {"tf32": True, "family": "GroupedConvFwdMultipleABD_Xdl_CShuffle"}
+    problem = in_tf32({"layout": "NWC"}).model_copy(update={"implementation": how})
+    instance = ConvolutionBuilder(problem, "host:gfx950").build()
     largest = np.finfo(np.float32).max
     result = instance.run(np.float32([[[np.inf], [largest]]]), np.ones((1, 1, 1), np.float32))
     np.testing.assert_allclose(result.ravel(), [np.nan, largest], rtol=2**-15)
