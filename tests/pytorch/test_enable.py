@@ -96,6 +96,8 @@ def drawn_call(random, device):
     x = tensor(random.choice([1, 2, 17]), groups * ins, *random.choices([1, 3, 6], k=rank))
     weight = tensor(groups * ins, outs, *taps) if is_transposed else tensor(groups * outs, ins, *taps)
     padding, stride = [each // 2 for each in taps], random.choices([1, 2], k=rank)
+    if device == "cpu" and max(taps) == 1:  # PyTorch's own backward pass of a strided 1x1 filter can corrupt the heap.
+        stride = [1] * rank
     settings = stride, padding, [random.choice([1, 1, 2])] * rank, is_transposed, [0] * rank, groups
 
     def call():
