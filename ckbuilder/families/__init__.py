@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ckbuilder.families.base import CONVOLUTIONS, Candidate, Decline, Family, Settings, requests_of
 from ckbuilder.families.calibrated import with_calibrated_costs
@@ -19,9 +20,10 @@ from ckbuilder.families.sm90.backward_weight import BackwardWeightSearch
 from ckbuilder.families.sm90.family import Wgmma
 from ckbuilder.families.sm90.forward import ForwardSearch
 from ckbuilder.families.sm90.grouped_gemm import GroupedGemmSearch
-from ckbuilder.families.staging import stage, with_sums
+from ckbuilder.families.staging import stage, with_sums, without_pixel_maps
 from ckbuilder.families.tiled.family import Dl, PatchEmbedding, Xdl
 from ckbuilder.families.tiled.overlap_add import OverlapAdd
+from ckbuilder.index.resampling import Staged
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem.spelling import quote, suggest
 from ckbuilder.targets import Target
@@ -57,15 +59,20 @@ FAMILIES: tuple[Family, ...] = (
 )
 
 
-def _seen(work: Work, target: Target, maps_pixels: bool) -> tuple[Work, Callable[[Candidate], Candidate]]:
-    """The work that a family plans, and what adds the launches around it to each of its candidates."""
+def _seen(work: Work, target: Target) -> dict[bool, tuple[Work, Callable[[Candidate], Candidate]]]:
+    """By a family's `maps_pixels`: the work that it plans, and what adds the launches around each of its candidates."""
     if not isinstance(work, Convolution):
-        return work, lambda candidate: candidate
+        return dict.fromkeys((False, True), (work, lambda candidate: candidate))
     # A folded upsampling is a transposed convolution, which a forward family that is asked for by name cannot run.
     named = (requests_of(work).family or "").lower()
     may_fold = not any(each.name.lower() == named and "backward_data" not in each.operations for each in FAMILIES)
-    staged = stage(work, may_fold, maps_pixels)
-    return staged.work, lambda candidate: with_statistics(with_sums(candidate, staged, target), work, target)
+    mapped = stage(work, may_fold)
+
+    def complete(staged: Staged, candidate: Candidate) -> Candidate:
+        return with_statistics(with_sums(candidate, staged, target), work, target)
+
+    forms = {True: mapped, False: without_pixel_maps(mapped)}
+    return {maps_pixels: (staged.work, partial(complete, staged)) for maps_pixels, staged in forms.items()}
 
 
 def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]:
@@ -76,7 +83,7 @@ def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]
         refusal = f"no family is {quote(how.family)}; {hint}"
         return [Candidate("implementation.family", "implementation.family", refusal)]
     candidates: list[Candidate] = []
-    views = {maps_pixels: _seen(work, target, maps_pixels) for maps_pixels in (False, True)}
+    views = _seen(work, target)
     for family in FAMILIES:
         seen, complete = views[family.maps_pixels]
         if only not in (None, family.name) or not family.serves(seen):
@@ -105,6 +112,6 @@ def stored_candidate(
     if listed := next((each for each in usable if each.has_settings(settings)), None):
         return listed
     family = next(each for each in FAMILIES if each.name == family_name)
-    seen, complete = _seen(work, target, family.maps_pixels)
+    seen, complete = _seen(work, target)[family.maps_pixels]
     unlisted = family.unlisted(seen, target, settings)
     return unlisted and complete(unlisted)

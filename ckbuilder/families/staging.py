@@ -11,14 +11,20 @@ from ckbuilder.problem import Direction
 from ckbuilder.targets import Target
 
 
-def stage(work: Convolution, may_fold: bool, maps_pixels: bool) -> Staged:
-    """What a family gets to see. One that `maps_pixels` resamples the image as it loads it."""
+def stage(work: Convolution, may_fold: bool) -> Staged:
+    """What a family gets to see if its loads can resample an image."""
     if may_fold and requests_of(work).fold_upsample and can_fold(work):
         return folded_upsampling(work)
     if work.window.is_resampled and work.problem.direction is Direction.BACKWARD_DATA:
         return image_gradient(work)
-    is_upsampled = any(axis.upsample > 1 for axis in work.window.axes)  # Such an image is never stored.
-    return Staged(work) if maps_pixels or is_upsampled else padded_image(work)
+    return Staged(work)
+
+
+def without_pixel_maps(staged: Staged) -> Staged:
+    """What any other family gets to see. An upsampled image is never stored, so that stays as it is."""
+    window = staged.work.window
+    needs_copy = window.is_resampled and all(axis.upsample == 1 for axis in window.axes)
+    return padded_image(staged.work) if needs_copy else staged
 
 
 def with_sums(candidate: Candidate, staged: Staged, target: Target) -> Candidate:
