@@ -11,7 +11,7 @@ from torch import Tensor
 from ckbuilder.backends import current_device, start_kernels
 from ckbuilder.backends import torch_private as private
 from ckbuilder.instance import Instance
-from ckbuilder.problem import Direction, Problem, parse_problem
+from ckbuilder.problem import Direction, Implementation, Problem, parse_problem
 from ckbuilder.problem.expression import parse_expression
 from ckbuilder.selection import Choice
 from ckbuilder.targets import HOST
@@ -25,6 +25,7 @@ Visitor: TypeAlias = Callable[[Request, Tensor], None]
 """In a rehearsal, it is shown each request with its result."""
 
 LAYOUTS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
+_FOLDED = Implementation(fold_upsample=True)
 _MAX_INSTANCES = 4096
 _MAX_FIXED_SIZES = 4
 """A layer that meets more sizes than this leaves the others open."""
@@ -48,13 +49,13 @@ class Form(NamedTuple):
 
 
 @lru_cache(maxsize=_MAX_INSTANCES)
-def build(device: torch.device, tf32: bool, fold_upsample: bool = False, **fields: Any) -> Instance:
-    how = {"fold_upsample": True} if fold_upsample else {}
+def build(device: torch.device, tf32: bool, **fields: Any) -> Instance:
     if tf32:
         with torch.cuda.device(device):  # The setting permits TF32, but the GPU may have none.
             if any(instruction.tf32 for instruction in current_device().target.matrix):
-                how["tf32"] = True
-    fields |= {"implementation": how} if how else {}
+                fields["implementation"] = fields.get("implementation", Implementation()).model_copy(
+                    update={"tf32": True}
+                )
     # The builder would first select for typical sizes, which takes as long again as selecting for the real ones.
     return Instance(parse_problem(fields), None if device.type == "cuda" else HOST, None)
 
@@ -110,7 +111,9 @@ def convolve_fused(tensors: Tensors, epilogue: str, *constants: Any, **fields: A
     x, weight, *arrays = tensors
     form, (mode, upsample) = Form("forward", *constants[:6]), constants[6:] or (None, None)
     if upsample:
-        fields |= {"padding_mode": mode, "upsample": tuple(upsample), "fold_upsample": max(upsample) > 1}
+        fields |= {"padding_mode": mode, "upsample": tuple(upsample)}
+        if max(upsample) > 1:
+            fields["implementation"] = _FOLDED
     return _convolution(x, weight, form, epilogue, **fields), (x, weight), named_arrays(epilogue, arrays, x.dim())
 
 

@@ -1,34 +1,25 @@
 """The causal convolution's operators in `torch.ops.ckbuilder`. Unlike the others, each writes several tensors."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ckbuilder.errors import ArgumentError
-from ckbuilder.instance import Instance
-from ckbuilder.problem import CausalConvDescriptor
-from ckbuilder.targets import HOST
-from ckbuilder.torch.operators import arranged
+from ckbuilder.torch.calls import build
+from ckbuilder.torch.operators import arranged, empty_image
+from ckbuilder.torch.registration import LIBRARY, define
 
-_LIBRARY: Any = torch.library.Library("ckbuilder", "FRAGMENT")  # type: ignore[no-untyped-call]
 _INPUTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? seq_idx, Tensor? initial_states"
-_MAX_INSTANCES = 256
-
-
-@lru_cache(maxsize=_MAX_INSTANCES)
-def _instance(is_cuda: bool, dtype: torch.dtype, is_backward: bool, silu: bool, arrays: tuple[str, ...]) -> Instance:
-    """All sizes stay open. The tensors' strides tell the kernels which memory order they have."""
-    direction, activation = "backward" if is_backward else "forward", "silu" if silu else None
-    problem = CausalConvDescriptor(layout="NCW", dtype=dtype, direction=direction, activation=activation, arrays=arrays)
-    return Instance(problem, None if is_cuda else HOST, None)
 
 
 def _launch(operands: Sequence[Tensor], out: Tensor, silu: bool, **optional: Tensor | None) -> None:
+    """All sizes stay open. The tensors' strides tell the kernels which memory order they have."""
     x, named = operands[0], {name: tensor for name, tensor in optional.items() if tensor is not None}
-    _instance(x.is_cuda, x.dtype, len(operands) == 3, silu, tuple(named)).run(*operands, out=out, **named)
+    fields = {"direction": "backward" if len(operands) == 3 else "forward", "activation": "silu" if silu else None}
+    instance = build(x.device, False, op="causal_conv", layout="NCW", dtype=x.dtype, arrays=tuple(named), **fields)
+    instance.run(*operands, out=out, **named)
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -37,16 +28,7 @@ def _is_channels_last(x: Tensor) -> bool:
 
 def _empty(x: Tensor, positions: int, dtype: torch.dtype | None = None) -> Tensor:
     """A dense tensor in the memory order of `x`."""
-    batch, channels, _ = x.shape
-    strides = (channels * positions, 1, channels) if _is_channels_last(x) else (channels * positions, positions, 1)
-    return x.new_empty_strided((batch, channels, positions), strides, dtype=dtype)
-
-
-def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ckbuilder::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.ckbuilder, name).default
+    return empty_image(x, (*x.shape[:2], positions), dtype or x.dtype, _is_channels_last(x))
 
 
 def _empty_results(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
@@ -88,13 +70,13 @@ def _update(x: Tensor, state: Tensor, weight: Tensor, bias: Any, cache_seqlens: 
     return out
 
 
-causal_conv = _define(f"causal_conv({_INPUTS}, bool silu, bool keeps_state) -> Tensor[]", _forward, _empty_results)
-causal_conv_backward = _define(
+causal_conv = define(f"causal_conv({_INPUTS}, bool silu, bool keeps_state) -> Tensor[]", _forward, _empty_results)
+causal_conv_backward = define(
     f"causal_conv_backward({_INPUTS}, Tensor dy, Tensor? dfinal_states, bool silu, bool[] needed) -> Tensor[]",
     _backward,
     _empty_gradients,
 )
-causal_conv_update = _define(
+causal_conv_update = define(
     "causal_conv_update(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, Tensor? cache_seqlens, "
     "Tensor? slots, bool silu) -> Tensor",
     _update,
@@ -125,5 +107,5 @@ def _refuse_second_derivative(*_: Any) -> None:
     raise ArgumentError("causal_conv1d_fn has no second derivative; conv1d with groups has")
 
 
-torch.library.register_autograd(causal_conv, _gradients, setup_context=_save, lib=_LIBRARY)
-torch.library.register_autograd(causal_conv_backward, _refuse_second_derivative, lib=_LIBRARY)
+torch.library.register_autograd(causal_conv, _gradients, setup_context=_save, lib=LIBRARY)
+torch.library.register_autograd(causal_conv_backward, _refuse_second_derivative, lib=LIBRARY)

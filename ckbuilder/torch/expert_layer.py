@@ -13,6 +13,7 @@ from ckbuilder.problem.gates import parse_gate
 from ckbuilder.torch import expert_passes as passes
 from ckbuilder.torch.arguments import autocast_dtype, check_axes, check_dtype, product_dtype
 from ckbuilder.torch.expert_passes import DIFFERENTIABLE, Kept, Layer
+from ckbuilder.torch.registration import LIBRARY, define
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _GATES = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "relu": "reglu"}
@@ -24,7 +25,6 @@ _TENSORS = (
 )
 _LAYER, _LAYER_TENSORS = f"{_TENSORS}, str gate, str gate_layout", len(Layer._fields) - 2
 _KEPT = ", ".join(f"Tensor {name}" for name in Kept._fields)
-_LIBRARY: Any = torch.library.Library("ckbuilder", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -56,18 +56,15 @@ def _fake_backward(gradient: Tensor, needed: list[bool], *arguments: Any) -> tup
     return tuple(like(tensor) if is_needed else gradient.new_empty(0) for tensor, is_needed in tensors)
 
 
-def _define(schema: str, results: int, run: Any, fake: Any) -> Any:
-    name = _LIBRARY.define(f"{schema} -> ({', '.join(['Tensor'] * results)})", tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    operator = getattr(torch.ops.ckbuilder, name).default
-    torch.library.register_fake(operator, fake, lib=_LIBRARY)
-    return operator
+def _results(count: int) -> str:
+    return f"({', '.join(['Tensor'] * count)})"
 
 
-_forward = _define(f"experts({_LAYER}, bool keeps_ungated)", 1 + len(Kept._fields), _run_forward, _fake_forward)
-_backward = _define(
-    f"experts_backward(Tensor gradient, bool[] needed, {_KEPT}, {_LAYER})",
-    DIFFERENTIABLE,
+_forward = define(
+    f"experts({_LAYER}, bool keeps_ungated) -> {_results(1 + len(Kept._fields))}", _run_forward, _fake_forward
+)
+_backward = define(
+    f"experts_backward(Tensor gradient, bool[] needed, {_KEPT}, {_LAYER}) -> {_results(DIFFERENTIABLE)}",
     _run_backward,
     _fake_backward,
 )
@@ -94,8 +91,8 @@ def _refuse_second_derivatives(*_: Any) -> None:
     raise ArgumentError("experts: it has first derivatives only. Write the layer with grouped_mm for higher ones")
 
 
-torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=_LIBRARY)
-torch.library.register_autograd(_backward, _refuse_second_derivatives, lib=_LIBRARY)
+torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=LIBRARY)
+torch.library.register_autograd(_backward, _refuse_second_derivatives, lib=LIBRARY)
 
 
 def _check_shape(tensor: Any, name: str, shape: tuple[int, ...], meaning: str, device: torch.device) -> None:

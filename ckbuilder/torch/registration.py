@@ -14,10 +14,19 @@ from ckbuilder.torch import lowering
 from ckbuilder.torch.calls import Request, Tensors
 from ckbuilder.torch.kinds import Kinds, Launcher, Run
 
-_LIBRARY = torch.library.Library("ckbuilder", "DEF")  # type: ignore[no-untyped-call]
+LIBRARY: Any = torch.library.Library("ckbuilder", "DEF")  # type: ignore[no-untyped-call]
 
 OPERATORS: dict[Any, "Operator"] = {}
 """By their overloads in `torch.ops.ckbuilder`."""
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An operator that makes its own calls of instances. It always goes through PyTorch's dispatcher."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.ckbuilder, name).default
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
+    return operator
 
 
 class Operator:
@@ -40,16 +49,15 @@ class Operator:
         self._count, self.empty, self.request = tensors, empty, request
         self._list_position = tensors - 1 if "Tensor[] arrays" in schema else None
         self._launchers = Kinds(lambda _, *constants: self.launcher(*constants))
-        library: Any = _LIBRARY
-        name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.op: Any = getattr(torch.ops.ckbuilder, name).default
         # The dispatcher costs more than a launch. Compiled code calls the overload, so that gets the shortcut too.
         # This changes the overload's hash, so it has to come before anything takes it for a key.
         self._dispatch = private.bypass_dispatcher(self.op, self._shortcut)
         OPERATORS[self.op] = self
         self._names = tuple(re.findall(r"(\w+)(?:=\w+)?[,)]", schema))
-        library.impl(name, self._run, "CompositeExplicitAutograd")
-        torch.library.register_fake(self.op, self._fake, lib=library)
+        LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.op, self._fake, lib=LIBRARY)
         self._recorded = self._transformed = self._dispatch
         if backward and tangent:
             self._differentiate(name, backward, tangent)
@@ -130,7 +138,7 @@ class Operator:
             members = {key: staticmethod(method) for key, method in methods.items()} | {"generate_vmap_rule": True}
             return type(f"Ck{name.title().replace('_', '')}", (torch.autograd.Function,), members)
 
-        torch.library.register_autograd(self.op, backward, setup_context=save, lib=_LIBRARY)
+        torch.library.register_autograd(self.op, backward, setup_context=save, lib=LIBRARY)
         self._recorded = function(forward=forward, backward=backward).apply
         # `torch.func` needs `setup_context`, which makes `apply` several times slower. It would also take tuples
         # apart, so the constants travel in a closure.
