@@ -9,6 +9,7 @@ from ckbuilder.binding import Bound
 from ckbuilder.errors import UnsupportedProblem
 from ckbuilder.families import rank, stored_candidate
 from ckbuilder.families.base import Candidate, Plan
+from ckbuilder.families.normalization.moments import launched_names
 from ckbuilder.index.work import Work
 from ckbuilder.kernel import Kernel
 from ckbuilder.targets import Target
@@ -39,7 +40,10 @@ class Choice:
     @property
     def names(self) -> list[str]:
         """The kernels in launch order: with their configurations, or bare while sizes are open."""
-        return [name if self.bound.is_declared else name.partition("<")[0] for name in self.candidate._kernels]
+        names = self.candidate._kernels
+        if getattr(self.bound.work, "statistics", None):
+            names = launched_names(names, self.plan)
+        return [name if self.bound.is_declared else name.partition("<")[0] for name in names]
 
 
 def choose(bound: Bound, target: Target, wanted: Candidate | None = None, ranking: Ranking = rank) -> Choice:

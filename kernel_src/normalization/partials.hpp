@@ -64,14 +64,18 @@ DEVICE void store_moments(const Parameters& p, const Tile& t, index_t chunk, ind
 }
 
 // Merges a thread's share of a row of `View`, each of whose elements is the first field of a partial result.
-template <class View, class Value, class Thread> DEVICE Value merge_columns(const Thread& thread) {
+// A load takes `vector` fields.
+template <class View, class Value, int vector = 1, class Thread> DEVICE Value merge_columns(const Thread& thread) {
   using Real = typename Thread::Real;
   Value total = {};
   thread.for_each_step([&](const typename Thread::Step& step) CK_INLINE {
     Value partials[Thread::unroll];
     UNROLL for (int j = 0; j < Thread::unroll; ++j) {
       const Real* const from = thread.template address<View>(step.col[j]);
-      UNROLL for (int i = 0; i < Value::fields; ++i) partials[j].field[i] = Pack<Real, 1>{load_global<sizeof(Real)>(from + i)}[0];
+      UNROLL for (int i = 0; i < Value::fields; i += vector) {
+        const Pack<Real, vector> fields{load_global<sizeof(Real) * vector>(from + i)};
+        UNROLL for (int e = 0; e < vector; ++e) partials[j].field[i + e] = fields[e];
+      }
     }
     UNROLL for (int j = 0; j < Thread::unroll; ++j)
       if (step.valid[j]) total.merge(partials[j]);
@@ -87,7 +91,7 @@ template <class Config> struct MergePartials {
     if (block_index() >= Config::blocks(p)) return;
     grid_dependency_wait_and_launch();
     const Thread thread(p, block_index());
-    Value total[1] = {merge_columns<typename Config::Partials, Value>(thread)};
+    Value total[1] = {merge_columns<typename Config::Partials, Value, Config::field_vector>(thread)};
     thread.reduce(total);
     if (thread.lane > 0 || !thread.has_row) return;
     Config::for_each_output([&](auto view, auto number) CK_INLINE {

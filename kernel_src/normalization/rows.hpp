@@ -104,8 +104,11 @@ template <class Config> struct RowThread {
   template <class Value> DEVICE void store_partials(Value (&values)[own_rows]) const {
     reduce(values);
     if (lane > 0 || !has_row) return;
+    constexpr int vector = math::min(Value::fields & -Value::fields, int(16 / sizeof(Real)));
     UNROLL for (int r = 0; r < own_rows; ++r)
-      UNROLL for (int i = 0; i < Value::fields; ++i) store_one(address<typename Config::Partials>(chunk, r) + i, values[r].field[i]);
+      UNROLL for (int i = 0; i < Value::fields; i += vector)
+        store_global<sizeof(Real) * vector>(address<typename Config::Partials>(chunk, r) + i,
+                                            Pack<Real, vector>::of([&](int e) { return values[r].field[i + e]; }));
   }
 
  private:

@@ -1,7 +1,8 @@
 // Block scales in Hopper's GEMM. A k-tile is one block of K, and its promotion multiplies it by its scales.
 //
 // A thread's accumulators lie in two rows of each atom, and its columns in one block of B, or in one for each half of a
-// gate. So it needs few scales, and reads them straight from global memory one k-tile ahead of their use.
+// gate. So it needs few scales, and reads them straight from global memory while the k-tile's MMAs run. A row's scales
+// are adjacent, so all but the first come from L1.
 #pragma once
 
 #include "arch/sm90.hpp"
@@ -12,7 +13,7 @@ struct Unscaled {
     DEVICE float of(int, int) const { return 1; }
   };
   template <class... Any> DEVICE Unscaled(const Any&...) {}
-  DEVICE Factors take(index_t) { return {}; }
+  DEVICE Factors load(index_t) const { return {}; }
 };
 
 template <class Config> struct Sm90BlockScales {
@@ -32,14 +33,12 @@ template <class Config> struct Sm90BlockScales {
   const Tile& t;
   typename A::Coord rows[Config::m_atoms][2];
   typename B::Coord cols[runs];
-  Factors next;
 
   // `row` is that of the thread's first accumulator, and `col` the first column of its consumer.
   DEVICE Sm90BlockScales(const Parameters& p, const Tile& t, index_t row, index_t col) : p(p), t(t) {
     UNROLL for (int i = 0; i < 2 * Config::m_atoms; ++i)
       rows[i / 2][i % 2] = row_start<A>(p, t, math::min(row + i / 2 * 64 + i % 2 * 8, A::rows(p, t) - 1));
     UNROLL for (int j = 0; j < runs; ++j) cols[j] = B::mapped(p, t, row_start<B>(p, t, col + j * run));
-    load(0);
   }
 
   template <class View> DEVICE float scale(typename View::Coord coord, index_t k_tile) const {
@@ -47,15 +46,10 @@ template <class Config> struct Sm90BlockScales {
     return load_operand<View>(p, t, GlobalReader<float, View::under_2gb>(View::data(p, t)), coord, View::inside(p, t, coord))[0];
   }
 
-  DEVICE void load(index_t k_tile) {
-    UNROLL for (int i = 0; i < 2 * Config::m_atoms; ++i) next.of_a[i / 2][i % 2] = scale<A>(rows[i / 2][i % 2], k_tile);
-    UNROLL for (int j = 0; j < runs; ++j) next.of_b[j] = scale<B>(cols[j], k_tile);
-  }
-
-  // Gives this k-tile's scales, and starts the loads of the next one's.
-  DEVICE Factors take(index_t k_tile) {
-    const Factors factors = next;
-    load(math::min(k_tile + 1, A::cols(p, t) - 1));
+  DEVICE Factors load(index_t k_tile) const {
+    Factors factors;
+    UNROLL for (int i = 0; i < 2 * Config::m_atoms; ++i) factors.of_a[i / 2][i % 2] = scale<A>(rows[i / 2][i % 2], k_tile);
+    UNROLL for (int j = 0; j < runs; ++j) factors.of_b[j] = scale<B>(cols[j], k_tile);
     return factors;
   }
 };

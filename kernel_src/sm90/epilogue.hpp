@@ -21,6 +21,8 @@
 template <class Config, class Epilogue> struct Sm90Moments;  // The source includes sm90/moments.hpp if it needs this.
 
 struct NoMoments {
+  DEVICE void begin_tile(index_t, index_t) {}
+  template <class... Arguments> DEVICE void finish_block(const Arguments&...) {}
   template <class... Arguments> DEVICE void add_box(const Arguments&...) {}
   template <class... Arguments> DEVICE void finish_box(const Arguments&...) {}
 };
@@ -49,6 +51,7 @@ template <class Config> struct Sm90Epilogue {
   int consumer;
   int buffer = 0;
   u32 residual_parity = 0;
+  conditional_t<Config::takes_moments, Sm90Moments<Config, Sm90Epilogue>, NoMoments> moments;
 
   static DEVICE Mbarrier residual_barrier(int consumer) { return {shared_address(Config::residual_barrier_offset + 8 * consumer)}; }
 
@@ -325,7 +328,6 @@ template <class Config> struct Sm90Epilogue {
         residual_barrier(consumer).wait(residual_parity);
         residual_parity ^= 1;
       }
-      conditional_t<Config::takes_moments, Sm90Moments<Config, Sm90Epilogue>, NoMoments> moments;
       UNROLL for (int box = 0; box < boxes; ++box) {
         const int m = box / boxes_n, first_col = box % boxes_n * box_n, offset = buffer_offset(buffer);
         if (has_box(p, box)) {
@@ -334,7 +336,7 @@ template <class Config> struct Sm90Epilogue {
         } else if constexpr (Config::stages_residual) {
           next_buffer();  // Each box's residual lies in the buffer of its own number, so this one still takes its turn.
         }
-        moments.finish_box(p, t, row, col, box);
+        moments.finish_box(p, t, box);
       }
       // The next tile's residual must not land in a buffer that another warp still reads.
       if constexpr (Config::takes_moments && Config::stages_residual) warpgroup_barrier(consumer);

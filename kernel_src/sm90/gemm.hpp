@@ -205,14 +205,12 @@ template <class Config> struct Sm90Gemm {
 
   // Promotion: fp8's wgmma accumulates with only 13 bits of fraction. So each k-tile gets accumulators of its own,
   // which the CUDA cores then add in fp32. The other consumer's MMAs run meanwhile.
-  static DEVICE void mma_and_promote(Accumulators& acc, u64 descriptor_a, u64 descriptor_b, Scales& scales, index_t k_tile) {
-    typename Scales::Factors factors;
+  static DEVICE void mma_and_promote(Accumulators& acc, u64 descriptor_a, u64 descriptor_b, const typename Scales::Factors& factors) {
     UNROLL for (int m = 0; m < Config::m_atoms; ++m) {
       Atom partial;
       warpgroup_arrive();
       UNROLL for (int k = 0; k < k_steps; ++k) mma<Config::wgmma_n>(partial, descriptor_a, descriptor_b, m, k, k > 0);
       warpgroup_commit_batch();
-      if (m == 0) factors = scales.take(k_tile);  // The consumer has nothing else to do while its MMAs run.
       warpgroup_wait<0>();
       UNROLL for (int i = 0; i < Config::wgmma_n / 2; ++i) {
         warpgroup_fence_operand(partial[i]);
@@ -223,16 +221,18 @@ template <class Config> struct Sm90Gemm {
 
   // Multiplies one tile. It calls `after_last_issue` while the last MMAs are still running.
   template <int n, class Callback>
-  static DEVICE void main_loop(index_t k_tiles, int part_m, int part_n, Pipeline<A>& a, Pipeline<B>& b, Scales& scales,
+  static DEVICE void main_loop(index_t k_tiles, int part_m, int part_n, Pipeline<A>& a, Pipeline<B>& b, const Scales& scales,
                                Accumulators& acc, Callback after_last_issue) {
     int finished_a = a.no_stage, finished_b = b.no_stage, tap = 0;
     NO_UNROLL for (index_t k_tile = 0; k_tile < k_tiles; ++k_tile) {
+      // These loads come before the waits, past which the compiler cannot sink them in among the MMAs.
+      const typename Scales::Factors factors = scales.load(k_tile);
       if (A::k_tiles_per_stage == 1 || tap == 0) a.full(a.stage).wait(a.parity);
       if (B::k_tiles_per_stage == 1 || tap == 0) b.full(b.stage).wait(b.parity);
       const u64 descriptor_a = a.descriptor(tap, part_m), descriptor_b = b.descriptor(tap, part_n);
 
       if constexpr (Config::promotes) {
-        mma_and_promote(acc, descriptor_a, descriptor_b, scales, k_tile);
+        mma_and_promote(acc, descriptor_a, descriptor_b, factors);
         a.release(a.finish_k_tile(tap));
         b.release(b.finish_k_tile(tap));
       } else {
@@ -270,15 +270,16 @@ template <class Config> struct Sm90Gemm {
     Pipeline<B> b;
     Sm90Epilogue<Config> epilogue{index};
     for_each_tile(p, [&](const Tile& t, u32 number) {
+      const index_t row = t.row + part_m * Config::m_atoms * 64, col = t.col + part_n * Config::wgmma_n;
+      epilogue.moments.begin_tile(row, col);
       if (Config::pingpong && number % 2 != index) {
         a.skip(t.k_tiles);
         b.skip(t.k_tiles);
         return;
       }
-      const index_t row = t.row + part_m * Config::m_atoms * 64, col = t.col + part_n * Config::wgmma_n;
       epilogue.prefetch_inputs(p, t, row, col);
       epilogue.load_residual(p, t, row, col);
-      Scales scales(p, t, row + epilogue.accumulator_row(epilogue.thread_in_warpgroup(), 0), col);
+      const Scales scales(p, t, row + epilogue.accumulator_row(epilogue.thread_in_warpgroup(), 0), col);
 
       // Ping-pong consumers run their main loops in the order of the tiles. Consumer 0 starts, since its first wait is
       // for parity 1. The order also keeps a consumer from waiting a whole pass early, which parity could not tell.
@@ -298,6 +299,7 @@ template <class Config> struct Sm90Gemm {
         UNROLL for (Accumulator& value : atom) warpgroup_fence_operand(value);
       epilogue.store_tile(p, t, row, col, acc);
     });
+    epilogue.moments.finish_block(p, index);
     epilogue.wait_for_stores();
   }
 

@@ -103,7 +103,7 @@ def test_with_a_convolutions_own_workspace_and_with_many_partials(target, fields
 
 
 def takes_moments(instance):
-    return "reads_moments = true" in instance.source
+    return "ViewMoments" in instance.source
 
 
 WIDE = {"dtype": "bf16", "in_channels": 32, "out_channels": 80, "input_size": [19, 21], "statistics": "channel"}
@@ -149,6 +149,35 @@ def test_the_gemms_epilogue_takes_the_moments(name, target, family, is_open):
         assert verdict, f"{verdict.complaint} with {instance.kernel_names()}"
     spans_images = is_open and name == "whole chunks in each image"
     assert spans_images or any(map(takes_moments, instances))
+
+
+SPANNING = {
+    "several columns of tiles": {"in_channels": 256, "out_channels": 512, "input_size": [61, 63]},
+    "patches past the edge": HALO | {"batch": 1, "statistics": 8, "out_channels": 128, "input_size": [147, 171]},
+}
+
+
+@pytest.mark.parametrize(
+    "target", [pytest.param("host:sm_90", marks=pytest.mark.full), pytest.param(None, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("name", SPANNING)
+def test_a_persistent_block_keeps_its_moments_from_tile_to_tile(name, is_open, target):
+    fields, target = CONV | WIDE | SPANNING[name], target or current_device().target.name
+    if not parse_target(target).has_wgmma:
+        pytest.skip("needs a Hopper GPU")
+    problem = parse_problem(fields | ({"input_size": None} if is_open else {}))
+    case, kinds = make_case(parse_problem(fields), target), {}
+    planned = Instance(problem, parse_target(target), None)
+    planned.check(*case.operands, **case.arguments, out=case.blank())
+    for candidate in rank(planned._latest.bound.work, parse_target(target)):
+        if "Wgmma" in candidate.family and "moments_span_tiles = true" in candidate._plan().launches[-2].kernel.source:
+            kinds.setdefault(tuple(candidate.settings[key] for key in ("swapped", "in_turn", "multicast")), candidate)
+    assert kinds
+    for candidate in kinds.values():
+        verdict = case.check(instance := Instance(problem, parse_target(target), candidate))
+        assert verdict, f"{verdict.complaint} with {candidate.name}"
+        assert KERNELS[0] not in instance.kernel_names() and instance.kernel_names()[-1] == KERNELS[1]
 
 
 @pytest.mark.parametrize(("name", "tool"), [("sm_90", "nvrtc"), ("gfx942", "hiprtc")])

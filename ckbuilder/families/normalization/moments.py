@@ -1,11 +1,12 @@
 """The two launches that take means and variances, for a norm or after any family's convolution."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckbuilder.elements import Element
 from ckbuilder.families.base import Candidate, Plan
-from ckbuilder.families.normalization.partials import MOMENTS, Partials
+from ckbuilder.families.normalization.partials import MOMENTS, Partials, merge_launch
 from ckbuilder.families.normalization.rows import RowKernels, RowTiling
 from ckbuilder.index.dynamic import maximum
 from ckbuilder.index.products import Product
@@ -33,19 +34,21 @@ def plan_moments(
     return Plan((first, partials.merge(KERNELS[1], outputs, adjacent=adjacent, of_moments=True)), partials.bytes)
 
 
+def _outputs(work: Convolution, channels: int) -> tuple[list[View], int]:
+    """The views of the mean and the variance, and how many adjacent channels share each."""
+    assert work.statistics is not None
+    groups = work.problem.statistics
+    rows = along("n", work.window.batch) + along("s", groups) if isinstance(groups, int) else along("s", channels)
+    return [View(Operand(each), rows) for each in work.statistics], channels // groups if isinstance(groups, int) else 1
+
+
 def _plan_statistics(
     kernels: RowKernels, work: Convolution, tensor: Tensor, sides: tuple[Side, Side, Side], reads_moments: bool = False
 ) -> Plan:
     """The tensor's `sides` are its images, its channels, and what each channel of an image has."""
-    assert work.statistics is not None
-    (images, channels, pixels), groups, source = sides, work.problem.statistics, Operand(tensor)
-    count = upper_bound(channels.extent)
-    if isinstance(groups, int):
-        values, adjacent = View(source, images + channels, pixels), count // groups
-        rows = along("n", work.window.batch) + along("s", groups)
-    else:
-        values, rows, adjacent = View(source, channels, images + pixels), along("s", count), 1
-    outputs = [View(Operand(each), rows) for each in work.statistics]
+    (images, channels, pixels), is_by_image = sides, isinstance(work.problem.statistics, int)
+    rows, cols = (images + channels, pixels) if is_by_image else (channels, images + pixels)
+    values, (outputs, adjacent) = View(Operand(tensor), rows, cols), _outputs(work, upper_bound(channels.extent))
     return plan_moments(kernels, values, outputs, adjacent, reads_moments)
 
 
@@ -61,6 +64,8 @@ class TileMoments:
     product: Product
     chunk_rows: int
     start: int
+    spanning_chunks: int | None = None
+    """How many chunks there are, if each is all the tiles of a persistent block's consumer."""
 
     @staticmethod
     def of(work: Work, product: Product, chunk_rows: int, start: int, pads_images: bool) -> "TileMoments | None":
@@ -76,10 +81,16 @@ class TileMoments:
                 return None
         return TileMoments(work, product, chunk_rows, start)
 
+    @property
+    def can_span_tiles(self) -> bool:
+        """Whether all of a column's rows go to the same statistics."""
+        is_by_image = isinstance(self.work.problem.statistics, int)
+        return bool(self.product.batches == 1 and (not is_by_image or self.work.window.batch == 1))
+
     @cached_property
     def _extents(self) -> dict[str, int]:
         rows, cols = (upper_bound(side.extent) for side in (self.product.e.rows, self.product.e.cols))
-        chunks = ceil_div(rows, self.chunk_rows)
+        chunks = ceil_div(rows, self.chunk_rows) if self.spanning_chunks is None else self.spanning_chunks
         return {"batch": self.product.batches, "chunk": chunks, "channel": cols, "field": MOMENTS}
 
     @cached_property
@@ -97,6 +108,12 @@ class TileMoments:
         window, signature, extents = self.work.window, self.work.signature, self._extents
         end = self.start + round_up(self._tensor.span * Element.FP32.bytes, 256)
         kernels = RowKernels(replace(signature, workspace_start=signature.workspace_start + end), target, Element.FP32)
+        if self.spanning_chunks is not None:  # These are so few that one launch merges them.
+            outputs, adjacent = _outputs(self.work, extents["channel"])
+            rows = Side((Dim(extents["channel"] // adjacent, {"channel": adjacent}),))
+            source = View(Operand(self._tensor), rows, along("chunk", extents["chunk"]) + along("channel", adjacent))
+            last = merge_launch(kernels, KERNELS[1], source, outputs, of_moments=True)
+            return Plan((*gemm.launches, last), end, has_statistics=True)
         # The product has a batch for each group and, in backward data, each phase of the stride.
         phases = extents["batch"] // window.groups
         images = window.batch if isinstance(self.work.problem.statistics, int) else 1
@@ -124,6 +141,12 @@ def with_statistics(candidate: Candidate, work: Work, target: Target) -> Candida
         return Plan(first.launches + second.launches, max(first.workspace_bytes, second.workspace_bytes))
 
     return replace(candidate, _kernels=candidate._kernels + KERNELS, _plan=plan)
+
+
+def launched_names(names: Sequence[str], plan: Plan) -> tuple[str, ...]:
+    """A candidate's kernels, less the first of `KERNELS` if its plan has turned out not to need that."""
+    is_needless = plan.launches and all(launch.kernel.entry != KERNELS[0] for launch in plan.launches)
+    return tuple(name for name in names if not (is_needless and name == KERNELS[0]))
 
 
 def _plan_for_result(work: Convolution, target: Target) -> Plan:

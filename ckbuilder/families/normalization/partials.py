@@ -1,20 +1,23 @@
 """The blocks' partial results in the workspace, and the launch that merges them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from ckbuilder.families.base import Launch
+from ckbuilder.families.common.cost import size_class
 from ckbuilder.families.normalization.rows import RowKernels, RowTiling
 from ckbuilder.index.tensors import Operand, Tensor
 from ckbuilder.index.values import round_up, upper_bound
-from ckbuilder.index.views import Dim, Side, View, along
+from ckbuilder.index.views import VECTOR_BYTES, Dim, Side, View, along
 
 MOMENTS = 3
 """The fields of `Moments`: a count, a mean and a sum of squares."""
 _UNROLL = 8
-_FEW_ROWS = 1024
-"""So few rows have many chunks each, and fill the chip only if many threads share a row."""
+_FEWEST_BLOCKS = 32
+_MAX_ACROSS = 32
+"""A block takes as many adjacent rows as leave that many blocks, so that its loads coalesce."""
 
 
 @dataclass(frozen=True)
@@ -51,16 +54,26 @@ class Partials:
         images = Side() if period == self.tiling.rows else Side((Dim(self.tiling.rows // period, {"row": period}),))
         cols = along("chunk", self.tiling.chunks) + images + along("row", adjacent)
         source = View(Operand(self.tensor), Side((Dim(count, {"row": adjacent}),)), cols, {"field": first_field})
-        is_few = count <= _FEW_ROWS
-        tiling = RowTiling(count, upper_bound(cols.extent), not is_few, 1, 2 if is_few else 32, _UNROLL, True)
-        fields = MOMENTS if of_moments else len(outputs)
-        return self.kernels.launch(
-            entry,
-            "MergePartials",
-            "partials.hpp",
-            tiling,
-            {"Partials": source},
-            outputs=dict(enumerate(outputs)),
-            reduced_fields=fields,
-            types={"Value": "Moments<Real>" if of_moments else f"Sums<Real, {fields}>"},
-        )
+        vector = math.gcd(len(outputs), first_field, self.fields)
+        return merge_launch(self.kernels, entry, source, outputs, of_moments, 1 if of_moments else vector)
+
+
+def merge_launch(
+    kernels: RowKernels, entry: str, source: View, outputs: Sequence[View], of_moments: bool, adjacent_fields: int = 1
+) -> Launch:
+    """Merges each row of `source`, whose elements are the first fields of partials that are aligned to so many."""
+    rows, cols = upper_bound(source.rows.extent), upper_bound(source.cols.extent)
+    share = min(size_class(rows, kernels.target, 16) // _FEWEST_BLOCKS, _MAX_ACROSS)
+    tiling = RowTiling(rows, cols, source.along_rows, 1, 1 << max(share.bit_length() - 1, 0), _UNROLL, True)
+    fields = MOMENTS if of_moments else len(outputs)
+    return kernels.launch(
+        entry,
+        "MergePartials",
+        "partials.hpp",
+        tiling,
+        {"Partials": source},
+        outputs=dict(enumerate(outputs)),
+        reduced_fields=fields,
+        constants={"field_vector": math.gcd(adjacent_fields, VECTOR_BYTES // kernels.real.bytes)},
+        types={"Value": "Moments<Real>" if of_moments else f"Sums<Real, {fields}>"},
+    )

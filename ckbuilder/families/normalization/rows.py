@@ -17,8 +17,8 @@ THREADS = 256
 _MAX_WIDTH = 8
 _MAX_ADJACENT = 32
 """Adjacent threads on the side along which memory runs. With 16 bytes each, more would coalesce no better."""
-_BLOCKS_PER_MULTIPROCESSOR = 8
-"""A reduction has this many blocks to fill the chip, and no more, since each leaves partials to be merged."""
+_BLOCKS_PER_MULTIPROCESSOR = 2
+"""So many of a reduction's blocks fit in the registers at once. More would only leave more partials to be merged."""
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,10 @@ class GroupedGemmSearch(Sm90Search):
         n_step = _GATED_WIDTH_STEP if is_unswapped else 32
         # With few tiles and no swap, only a lone consumer suits a few tokens.
         consumer_counts = (1, 2) if is_unswapped else (2,)
-        for tiled in with_each_tile(self.base_config(tile_k), m, sizes.n, m_step=32, n_step=n_step):
+        tiles = [*with_each_tile(self.base_config(tile_k), m, sizes.n, m_step=32, n_step=n_step)]
+        if self.product.scales:  # Promotion leaves a consumer 128 columns, so a wider tile takes two side by side.
+            tiles += [each._replace(consumers_m=1, consumers_n=2) for each in tiles if each.consumers_m == 2]
+        for tiled in tiles:
             # More accumulators or consumers would leave too few registers for storing a group's last rows.
             if tiled.m_atoms * tiled.wgmma_n <= 256 and tiled.consumers in consumer_counts:
                 for multicast in (None, "a", "b") if math.prod(tiled.tile) >= MIN_MULTICAST_TILE else (None,):

@@ -44,6 +44,7 @@ GATED_VECTOR = 8
 """The elements in the vectors of a gate's result, and of the ungated one."""
 _MAX_UNPREFETCHED_BYTES = 4 << 20
 """An array of up to this size is likely to be in L2 already."""
+_REGISTERS_PER_MOMENTS_SLOT, _MAX_KEPT_REGISTERS = 8, 168
 _TILE_PARAMETERS = "const Parameters& p, const Tile& t"
 
 
@@ -140,12 +141,23 @@ def plan_gemm(
         barrier_offset += stages * 16
     epilogue = _write_epilogue(program, gemm, result, config, memory)
     maps += epilogue.maps
+    # Blocks are persistent, so there is at most one for each SM.
+    blocks = minimum(scheduler.blocks, target.multiprocessors // config.cluster_size) * config.cluster_size
+    col_tiles = ceil_div(upper_bound(product.e.cols.extent), config.cluster_tile[1]) * product.batches
+    if config.resident_b:  # With a multiple of the columns of tiles, each block keeps to one column.
+        blocks = maximum(blocks // col_tiles, 1) * col_tiles
+
     # Moments are taken from staged boxes whose lines run along the channels.
     is_staged = memory.epilogue_buffers > 0 and not config.shuffle_epilogue and not split_k
     chunk_rows = launch_n if config.narrows else config.consumer_tile[0]
-    moments = None
+    moments, spanning = None, {}
     if is_staged and epilogue.constants["stores_along_m"] == config.swap_ab:
         moments = TileMoments.of(work, product, chunk_rows, packed_bytes, pads_images=config.halo is not None)
+    if moments and moments.can_span_tiles and (config.resident_b or col_tiles == 1) and _has_spare_registers(config):
+        blocks_across = int(col_tiles) * config.cluster_tile[1] // config.tile[1]
+        chunks_per_block = 1 if config.swap_ab and not config.pingpong else config.consumers
+        moments = replace(moments, spanning_chunks=blocks // blocks_across * chunks_per_block)
+        spanning = {"blocks_across": blocks_across, "moment_chunks_per_block": chunks_per_block}
     if moments:
         types["TileMoments"] = write_view(program, "ViewMoments", moments.view, False, 1, Element.FP32)
     for name, scales in zip(("ScalesA", "ScalesB"), product.scales, strict=False):
@@ -181,6 +193,8 @@ def plan_gemm(
         "block_scales": bool(product.scales),
         "scale_run": config.wgmma_n // (2 if product.gate and product.gate.run != 1 else 1),
         "takes_moments": moments is not None,
+        "moments_span_tiles": bool(spanning),
+        **spanning,
         "ragged_m": product.groups is not None and product.groups.form == "ragged_m",
         "k_may_be_empty": bool(product.groups or split_k) or isinstance(end_useful, Expr),
         "producer_registers": producer_registers,
@@ -203,11 +217,6 @@ def plan_gemm(
         cluster=config.cluster_size,
     )
 
-    # Blocks are persistent, so there is at most one for each SM.
-    blocks = minimum(scheduler.blocks, target.multiprocessors // config.cluster_size) * config.cluster_size
-    if config.resident_b:  # With a multiple of the columns of tiles, each block keeps to one column.
-        col_tiles = ceil_div(upper_bound(product.e.cols.extent), config.tile[1]) * product.batches
-        blocks = maximum(blocks // col_tiles, 1) * col_tiles
     placed_maps = tuple(
         (tensor_map, upper_bound(tensor.address), upper_bound(tensor.shift) * tensor.element.bytes)
         for tensor_map, tensor in maps
@@ -216,6 +225,12 @@ def plan_gemm(
     if moments:
         return moments.after(Plan((launch,)), target)
     return split_k.plan(launch, target) if split_k else Plan((launch,), packed_bytes)
+
+
+def _has_spare_registers(config: Sm90Config) -> bool:
+    """Whether a consumer can keep the moments of its channels through the main loop."""
+    slots = config.m_atoms if config.swap_ab else config.wgmma_n // config.box_n
+    return config.consumers <= 2 and config.accumulators + _REGISTERS_PER_MOMENTS_SLOT * slots <= _MAX_KEPT_REGISTERS
 
 
 def _reallocated_registers(config: Sm90Config, gathers: bool) -> tuple[int, int]:
@@ -319,10 +334,9 @@ class TmaOperand:
         """How many boxes load a panel, and the lines in each."""
         if self._halo:
             return self._halo.boxes(self._lines)
-        has_two_halves = "u" in self.matrix.source.dims and self.is_k_major  # A box cannot span a gate's halves.
-        count = max(
-            ceil_div(self._lines, MAX_BOX_EXTENT), 2 if has_two_halves or not self._multicasts_whole_panels else 1
-        )
+        # A box cannot span a gate's halves, of which each consumer has both.
+        halves = 2 * self.config.consumers_n if "u" in self.matrix.source.dims and self.is_k_major else 1
+        count = max(ceil_div(self._lines, MAX_BOX_EXTENT), halves, 1 if self._multicasts_whole_panels else 2)
         return count, self._lines // count
 
     @property
