@@ -4,9 +4,13 @@ Its arguments are a Python file, the descriptor of a connection, and the seconds
 each (function of that file, arguments) with the function's result.
 """
 
+import os
 import runpy
 import sys
 from multiprocessing.connection import Connection
+
+_NICENESS = 5
+"""Workers may fill every core, and the program that they compile for is to go on meanwhile."""
 
 
 def _serve(module: str, connection: Connection, idle_seconds: float) -> None:
@@ -20,4 +24,5 @@ def _serve(module: str, connection: Connection, idle_seconds: float) -> None:
 
 
 if __name__ == "__main__":
+    os.nice(_NICENESS)
     _serve(sys.argv[1], Connection(int(sys.argv[2])), float(sys.argv[3]))

@@ -20,8 +20,9 @@ from ckbuilder.selection import Choice
 
 LoadedLaunch: TypeAlias = tuple[Function, int, bytes, list[tuple[int, int, int]]]
 """A launch's function, blocks and parameters; and for each tensor map, its first word, its slot and its offset."""
-BoundLaunches: TypeAlias = tuple[list[Start], list[tuple[memoryview, list[tuple[int, int, int]]]]]
-"""The launches bound to one stream, and for each its parameter buffer as 64-bit words and its tensor maps."""
+BoundLaunches: TypeAlias = tuple[list[Start], list[tuple[memoryview, list[tuple[int, int, int]]]], list[int]]
+"""The launches bound to one stream; for each its parameter buffer as 64-bit words and its tensor maps; and the
+addresses that those hold."""
 
 
 class Call:
@@ -135,11 +136,13 @@ class Call:
         # The entry is removed while in use, so that another thread binds parameter buffers of its own. They can be
         # reused at once, because the runtime copies parameters as it launches.
         bound = self._bound.pop(stream, None)
-        starts, parameters = bound = bound or self._bind(addresses, stream)
-        for words, maps in parameters:
-            self._head.pack_into(words, 0, *addresses, *numbers)
-            for word, slot, offset in maps:
-                words[word] = addresses[slot] + offset
+        starts, parameters, written = bound = bound or self._bind(addresses, stream)
+        if numbers or addresses != written:  # A caching allocator gives a model's arrays the same places in each step.
+            for words, maps in parameters:
+                self._head.pack_into(words, 0, *addresses, *numbers)
+                for word, slot, offset in maps:
+                    words[word] = addresses[slot] + offset
+            written[:] = addresses
         if table:
             self.device.upload(workspace, table, stream)
         self.device.submit(starts)
@@ -154,7 +157,7 @@ class Call:
             buffer = (ctypes.c_char * len(blank)).from_buffer_copy(blank)
             starts.append(function.bind(blocks, buffer, stream))
             parameters.append((memoryview(buffer).cast("B").cast("Q"), maps))
-        return starts, parameters
+        return starts, parameters, []
 
     def _load(self, addresses: list[int]) -> list[LoadedLaunch]:
         """Compiles the kernels if need be, and lays out each launch's parameters."""

@@ -84,4 +84,9 @@ def bad_file(path: Path, reason: str) -> ProblemFileError:
 
 def coefficients_digest(target: Target) -> str:
     """A hash of every coefficient that selection for this target reads. A stored selection's key must include it."""
-    return sha256(repr((shipped_sections(target), user_sections(target))).encode()).hexdigest()
+    return sha256(_shipped_digest(target) + repr(user_sections(target)).encode()).hexdigest()
+
+
+@cache
+def _shipped_digest(target: Target) -> bytes:
+    return sha256(repr(shipped_sections(target)).encode()).digest()
