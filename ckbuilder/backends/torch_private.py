@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from operator import itemgetter
+from operator import is_, itemgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -62,6 +62,9 @@ fp32_precision: Callable[[str, str], str] = _find(
         }[operation].fp32_precision
     ),
 )
+is_benchmarking = _find("torch:_C._get_cudnn_benchmark", lambda: torch.backends.cudnn.benchmark)
+is_cudnn_enabled = _find("torch:_C._get_cudnn_enabled", lambda: torch.backends.cudnn.enabled)
+is_mkldnn_enabled = _find("torch:_C._get_mkldnn_enabled", lambda: torch.backends.mkldnn.enabled)
 _TensorGuards = _find("torch:_C._dynamo.guards.TensorGuards")
 
 TRACING_TYPES = (
@@ -75,8 +78,19 @@ def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
     """One call that compares types, sizes, strides, devices, and the dispatch keys of the tensors and of the thread."""
     if _TensorGuards is None:
         return None
-    check: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return check
+    firsts: dict[int, int] = {}
+    sources = [firsts.setdefault(id(tensor), position) for position, tensor in enumerate(tensors)]
+    distinct = [tensors[position] for position in firsts.values()]
+    check: Callable[..., bool] = _TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if len(distinct) == len(tensors):
+        return check
+
+    def check_with_repeats(*others: Tensor) -> bool:
+        """PyTorch's guard fails any tensor that it is given twice."""
+        repeats_alike = len(others) == len(sources) and all(map(is_, others, map(others.__getitem__, sources)))
+        return repeats_alike and check(*map(others.__getitem__, firsts.values()))
+
+    return check_with_repeats
 
 
 def convolves_channels_last(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> bool | None:
@@ -207,14 +221,26 @@ def dynamo() -> Any:
         Error="torch._dynamo.exc:TorchDynamoException",
         config="torch._dynamo:config",
         shape_config="torch.fx.experimental._config",
+        TracedTensor="torch._dynamo.variables:TensorVariable",
+        TracedConstant="torch._dynamo.variables:ConstantVariable",
     )
+
+
+def _comparison_with_text(dynamo: Any, result: bool) -> Callable[..., Any]:
+    def compare(*arguments: Any) -> Any:
+        other = arguments[-1]
+        is_text = other.is_python_constant() and type(other.as_python_constant()) is str
+        return dynamo.TracedConstant.create(result) if is_text else None
+
+    return compare
 
 
 @contextmanager
 def capturing(dynamo: Any) -> Iterator[None]:
     """Meanwhile Dynamo takes floats for constants, and sizes that happen to be equal for different ones.
 
-    Nor does it split a graph for `DistributedDataParallel`, which gets each gradient from eager autograd in time.
+    Nor does it split a graph for `DistributedDataParallel`, which gets each gradient from eager autograd in time. And
+    it knows that no tensor equals a string, on which some releases would give up: video models mark caches with those.
     """
     with ExitStack() as patches:
         for config, name, value in (
@@ -224,6 +250,10 @@ def capturing(dynamo: Any) -> Iterator[None]:
         ):
             if hasattr(config, name):
                 patches.enter_context(config.patch(name, value))
+        for name, result in ("method___eq__", False), ("method___ne__", True):
+            if not hasattr(dynamo.TracedTensor, name):
+                setattr(dynamo.TracedTensor, name, _comparison_with_text(dynamo, result))
+                patches.callback(delattr, dynamo.TracedTensor, name)
         yield
 
 

@@ -5,8 +5,7 @@ gets the call, so a mistake raises PyTorch's own error.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +17,7 @@ from ckbuilder.torch.arguments import DTYPES, places
 from ckbuilder.torch.calls import Form, Sizes, Tensors, permits_tf32
 from ckbuilder.torch.functional import window_of
 from ckbuilder.torch.kinds import Launcher
-from ckbuilder.torch.operators import ADJOINTS, convolve, memory_format, multiply_groups, rearrange, summed_axes
+from ckbuilder.torch.operators import ADJOINTS, bias_gradient, convolve, memory_format, multiply_groups, rearrange
 from ckbuilder.torch.registration import Operator
 
 
@@ -67,11 +66,24 @@ def _convolution_form(input: Tensor, weight: Tensor, bias: Tensor | None, settin
     return Form(*measured[:5], groups, channels_last)
 
 
-def _arranger(form: Form) -> Callable[[Tensor], Tensor]:
-    """Copies a tensor into the result's memory format, unless it has it: the fast kernels need all arrays in one."""
-    if form.channels_last and len(form.shape) == 3:
-        return lambda tensor: tensor.mT.contiguous().mT
-    return partial(Tensor.contiguous, memory_format=memory_format(form))
+def _arranger(form: Form, tensors: Tensors, used: Collection[int]) -> Callable[[Tensors], Tensors] | None:
+    """Copies the `used` tensors into the result's memory format, since the fast kernels need all arrays in one.
+
+    It is None if this kind of call has them so already.
+    """
+
+    def arranged(tensor: Tensor) -> Tensor:
+        if form.channels_last and len(form.shape) == 3:
+            return tensor.mT.contiguous().mT
+        return tensor.contiguous(memory_format=memory_format(form))
+
+    def is_arranged(tensor: Tensor) -> bool:
+        if form.channels_last and len(form.shape) == 3:
+            return tensor.mT.is_contiguous()
+        return tensor.is_contiguous(memory_format=memory_format(form))
+
+    copied = {index for index in used if not is_arranged(tensors[index])}
+    return (lambda given: [arranged(x) if i in copied else x for i, x in enumerate(given)]) if copied else None
 
 
 def convolution(tensors: Tensors, fixes_sizes: bool, *rest: Any) -> Lowered:
@@ -80,12 +92,8 @@ def convolution(tensors: Tensors, fixes_sizes: bool, *rest: Any) -> Lowered:
     if not allows_tf32 and permits_tf32(tensors[0])[0]:
         raise Unsuited("it was traced while TF32 was off, and TF32 is on now")
     form = _convolution_form(tensors[0], tensors[1], tensors[2], settings)
-    arranged = _arranger(form)
-
-    def operands(tensors: Tensors) -> Sequence[Tensors]:
-        return [(arranged(tensors[0]), arranged(tensors[1]), tensors[2])]
-
-    return Lowered([_launcher(convolve, fixes_sizes, *form)], operands)
+    arranged = _arranger(form, tensors, (0, 1))
+    return Lowered([_launcher(convolve, fixes_sizes, *form)], lambda given: [arranged(given) if arranged else given])
 
 
 def convolution_backward(tensors: Tensors, fixes_sizes: bool, _bias_sizes: Sizes | None, *rest: Any) -> Lowered:
@@ -97,20 +105,21 @@ def convolution_backward(tensors: Tensors, fixes_sizes: bool, _bias_sizes: Sizes
     wanted = [each for each in (0, 1) if needed[each]]
     if not wanted:
         raise Unsuited("only the bias's gradient is needed")
-    adjoints, arranged, axes = [ADJOINTS[form.direction][each] for each in wanted], _arranger(form), summed_axes(form)
+    adjoints = [ADJOINTS[form.direction][each] for each in wanted]
     launchers = [
         _launcher(convolve, fixes_sizes, *form._replace(direction=direction, shape=(input, weight)[each].shape))
         for each, (direction, _, _) in zip(wanted, adjoints, strict=True)
     ]
     # `ADJOINTS` counts (input, weight, gradient). One that no launch reads may be a mere shape, and is not copied.
-    used = {index for _, *pair in adjoints for index in pair}
+    pairs = [((first + 1) % 3, (second + 1) % 3) for _, first, second in adjoints]
+    arranged = _arranger(form, tensors, {index for pair in pairs for index in pair})
 
     def operands(tensors: Tensors) -> Sequence[Tensors]:
-        ready = {index: arranged(tensors[(index + 1) % 3]) for index in used}
-        return [(ready[first], ready[second], None) for _, first, second in adjoints]
+        ready = arranged(tensors) if arranged else tensors
+        return [(ready[first], ready[second], None) for first, second in pairs]
 
     def result(tensors: Tensors, outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
-        for_bias = tensors[0].sum(axes, dtype=tensors[0].dtype) if needed[2] else None
+        for_bias = bias_gradient(tensors[0], form, tensors[0].dtype) if needed[2] else None
         return outputs[0] if needed[0] else None, outputs[-1] if needed[1] else None, for_bias
 
     return Lowered(launchers, operands, result)

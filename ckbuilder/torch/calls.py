@@ -117,6 +117,12 @@ def convolve_fused(tensors: Tensors, epilogue: str, *constants: Any, **fields: A
     return _convolution(x, weight, form, epilogue, **fields), (x, weight), named_arrays(epilogue, arrays, x.dim())
 
 
+def convolve_gradient(tensors: Tensors, epilogue: str, *form: Any) -> Request:
+    dy, weight, *arrays = tensors
+    instance = _convolution(dy, weight, Form("backward_data", *form), epilogue)
+    return instance, (dy, weight), named_arrays(epilogue, arrays, dy.dim())
+
+
 def rearrange(tensors: Tensors, op: str, shape: Sizes, *window: Sizes) -> Request:
     (source,) = tensors
     return build(source.device, False, **_window(*window), op=op, dtype=source.dtype), (source,), {}
@@ -139,9 +145,12 @@ def image_shape(problem: Problem, operands: Tensors, out: Tensor) -> torch.Size:
 def with_fixed_sizes(request: Request, out: Tensor) -> Request:
     """The request with its batch and image compiled in, unless it has a winner that was tuned with open sizes."""
     instance, operands, named = request
+    if instance.problem.op == "grouped_gemm":
+        return request
     batch, _, *image = image_shape(instance.problem, operands, out)
     known, sizes = _fixed.setdefault(instance, {}), (batch, *image)
-    if sizes not in known and len(known) < _MAX_FIXED_SIZES and not instance._has_winner(operands, out, named):
+    has_room = len(known) < _MAX_FIXED_SIZES and all(sizes)
+    if sizes not in known and has_room and not instance._has_winner(operands, out, named):
         problem = instance.problem.model_copy(update={"batch": batch, "input_size": image})
         known[sizes] = Instance(problem, instance._target, None)
     return known.get(sizes, instance), operands, named

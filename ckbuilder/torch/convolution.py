@@ -20,10 +20,9 @@ from ckbuilder.torch.operators import (
     Gradients,
     adjoints_of,
     arranged,
+    bias_gradient,
     convolve,
-    convolve_with_statistics,
     memory_format,
-    summed_axes,
 )
 
 
@@ -85,12 +84,11 @@ class PreparedLayer(Staging):
 
     def __init__(self, tensors: Tensors, is_plain: bool, *settings: Any) -> None:
         super().__init__(tensors, *settings)
-        self.is_plain = self._awaits_training = is_plain
-        self.forward = (convolve.launcher if is_plain else convolve.caller)(*self.form)
+        self.is_plain = self.awaits_training = is_plain
+        self.forward = convolve.bind(is_plain, *self.form)
         _, weight, bias = tensors
         self.weight_dtype, self.bias_dtype = weight.dtype, None if bias is None else bias.dtype
-        self.summed_axes = summed_axes(self.form)
-        self._with_statistics: dict[int, Callable[[Tensors], Any]] = {}
+        self.weight_is_arranged = is_plain and weight.is_contiguous(memory_format=self._format)
         self._allocate: Callable[[], Tensor] | None = None
         if is_plain and not self.weight_is_ready:
             self._allocate = PYTORCH.allocator_like(super().weight(weight))
@@ -99,21 +97,10 @@ class PreparedLayer(Staging):
         """`Tensor.to` takes twice as long."""
         return self._allocate().copy_(weight) if self._allocate else super().weight(weight)
 
-    def with_statistics(self, tensors: Tensors, groups: int | None) -> Tensors:
-        """The result, and unless `groups` is None or the layer is transposed, its mean and variance."""
-        if groups is None or self.form.direction != "forward":
-            return (self.forward(tensors),)
-        has_bias = tensors[2] is not None
-        if groups not in self._with_statistics:
-            bind = convolve_with_statistics.launcher if self.is_plain else convolve_with_statistics.caller
-            self._with_statistics[groups] = bind(groups, "acc + bias" if has_bias else "acc", *self.form[1:-1])
-        results: Tensors = self._with_statistics[groups](tensors[: 2 + has_bias])
-        return results
-
     def start_training(self, tensors: Tensors, with_forward: bool = True) -> None:
         """At the first call with gradients on, the backward kernels start compiling."""
-        if self._awaits_training:
-            self._awaits_training = False
+        if self.awaits_training:
+            self.awaits_training = False
             start_training_kernels(tensors, self.form, self.dtype, with_forward)
 
     def gradients(self, input: Tensor, weight: Tensor, gradient: Tensor, needed: Sequence[bool]) -> Gradients:
@@ -125,7 +112,7 @@ class PreparedLayer(Staging):
         return (
             for_input((tensors[a], tensors[b], None)) if needed[0] else None,
             for_weight((tensors[c], tensors[d], None)) if needed[1] else None,
-            gradient.sum(self.summed_axes, dtype=self.bias_dtype) if needed[2] else None,
+            bias_gradient(gradient, self.form, self.bias_dtype) if needed[2] else None,
         )
 
 

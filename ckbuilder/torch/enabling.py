@@ -9,16 +9,18 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ckbuilder.backends import torch_private as private
+from ckbuilder.backends.torch_private import is_benchmarking, is_cudnn_enabled, is_mkldnn_enabled
 from ckbuilder.errors import ArgumentError, CkBuilderError
 from ckbuilder.torch import aten, usage
 from ckbuilder.torch.calls import Tensors, Visitor
-from ckbuilder.torch.kinds import PLAIN_TYPES, Kinds
+from ckbuilder.torch.kinds import PLAIN_TYPES, Kinds, Launcher
 
 _POLL_SECONDS = 0.25
 """Asking whether a kernel is ready costs as much as ten of PyTorch's calls, so a kind of call asks only this often."""
@@ -43,23 +45,21 @@ class _Route:
 
     def run(self, tensors: Tensors, waits: bool) -> Any:
         """The call's result, or None if PyTorch's kernel is to make it. The row then has the reason."""
-        lowered, row = self.lowered, self.row
+        lowered, row, is_first = self.lowered, self.row, not self.is_ready
         if lowered is None:
             return None
-        is_first = not self.is_ready
         if is_first:
             waits = waits or _must_wait(tensors[0])
             if not waits and not self._is_time_to_poll():
                 return None
-        operands = lowered.operands(tensors)
+        launchers, find_operands, find_result = lowered
+        operands = find_operands(tensors)
         try:
-            if is_first:
-                # A list, so that all launchers start before any is waited for.
-                started = [each.start(own, waits) for each, own in zip(lowered.launchers, operands, strict=True)]
-                if not all(started):
-                    row.reason = _NOT_READY
-                    return None
-            outputs = [each.run(own) for each, own in zip(lowered.launchers, operands, strict=True)]
+            # A list, so that all launchers start before any is waited for.
+            if is_first and not all([*map(Launcher.start, launchers, operands, repeat(waits))]):
+                row.reason = _NOT_READY
+                return None
+            outputs = [*map(Launcher.run, launchers, operands)]
         except CkBuilderError as error:
             row.reason = str(error).partition("\n")[0]
             if not isinstance(error, torch.OutOfMemoryError):  # PyTorch may need less memory, and we may get it later.
@@ -67,9 +67,9 @@ class _Route:
                 warnings.warn(f"{row.operator} stays on PyTorch's kernel: {row.reason}", stacklevel=2)
             return None
         if is_first:
-            self.is_ready, row.kernels = True, [name for each in lowered.launchers for name in each.kernel_names]
+            self.is_ready, row.kernels = True, [name for each in launchers for name in each.kernel_names]
         row.ours += 1
-        return lowered.result(tensors, outputs)
+        return find_result(tensors, outputs)
 
     def rehearse(self, tensors: Tensors, visit: Visitor) -> Any:
         if self.lowered is None:
@@ -103,9 +103,20 @@ class _Kernel:
         self._waits, self._operator, self._parameters = waits, aten.OPERATORS[name], private.parameters_of(overload)
         self._pytorch = torch.library.get_kernel(overload, dispatch_key)
         self._routes = Kinds(self._prepare, is_above_dispatcher=False)
+        self._arity, self._tensors = len(self._parameters), self._operator.tensors
 
     def __call__(self, keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        route, tensors = self._route(arguments, keywords)
+        if len(arguments) < self._arity:  # The dispatcher leaves out those that have their defaults.
+            left_out = self._parameters[len(arguments) :]
+            complete = (*arguments, *(keywords.get(each.name, each.default_value) for each in left_out))
+        else:
+            complete = arguments
+        tensors: Tensors = complete[: self._tensors]
+        # PyTorch's choice of a back end, and with it the result's strides, depends on which are enabled.
+        constants = is_benchmarking(), is_cudnn_enabled(), is_mkldnn_enabled(), complete[self._tensors :]
+        route = self._routes.find(tensors, constants)
+        if route is None:
+            route, tensors = self._unusual_route(tensors, constants)
         visit = _visitor.get()
         result = route.rehearse(tensors, visit) if visit else route.run(tensors, self._waits)
         if result is None:
@@ -113,22 +124,12 @@ class _Kernel:
             route.row.pytorch += 1
         return result
 
-    def _route(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[_Route, Tensors]:
-        """The call's route, and its tensors."""
-        if len(arguments) < len(self._parameters):  # The dispatcher leaves out those that have their defaults.
-            left_out = self._parameters[len(arguments) :]
-            arguments += tuple(keywords.get(each.name, each.default_value) for each in left_out)
-        count = self._operator.tensors
-        tensors: Tensors = arguments[:count]
-        cudnn = torch.backends.cudnn
-        # PyTorch's choice of a back end, and with it the result's strides, depends on which are enabled.
-        constants = cudnn.benchmark, cudnn.enabled, torch.backends.mkldnn.enabled, arguments[count:]
+    def _unusual_route(self, tensors: Tensors, constants: tuple[Any, ...]) -> tuple[_Route, Tensors]:
+        """A subclass that gets this far has plain memory, and has had its say. So it goes on as a plain tensor."""
+        tensors = [x if x is None or type(x) in PLAIN_TYPES else x.as_subclass(Tensor) for x in tensors]
         route = self._routes.find(tensors, constants)
-        if route is None:  # A subclass that gets this far has plain memory, and has had its say.
-            tensors = [x if x is None or type(x) in PLAIN_TYPES else x.as_subclass(Tensor) for x in tensors]
-            route = self._routes.find(tensors, constants)
         if route is None:
-            route = _Route(self._row(tensors, arguments[count:]), None)
+            route = _Route(self._row(tensors, constants[-1]), None)
             route.row.reason = "a tensor is empty, or has no memory of its own"
         return route, tensors
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from ckbuilder.backends.torch_private import any_requires_grad
 from ckbuilder.torch import convolution as unfused
 from ckbuilder.torch import geometry
-from ckbuilder.torch.blocks import Block, CkBlock
+from ckbuilder.torch.blocks import Block, CkBlock, PreparedBlock, Routing
 from ckbuilder.torch.calls import Tensors
-from ckbuilder.torch.convolution import Staging, without_checks
+from ckbuilder.torch.convolution import PreparedLayer, Staging, without_checks
 from ckbuilder.torch.copies import copy_into
 from ckbuilder.torch.kinds import Kinds
 from ckbuilder.torch.operators import arranged, convolve_fused, convolve_with_statistics, empty_image
@@ -40,8 +40,7 @@ class _Kernel(Staging):
     def __init__(self, tensors: Tensors, is_plain: bool, statistics: int | None, epilogue: str, *settings: Any) -> None:
         super().__init__(tensors[:3], *settings)
         operator, leading = (convolve_fused, ()) if statistics is None else (convolve_with_statistics, (statistics,))
-        bind = operator.launcher if is_plain else operator.caller
-        self._run = bind(*leading, epilogue, *self.form[1:-1], *self.resampling)
+        self._run = operator.bind(is_plain, *leading, epilogue, *self.form[1:-1], *self.resampling)
 
     def run(self, tensors: Tensors) -> Any:
         x, weight, *arrays = [each for each in tensors if each is not None]
@@ -83,6 +82,16 @@ def linear(tensors: Tensors, epilogue: str, ends_channels_first: bool) -> Tensor
     return y if ends_channels_first else y.permute(0, 2, 3, 1).contiguous()
 
 
+def _prepare_block(tensors: Tensors, is_plain: bool, *constants: Any) -> PreparedBlock:
+    """For (x, weight, bias, the running statistics, the epilogue's arrays)."""
+    settings, channels_last, running, of_norm, room, is_given, routing = constants
+    layer = settings and PreparedLayer(tensors[:3], is_plain, *_staging(settings, channels_last))
+    return PreparedBlock(Block.of(bool(running), *of_norm), layer, is_plain, room, is_given, Routing(*routing))
+
+
+_BLOCKS = Kinds(lambda tensors, *constants: _prepare_block(tensors, True, *constants), casts=True)
+
+
 def norm(
     x: Tensor,
     channels_first: bool,
@@ -94,12 +103,14 @@ def norm(
     updates: Updates | None = None,
 ) -> Tensor:
     """`constants` are those of `Block.of`. With `room`, the result is a slice of what `cat` will return."""
-    x, block = x if channels_first else x.movedim(-1, 1), Block.of(bool(running), *constants)
+    x = x if channels_first else x.movedim(-1, 1)
+    tensors, kind = (x, *given, *running, *arrays), (None, False, len(running), constants, room, bool(given), ())
+    prepared = _BLOCKS.find(tensors, kind, arrays[0] if arrays else None) or _prepare_block(tensors, False, *kind)
     y: Tensor
     if torch.is_grad_enabled() and any_requires_grad(x, *arrays):
-        y = _apply_block(block, None, (running, updates), x, None, None, *arrays)
+        y = _apply_block((prepared, running, updates, None), x, None, None, *arrays)
     else:
-        y = block.normalize(x, (running, updates), arrays, room, given)[0]
+        y = prepared.normalize(x, given, arrays, running, updates)[0]
     return y if channels_first else y.movedim(1, -1)
 
 
@@ -110,13 +121,30 @@ def block(
     arrays: Tensors,
     constants: tuple[Any, ...],
     channels_last: bool = False,
+    routing: tuple[bool, ...] = (),
+    cast_weight: Tensor | None = None,
     updates: Updates | None = None,
-) -> Tensor:
-    """A convolution, a norm and its steps, in training."""
-    layer, (x, weight, bias) = unfused.prepared(operands, _staging(settings, channels_last)), operands
+) -> Any:
+    """A convolution, a norm and its steps, in training. If its `Routing` passes the input, it returns that too."""
+    x, weight, bias = operands
+    tensors, kind = (
+        (*operands, *running, *arrays),
+        (settings, channels_last, len(running), constants, (), False, routing),
+    )
+    prepared = _BLOCKS.find(tensors, kind, weight) or _prepare_block(tensors, False, *kind)
+    layer: Any = prepared.layer
     x = x if layer.input_is_ready else layer.input(x)
-    layer.start_training((x, weight, bias), with_forward=False)  # A block's forward kernel takes statistics.
-    return _apply_block(Block.of(bool(running), *constants), layer, (running, updates), x, weight, bias, *arrays)
+    if layer.awaits_training:  # A block's forward kernel takes statistics, and its backward data may have an epilogue.
+        layer.start_training((x.detach() if prepared.routing.passes_input else x, weight, bias), with_forward=False)
+    return _apply_block((prepared, running, updates, cast_weight), x, weight, bias, *arrays)
+
+
+@torch.no_grad()
+def cast_weights(weights: Tensors, dtype: torch.dtype) -> list[Tensor]:
+    """In a few launches, however many they are."""
+    copies = [torch.empty_like(each, dtype=dtype) for each in weights]
+    torch._foreach_copy_(copies, list(weights))
+    return copies
 
 
 def cat(parts: Tensors, axis: int, in_place: int | None) -> Tensor:

@@ -5,8 +5,7 @@ Between PyTorch's own calls this code finds the processor's caches cold, so each
 
 from collections import deque
 from collections.abc import Callable
-from functools import reduce
-from operator import or_
+from operator import call as invoke
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
@@ -32,7 +31,7 @@ _MAX_KINDS_OF_ONE_SIZE = 64
 _MAX_RECENT_SIZES = 128
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _ABSENT = torch.empty(0, device="meta")
-_numel = Tensor.numel
+_numel, _data_ptr = Tensor.numel, Tensor.data_ptr
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -156,9 +155,12 @@ class Launcher:
         self._allocate: Callable[[], Any]
 
     def run(self, tensors: Tensors) -> Any:
-        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
-        is_usual = not reduce(or_, addresses) & 15 and 0 not in addresses  # Others need other kernels, or none.
-        call = self._call
+        addresses, is_usual, call = [], True, self._call
+        for tensor in tensors:
+            if tensor is not None:
+                addresses.append(address := tensor.data_ptr())
+                if address & 15 or not address:  # Those need other kernels, or none.
+                    is_usual = False
         if call and is_usual:
             out = self._allocate()
         else:
@@ -166,7 +168,7 @@ class Launcher:
             if is_usual:
                 self._keep(call, out)
         if type(out) is tuple:
-            addresses += map(Tensor.data_ptr, out)
+            addresses += map(_data_ptr, out)
         else:
             addresses.append(out.data_ptr())
         call.launch(addresses, (), None, call.current_stream())
@@ -195,7 +197,7 @@ class Launcher:
     def _keep(self, call: Call, out: Any) -> None:
         if type(out) is tuple:
             allocators = [*map(PYTORCH.allocator_like, out)]
-            self._allocate = lambda: tuple([allocate() for allocate in allocators])
+            self._allocate = lambda: tuple(map(invoke, allocators))
         else:
             self._allocate = PYTORCH.allocator_like(out)
         self._call = call

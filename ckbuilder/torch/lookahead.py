@@ -22,9 +22,10 @@ def _starter(*form: Any) -> Run:
     """The operator, but it only starts its kernels compiling, and leaves its result uninitialised."""
 
     def start(tensors: Tensors) -> Tensor:
-        out: Tensor = convolve.empty(tensors, *form)
-        start_compiling(convolve.request(tensors, *form), out)
-        return out
+        request, out = convolve.rehearse(tensors, form)
+        start_compiling(request, out)
+        result: Tensor = out
+        return result
 
     return start
 

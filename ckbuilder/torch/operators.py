@@ -16,6 +16,7 @@ Adjoint: TypeAlias = tuple[Run, int, int]
 """Makes a gradient from these two of (input, weight, the result's gradient)."""
 
 _WINDOW = "SymInt[] stride, SymInt[] padding, SymInt[] dilation"
+_LARGE_GRADIENT = 1 << 23
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -64,10 +65,14 @@ def adjoints_of(tensors: Tensors, bind: Callable[..., Run], form: Form, weight_d
     ]
 
 
-def summed_axes(form: Form) -> list[int]:
-    """Of the result's gradient, for that of the bias."""
+def bias_gradient(gradient: Tensor, form: Form, dtype: torch.dtype | None) -> Tensor:
+    """From the result's gradient."""
     channels = 0 if form.direction == "backward_weight" else 1
-    return [axis for axis in range(len(form.shape)) if axis != channels]
+    count = gradient.numel()
+    # PyTorch loads whole vectors only for a sum over one run of memory, which for a large array repays a second launch.
+    if channels and type(count) is int and count >= _LARGE_GRADIENT and not form.channels_last:
+        return gradient.flatten(2).sum(2, dtype=torch.float32).sum(0).to(dtype or gradient.dtype)
+    return gradient.sum([axis for axis in range(gradient.dim()) if axis != channels], dtype=dtype)
 
 
 def _convolve_backward(
@@ -79,7 +84,7 @@ def _convolve_backward(
         convolve(tensors[first], tensors[second], None, direction, own.shape, *form[2:-1]) if is_needed else None
         for own, is_needed, (direction, first, second) in zip((a, b), needed, ADJOINTS[form.direction], strict=False)
     ]
-    return *gradients, gradient.sum(summed_axes(form), dtype=bias.dtype) if bias is not None and needed[2] else None
+    return *gradients, bias_gradient(gradient, form, bias.dtype) if bias is not None and needed[2] else None
 
 
 def _product_tangent(
@@ -106,6 +111,14 @@ convolve_fused = Operator(
     lambda tensors, epilogue, *form: _empty_convolved(tensors, "forward", *form[:6]),
     calls.convolve_fused,
 )
+
+convolve_gradient = Operator(
+    f"convolve_gradient(Tensor dy, Tensor weight, Tensor[] arrays, str epilogue, {_FORM}) -> Tensor",
+    3,
+    lambda tensors, epilogue, *form: _empty_convolved(tensors, "backward_data", *form),
+    calls.convolve_gradient,
+)
+"""Backward data with an epilogue."""
 
 
 def _empty_with_statistics(tensors: Tensors, groups: int, epilogue: str, *form: Any) -> tuple[Tensor, ...]:

@@ -92,13 +92,20 @@ class Operator:
 
     def launcher(self, *constants: Any) -> Run:
         """For tensors of one kind, which `Kinds.find` has passed. Autograd does not see it."""
-        return Launcher(self.empty, self.request, constants).run
+        return Launcher(self.empty, self.request, constants, torch.backends.cudnn.benchmark).run
+
+    def rehearse(self, tensors: Tensors, constants: tuple[Any, ...]) -> tuple[Request, Any]:
+        """What a call would ask of an instance, and an uninitialised result."""
+        return Launcher(self.empty, self.request, constants, torch.backends.cudnn.benchmark).request(tensors)
 
     def caller(self, *constants: Any) -> Run:
         """For any tensors."""
         if last := self._list_position:
             return lambda tensors: self(*tensors[:last], list(tensors[last:]), *constants)
         return lambda tensors: self(*tensors, *constants)
+
+    def bind(self, is_plain: bool, *constants: Any) -> Run:
+        return self.launcher(*constants) if is_plain else self.caller(*constants)
 
     def split(self, arguments: tuple[Any, ...]) -> tuple[Tensors, tuple[Any, ...]]:
         """The tensors and the constants."""

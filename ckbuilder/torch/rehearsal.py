@@ -33,11 +33,10 @@ class _Rehearsal(OwnMode, private.TorchDispatchMode):  # type: ignore[misc]
         if operator is None:
             with enabling.rehearsing(self._visit):
                 return func(*args, **kwargs or {})
-        tensors, constants = operator.split(args)
-        out = operator.empty(tensors, *constants)
+        request, out = operator.rehearse(*operator.split(args))
         for result in _tensors_in(out):
             result.zero_()
-        self._visit(operator.request(tensors, *constants), out)
+        self._visit(request, out)
         return out
 
 

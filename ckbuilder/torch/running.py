@@ -1,21 +1,13 @@
 """Moves batch norms' running statistics towards their batches'. Any number of norms takes three launches."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
-
-class Update(NamedTuple):
-    running: Sequence[Tensor]
-    """The mean and the variance."""
-    mean: Tensor
-    variance: Tensor
-    """The batch's, which is biased."""
-    values: int
-    """How many each was taken over."""
-    momentum: float
+Update: TypeAlias = tuple[Sequence[Tensor], Tensor, Tensor, int, Any]
+"""The running mean and variance; the batch's mean and biased variance; the values in each; and the momentum."""
 
 
 class Updates:
@@ -36,22 +28,23 @@ class Updates:
 
     def __exit__(self, *exception: object) -> None:
         if self.statistics:
-            _move(self.statistics)
+            move_statistics(self.statistics)
         if self._counters:
             torch._foreach_add_(self._counters, 1)
 
 
-def _move(updates: Sequence[Update]) -> None:
-    corrections = [each.values / (each.values - 1) for each in updates]
-    olds, news, momenta = [], [], []
-    for update, variance in zip(updates, torch._foreach_mul([x.variance for x in updates], corrections), strict=True):
-        for old, new in zip(update.running, (update.mean, variance), strict=True):
+def move_statistics(updates: Sequence[Update]) -> None:
+    buffers, means, biased, counts, momenta = zip(*updates, strict=True)
+    variances = torch._foreach_mul(biased, [count / (count - 1) for count in counts])
+    olds, news, weights = [], [], []
+    for running, *batch, momentum in zip(buffers, means, variances, momenta, strict=True):
+        for old, new in zip(running, batch, strict=True):
             # Like PyTorch's own update, one through `data` is no change to a tensor that autograd has saved.
             if old.dtype is torch.float32:
                 olds.append(old.data)
                 news.append(new)
-                momenta.append(update.momentum)
+                weights.append(momentum)
             else:
-                old.data.copy_(old.float().lerp(new, update.momentum))
+                old.data.copy_(old.float().lerp(new, momentum))
     if olds:
-        torch._foreach_lerp_(olds, news, momenta)
+        torch._foreach_lerp_(olds, news, weights)

@@ -1,6 +1,7 @@
 """`convert(model, fuse=True)` with norms, padding and upsampling, in inference and in training."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def nodes_of(result):
     found, pending = [], [result.grad_fn]
     for node in pending:
         found.append(type(node).__name__)
-        pending += [each for each, _ in node.next_functions if each is not None and each not in pending]
+        pending += {each for each, _ in node.next_functions if each is not None and each not in pending}
     return found
 
 
@@ -65,6 +66,30 @@ def test_a_residual_block_trains_as_two_nodes(device, launches):
     assert norms_in(launches) == (["batch forward"] * 2 + ["batch backward"] * 2) * 2
     assert [each.statistics for each in launches[:4]] == ["channel", "given"] * 2
     assert int(model.bn1.num_batches_tracked) == 2
+
+
+def stage():
+    return nn.Sequential(Block(), Block(), Block(4, 8, 2))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_backward_data_adds_the_residuals_gradient_and_takes_the_relus_mask(device, launches):
+    model, exact = twins(nn.Sequential(Block(), Block()), device)
+    assert_same_step(model, exact, image(device=device))
+    epilogues = [each.epilogue for each in launches if each.op == "conv" and each.direction == "backward_data"]
+    assert epilogues == [None, "(acc + residual) * step(y)", None, "acc + residual"]
+    norms = [each for each in launches if each.op == "normalization" and each.direction == "backward"]
+    assert ["step" in each.epilogue for each in norms] == [True, False, False, False]
+
+
+class ShowsItsMiddle(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Block(), Block()
+
+    def forward(self, x):
+        middle = self.first(x)
+        return self.second(middle) + middle.cos()
 
 
 class SharesANorm(Block):
@@ -161,6 +186,8 @@ def signal():
 
 MODELS = {
     "downsampling": (lambda: Block(4, 8, 2), image, ["batch"] * 3),
+    "stage": (stage, image, ["batch"] * 7),
+    "a further user": (ShowsItsMiddle, image, ["batch"] * 4),
     "inverted": (Inverted, image, ["batch"] * 2),
     "u-net": (UNet, lambda: torch.randn(2, 1, 4, 4, 6), ["instance"] * 3),
     "decoder": (Decoder, image, ["group"] * 2),
@@ -201,6 +228,52 @@ def test_a_decoder_is_one_launch_for_each_norm_and_convolution(mode, launches):
     assert launches[1].padding == ((1, 1), (2, 0)) and launches[-1].implementation.fold_upsample
 
 
+class AddsAnotherFormat(Decoder):
+    def forward(self, x):
+        return (x.permute(0, 2, 3, 1) * 2).contiguous().permute(0, 3, 1, 2) + self.conv2(x)
+
+
+@pytest.mark.full
+@torch.no_grad()
+def test_a_residual_in_another_format_is_fused_and_decides_the_strides():
+    (model, exact), x = twins(AddsAnotherFormat().eval()), image()
+    got, expected = model(x), exact(x.double())
+    assert_close(got, expected)
+    assert got.stride() == expected.stride() != x.stride()
+    assert details(model)["conv2"] == "residual"
+
+
+class UpsamplesCausally(nn.Module):
+    def __init__(self, factors, padding, mode):
+        super().__init__()
+        self.factors, self.padding, self.mode, self.conv = factors, padding, mode, nn.Conv3d(4, 4, 3)
+
+    def forward(self, x):
+        first, others = x.split((1, x.size(2) - 1), dim=2)
+        first = F.interpolate(first.squeeze(2), scale_factor=self.factors[1:]).unsqueeze(2)
+        x = torch.cat((first, F.interpolate(others.contiguous(), scale_factor=self.factors)), dim=2)
+        return self.conv(F.pad(x, (1, 1, 1, 1, self.padding, 0), self.mode))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("factors", "padding", "mode", "fused"),
+    [
+        ((2, 2, 2), 2, "replicate", "upsampling, padding"),
+        ((3, 1, 2), 2, "replicate", "upsampling, padding"),
+        ((1, 2, 2), 2, "constant", "upsampling, padding"),
+        ((2, 2, 2), 2, "constant", "padding"),
+        ((4, 2, 2), 2, "replicate", "padding"),
+    ],
+)
+@torch.no_grad()
+def test_a_first_frame_that_stays_single_counts_as_replicated_padding(factors, padding, mode, fused, device):
+    (model, exact), x = twins(UpsamplesCausally(factors, padding, mode).eval(), device), torch.randn(2, 4, 3, 3, 5)
+    assert_close(model(x.to(device)), exact(x.double()))
+    assert details(model) == {"conv": fused}
+
+
 class ChangesTheResult(Decoder):
     def forward(self, x):
         y = self.conv2(x)
@@ -237,7 +310,7 @@ class Causal(nn.Module):
         x = self.first(x)
         x = F.silu(F.normalize(x.float(), dim=1).to(x.dtype) * 2.0 * self.norm_weight + 0.0)
         frames, padding = x[:, :, -2:].clone(), [1, 1, 1, 1, 2, 0]
-        if cache[0] is not None:
+        if cache[0] != "empty":
             x = torch.cat([cache[0].to(x.device), x], dim=2)
             padding[4] -= cache[0].shape[2]
         cache[0] = frames
@@ -248,7 +321,7 @@ class Causal(nn.Module):
 @pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
 def test_a_norm_writes_straight_into_the_frames_that_follow_a_cache(device, watch):
-    (model, exact), ours, theirs = twins(Causal().eval(), device), [None], [None]
+    (model, exact), ours, theirs = twins(Causal().eval(), device), ["empty"], ["empty"]
     calls = watch(lambda call: call.choice.bound.work)
     for frames in (1, 3, 3, 3):
         x = torch.randn(2, 4, frames, 3, 5)
@@ -260,8 +333,29 @@ def test_a_norm_writes_straight_into_the_frames_that_follow_a_cache(device, watc
     assert calls[4].y.tensor.strides["n"] == calls[5].image.tensor.strides["n"] == 4 * (1 + 3) * 3 * 5
 
 
+class CountsItsCaches(Causal):
+    def forward(self, x, caches, position):
+        position[0] += 1
+        return super().forward(x, caches[position[0] - 1])
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["downsampling", "inverted", "u-net", "decoder", "layer norm", "rms norm", "frozen"])
+@pytest.mark.parametrize(("context", "benchmark"), [(torch.no_grad, False), (torch.inference_mode, True)])
+def test_a_replaced_cache_is_freed_before_the_graph_ends(context, benchmark, watch):
+    (model, _), caches, x = twins(CountsItsCaches().eval()), [None, ["empty"]], torch.randn(2, 4, 3, 3, 5)
+    with context(), torch.backends.cudnn.flags(enabled=True, benchmark=benchmark):
+        for _ in range(3):
+            model(x, caches, [1])
+        old = weakref.ref(caches[1][0])
+        is_alive = watch(lambda _: old() is not None)
+        model(x, caches, position := [1])
+    assert is_alive == [True, True, False] and position == [2]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name", ["downsampling", "stage", "inverted", "u-net", "decoder", "layer norm", "rms norm", "frozen"]
+)
 def test_a_gradient_penalty(name):
     def penalty(net, x):
         (gradient,) = torch.autograd.grad(net(x).square().sum(), x, create_graph=True)
@@ -346,6 +440,16 @@ def test_no_more_is_kept_for_the_backward_pass_than_stock_keeps(name):
     assert 0 < kept_bytes(ck.convert(make(), fuse=True)) <= kept_bytes(make())
 
 
+def test_benchmark_compiles_the_sizes_in(launches):
+    model, exact = twins(Block())
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        for size in (6, 5), (4, 7), (5, 3):
+            launches.clear()
+            assert_same_step(model, exact, image(size=size))
+            assert {each.input_size for each in launches} == {size}
+
+
+@pytest.mark.full
 def test_a_sync_batch_norm_runs_as_before_and_the_report_says_why(launches):
     model = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1, bias=False), nn.SyncBatchNorm(4), Block())
     model, exact = twins(model)

@@ -136,3 +136,11 @@ def test_compiled_code_does_not_enter_the_dispatcher(backend, monkeypatch, launc
 
 def test_overloads_keep_the_hashes_that_they_were_filed_under():
     assert set(OPERATORS) == {operator.op for operator in OPERATORS.values()}  # The first copies the stored hashes.
+
+
+def test_a_tensor_that_is_passed_twice_is_a_kind_of_its_own():
+    prepared = []
+    table = kinds.Kinds(lambda tensors: prepared.append(tensors) or len(prepared))
+    a, b = torch.ones(3), torch.ones(3)
+    calls = (a, a, None, None), (b, b, None, None), (a, b, None, None), (b, a, None, None), (a, a, None, None)
+    assert [table.find(tensors, ()) for tensors in calls] == [1, 1, 2, 2, 1]

@@ -17,10 +17,12 @@ from ckbuilder import __version__
 from ckbuilder.backends import torch_private as private
 from ckbuilder.torch import modes
 from ckbuilder.torch.arguments import autocast_dtype
-from ckbuilder.torch.graph import chains, formats
+from ckbuilder.torch.graph import chains, deferral, formats
 from ckbuilder.torch.graph.buffers import defer_updates
+from ckbuilder.torch.graph.gradients import route_gradients
 from ckbuilder.torch.graph.layers import operands_of
 from ckbuilder.torch.graph.statistics import pass_statistics
+from ckbuilder.torch.graph.weights import cast_weights_together
 from ckbuilder.torch.interception import call_in_graph
 from ckbuilder.torch.kinds import PLAIN_TYPES
 from ckbuilder.torch.modules import Layer, copy_of
@@ -53,9 +55,13 @@ def _enter(module: nn.Module, forward: Any, arguments: tuple[Any, ...], keywords
 
 
 def _compile(function: Callable[..., Any], backend: Callable[..., Any], *call: Any) -> Any:
-    """Sizes stay open, as they do in our kernels. A graph break would leave Dynamo at work on all that is called."""
+    """A graph break would leave Dynamo at work on all that is called.
+
+    Sizes stay open, as in our kernels. If they are said to be fixed, only those that have changed do, which is quicker.
+    """
+    dynamic = None if torch.backends.cudnn.benchmark else True
     with private.capturing(_DYNAMO), private.without_fake_tensor_logs():
-        return torch.compile(function, backend=backend, fullgraph=True, dynamic=True)(*call)
+        return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*call)
 
 
 def _fuse(module: nn.Module, graph: fx.Graph, inputs: Sequence[Any]) -> dict[nn.Module, Result]:
@@ -87,6 +93,8 @@ def _fuse(module: nn.Module, graph: fx.Graph, inputs: Sequence[Any]) -> dict[nn.
             )
     formats.keep_channels_last(graph)
     pass_statistics(graph)
+    cast_weights_together(graph)
+    route_gradients(graph)
     return {layer: result for layer, result in results.items() if layer is not None}
 
 
@@ -133,7 +141,9 @@ class Capture:
             self._start_afresh()
         module: Any = self._module()
         call = module, forward, arguments, keywords
-        if (result := self._cached(*call)) is not MISSED:
+        with deferral.finishing():
+            result = self._cached(*call)
+        if result is not MISSED:
             return result, ""
         kind = first.dtype, autocast_dtype(first), module.training, torch.is_grad_enabled()
         if kind in self._refusals:
@@ -150,7 +160,8 @@ class Capture:
         self._note_code()
         self.forget_results()
         try:
-            result = _compile(self._enter, self._backend, *call)
+            with deferral.finishing():
+                result = _compile(self._enter, self._backend, *call)
         except Exception as error:
             if self._served is not None and not isinstance(error, _DYNAMO.Error):  # The graph itself failed.
                 raise
@@ -182,20 +193,23 @@ class Capture:
         if torch.is_grad_enabled() and any(isinstance(each, fx.GraphModule) for each in traced.children()):
             raise _Refusal("it calls a checkpoint or an autograd function of its own")
         graph = copy.deepcopy(traced.graph)  # Dynamo goes on reading the inputs of its own.
+        is_deferred = deferral.is_worth_deferring(traced.graph)
         served = [(record_of(layer), result) for layer, result in _fuse(module, graph, inputs).items()]
         defer_updates(graph)
+        deferral.box_inputs(graph)
         forward = fx.GraphModule(traced, graph).forward
 
-        def run(*given: Any) -> Any:
+        def run(given: list[Any]) -> Any:
             self._served = served
             for record, result in served:
                 record.last = result
             with ExitStack() as stack:
                 for mode in _suspended.get():
                     stack.enter_context(mode)
-                return forward(stack.enter_context(Updates()), *given)
+                given.insert(0, stack.enter_context(Updates()))
+                return forward(given)
 
-        return run
+        return deferral.deferred(run, traced.graph) if is_deferred else lambda *given: run([*given])
 
 
 def _first_line(error: Exception) -> str:

@@ -10,7 +10,7 @@ from ckbuilder.torch import fused
 from ckbuilder.torch.graph.layers import Layer, find_layer, permutes
 from ckbuilder.torch.graph.nodes import can_run_last, example, has_true_examples, only_user
 from ckbuilder.torch.graph.norms import Norm, find_norm
-from ckbuilder.torch.graph.steps import Step, match
+from ckbuilder.torch.graph.steps import Step, changes_format, match
 from ckbuilder.torch.interception import call_in_graph
 
 _MAX_STEPS = 8
@@ -25,6 +25,9 @@ class Chain:
     layer: Layer | None = None
     norm: Norm | None = None
     steps: list[Step] = field(default_factory=list)
+    may_change_format: bool = True
+    """Whether a later pass gives its result stock's strides where those matter."""
+    changes_format: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -38,6 +41,7 @@ class Chain:
                 self.channels_first = True
             elif (step := match(user, self.nodes[-1], self.channels_first, bool(self.norm))) and self._fits(step, user):
                 self.steps.append(step)
+                self.changes_format |= changes_format(user, self.nodes[-1])
             else:
                 break
             self.nodes.append(user)
@@ -46,6 +50,8 @@ class Chain:
         names = [each.name for each in self.steps if each.name]
         repeats_array = step.arrays and any(each.arrays and each.name == step.name for each in self.steps)
         if len(names) == _MAX_STEPS or repeats_array:
+            return False
+        if not self.may_change_format and changes_format(node, self.nodes[-1]):
             return False
         if not example(node).requires_grad:
             return True
@@ -92,6 +98,8 @@ class Chain:
             last.target, last.args = self._layer_call(self.layer)
         last.op, last.kwargs = "call_function", {}
         last.meta["written"] = self.norm.running if self.norm else ()
+        last.meta["changes_format"] = self.changes_format
+        last.meta["operand_dtype"] = example(self.layer.nodes[-1]).dtype if self.layer else None
         for node in reversed(self.nodes[:-1]):
             graph.erase_node(node)
 
@@ -109,6 +117,7 @@ def fuse(graph: fx.Graph, takes_norms: bool = False) -> list[Chain]:
     chains: dict[fx.Node, Chain] = {}
     for node, layer in layers.items():
         chain = Chain([*layer.nodes], channels_first=layer.settings is not None, layer=layer)
+        chain.may_change_format = takes_norms and chain.channels_first and example(node).dim() > 3
         if not layer.is_transposed and not example(node).requires_grad:
             chain.grow(taken)
         if chain.names or (takes_norms and layer.settings):

@@ -84,6 +84,7 @@ def keep_channels_last(graph: fx.Graph) -> None:
     for node in nodes:
         bases = [each for each in node.all_input_nodes if storages([each]) & storages([node])]
         is_loose = any(each in loose for each in bases or node.all_input_nodes) or node.target is fused.norm
+        is_loose |= node.meta.get("changes_format", False)
         if node.target in _CONVOLUTIONS and example(node).dim() > 3 and (is_loose or node in leads_to_a_convolution):
             node.kwargs, is_loose = {"channels_last": True}, True
         if not is_loose or not storages([node]):

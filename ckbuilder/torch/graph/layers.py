@@ -7,9 +7,10 @@ from torch import fx
 from torch.nn import functional as F
 
 from ckbuilder.torch import functional
-from ckbuilder.torch.arguments import DTYPES, both_ends, per_axis
-from ckbuilder.torch.graph.nodes import arguments_of, can_run_last, example, name_of, number, only_user
-from ckbuilder.torch.graph.steps import ACTIVATIONS, CASTS
+from ckbuilder.torch.arguments import DTYPES, both_ends
+from ckbuilder.torch.graph.nodes import arguments_of, can_run_last, example, name_of, number
+from ckbuilder.torch.graph.steps import ACTIVATIONS
+from ckbuilder.torch.graph.upsampling import find_upsampling
 from ckbuilder.torch.interception import call_in_graph
 
 _MODES = {"constant": "zeros", "replicate": "replicate", "reflect": "reflect", "circular": "circular"}
@@ -70,9 +71,10 @@ def _is_on_pixels(node: Any) -> bool:
 
 
 def _take(layer: Layer, name: str, nodes: list[fx.Node]) -> bool:
-    """Puts these nodes before the layer, if nothing else needs their results."""
+    """Puts these nodes, which are in the graph's order, before the layer, if nothing else needs their results."""
     group, source = [*nodes, *layer.nodes], nodes[0].args[0]
-    if example(source) is None or not all(map(only_user, nodes)) or not can_run_last(group):
+    is_private = all(user in group for node in nodes for user in node.users)
+    if example(source) is None or not is_private or not can_run_last(group):
         return False
     layer.nodes, layer.operands, layer.names = group, (source, *layer.operands[1:]), (name, *layer.names)
     return True
@@ -87,9 +89,12 @@ def _take_resampling(layer: Layer, rank: int, own_padding: Any, needs_gradients:
         is_unpadded = own_padding == "valid" or (own_padding != "same" and not any(both_ends(own_padding, rank)))
         if (found[1] == "zeros" or is_unpadded) and _take(layer, "padding", [source]):
             added, mode = found
-    nodes, scales = _upsampling(layer.operands[0], rank)
-    if nodes and not needs_gradients and _take(layer, "upsampling", nodes):
-        factors = scales
+    if not needs_gradients and (upsampling := find_upsampling(layer.operands[0], rank)):
+        # Repeats of the first frame that the model leaves out are the same as some of its replicated padding.
+        fits = not upsampling.omitted or (mode == "replicate" and number(added[0]) >= upsampling.omitted)
+        if fits and _take(layer, "upsampling", upsampling.nodes):
+            factors = upsampling.factors
+            added = (int(number(added[0])) - upsampling.omitted, *added[1:]) if upsampling.omitted else added
     if layer.names:
         layer.settings = *layer.settings, added, mode, factors
 
@@ -106,25 +111,3 @@ def _padding(node: fx.Node, rank: int) -> tuple[tuple[Any, ...], str] | None:
         return None
     ends = (*ends, *(0,) * (2 * rank - len(ends)))
     return tuple(ends[2 * axis + side] for axis in reversed(range(rank)) for side in (0, 1)), _MODES[given["mode"]]
-
-
-def _upsampling(last: fx.Node, rank: int) -> tuple[list[fx.Node], tuple[int, ...]]:
-    """The nodes that repeat pixels, and their factors. Some models do so in float32, which changes no value."""
-    nodes = [last]
-    if name_of(last) in CASTS and example(last.args[0]) is not None:
-        middle: Any = last.args[0]
-        first: Any = middle.args[0] if middle.args else None
-        if example(first) is not None and name_of(first) == "float":
-            nodes = [first, middle, last]
-    node, source = nodes[len(nodes) // 2], nodes[0].args[:1]
-    if name_of(node) != "interpolate" or not source or example(source[0]) is None:
-        return [], ()
-    given, before, after = arguments_of(F.interpolate, node), example(source[0]), example(last)
-    scales = given["scale_factor"]
-    scales = scales if isinstance(scales, tuple | list) else [scales] * rank
-    is_whole = all(isinstance(each, int | float) and each >= 1 and each == int(each) for each in scales)
-    if not is_whole or given["mode"] not in ("nearest", "nearest-exact") or before.dtype is not after.dtype:
-        return [], ()
-    return (
-        (nodes, per_axis([*map(int, scales)], rank, "scale_factor", 1)) if before.device == after.device else ([], ())
-    )

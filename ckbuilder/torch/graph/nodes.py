@@ -79,6 +79,14 @@ def written(node: fx.Node) -> set[Hashable] | None:
     return storages(values[:1]) if is_in_place else set()
 
 
+def ever_written(graph: fx.Graph) -> set[Hashable]:
+    """The storages that any of its nodes may change."""
+    changed: set[Hashable] = set()
+    for node in graph.nodes:
+        changed |= storages(node.all_input_nodes) if (own := written(node)) is None else own
+    return changed
+
+
 def can_run_last(group: Sequence[fx.Node]) -> bool:
     """Whether these nodes, which are in the graph's order, may all wait until the last one's turn."""
     reads: set[Hashable] = set()

@@ -54,9 +54,12 @@ def does_nothing(node: fx.Node) -> bool:
 def match(node: fx.Node, value: fx.Node, channels_first: bool, follows_norm: bool) -> Step | None:
     """What `node` does to `value`, whose channels are its second axis or else its last.
 
-    A norm's result may have any type and any strides.
+    A step that broadcasts needs a result of its own. So does one that changes the type, unless it follows a norm.
     """
-    if not _are_alike(example(node), example(value), follows_norm):
+    after, before = example(node), example(value)
+    if after is None or after.device != before.device or after.dim() != before.dim() or after.shape != before.shape:
+        return None
+    if after.dtype not in (DTYPES if follows_norm else [before.dtype]):
         return None
     if node.target in ACTIVATIONS:
         return _activation(node)
@@ -73,13 +76,9 @@ def match(node: fx.Node, value: fx.Node, channels_first: bool, follows_norm: boo
     return None
 
 
-def _are_alike(after: Any, before: Tensor, is_lenient: bool) -> bool:
-    """A step that broadcasts, promotes or changes the memory format needs a result of its own."""
-    if after is None or after.device != before.device or after.dtype not in (DTYPES if is_lenient else [before.dtype]):
-        return False
-    if after.dim() != before.dim() or after.shape != before.shape:
-        return False
-    return is_lenient or bool(after.movedim(1, -1).is_contiguous() == before.movedim(1, -1).is_contiguous())
+def changes_format(node: fx.Node, value: fx.Node) -> bool:
+    """Whether only one of the two is channels-last, as when the other term of a sum decides the format."""
+    return bool(example(node).movedim(1, -1).is_contiguous() != example(value).movedim(1, -1).is_contiguous())
 
 
 def is_array(value: Any, result: Tensor) -> bool:
