@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import partial
 from multiprocessing import get_context
 from statistics import mean, median
@@ -16,11 +17,19 @@ import torch
 
 from ckbuilder.backends import cache_info
 from ckbuilder.bench.workloads import Factory
-from ckbuilder.torch import convert, precompile
+from ckbuilder.torch import convert, enable, precompile
 
 _COMPARED_VALUES = 2**16
 _WARM_UP_STEPS = 3
-_TIMED_STEPS = 11
+_ROUNDS, _STEPS_PER_ROUND = 5, 4
+
+
+class Setup(StrEnum):
+    """How a workload gets onto our kernels."""
+
+    ENABLE = "enable"
+    CONVERT = "convert"
+    FUSE = "fuse"
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,8 @@ class StreamTiming:
     ours_median_ms: float
     stock_first_ms: float
     ours_first_ms: float
+    stock_worst_ms: float
+    ours_worst_ms: float
     kernels: int
     """How many the stream needs."""
     difference: float
@@ -78,20 +89,22 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _timed(call: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
+def _timed(call: Callable[[], Any], device: torch.device, calls: int = 1) -> tuple[float, Any]:
+    """The seconds for one of so many calls, which follow each other as a program's do. And the last one's result."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
+    for _ in range(calls - 1):
+        call()
     result = call()
     synchronize()
-    return time.perf_counter() - start, result
+    return (time.perf_counter() - start) / calls, result
 
 
 def _run(
     factory: Factory,
     cache: str,
-    converts: bool = False,
-    fuse: bool = False,
+    setup: Setup | None = None,
     precompiles: bool = False,
     compiles: bool = False,
     repeats: bool = False,
@@ -101,63 +114,66 @@ def _run(
     with device:
         model, step, sizes = factory()
     torch.backends.cudnn.benchmark = sizes is None
-    if converts:
-        convert(model, fuse=fuse)
+    if setup is Setup.ENABLE:
+        enable(wait=precompiles, cpu=device.type == "cpu")
+    elif setup:
+        convert(model, fuse=setup is Setup.FUSE)
     if compiles:
         model.compile()
     examples = [()] if sizes is None else [(size,) for size in sizes]
     ahead = _timed(partial(precompile, step, *examples), device)[0] if precompiles else 0.0
     if repeats:
-        examples *= _TIMED_STEPS
+        examples *= _ROUNDS
         for _ in range(_WARM_UP_STEPS):
             step()
     is_gpu, seconds = device.type == "cuda", []
     if is_gpu:
         torch.cuda.reset_peak_memory_stats()
     for example in examples:
-        taken, result = _timed(partial(step, *example), device)
+        taken, result = _timed(partial(step, *example), device, _STEPS_PER_ROUND if repeats else 1)
         seconds.append(taken)
     peak_bytes = torch.cuda.max_memory_allocated() if is_gpu else 0
     sample = result.flatten()[:: 1 + result.numel() // _COMPARED_VALUES].double().cpu().numpy()
     return _Run(ahead, seconds, cache_info().entries, sample, peak_bytes)
 
 
-def _in_fresh_process(factory: Factory, cache: str, **options: bool) -> _Run:
+def _in_fresh_process(factory: Factory, cache: str, setup: Setup | None = None, **options: bool) -> _Run:
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(_run, factory, cache, **options).result()
+        return process.submit(_run, factory, cache, setup, **options).result()
 
 
 def _difference(stock: _Run, ours: _Run) -> float:
     return float(np.linalg.norm(ours.sample - stock.sample) / (np.linalg.norm(stock.sample) or 1))
 
 
-def time_stream(factory: Factory, fuse: bool = False) -> StreamTiming:
-    """With `cudnn.benchmark` off. An earlier process has put our kernels on the disk."""
+def time_stream(factory: Factory, setup: Setup = Setup.CONVERT) -> StreamTiming:
+    """With `cudnn.benchmark` off. A converted model finds its kernels on the disk, and `enable` an empty cache."""
     with tempfile.TemporaryDirectory(prefix="ckbuilder-") as cache:
         stock = _in_fresh_process(factory, cache)
-        _in_fresh_process(factory, cache, converts=True, fuse=fuse, precompiles=True)
-        ours = _in_fresh_process(factory, cache, converts=True, fuse=fuse)
+        if setup is not Setup.ENABLE:
+            _in_fresh_process(factory, cache, setup, precompiles=True)
+        ours = _in_fresh_process(factory, cache, setup)
     theirs, mine = ([1e3 * each for each in run.seconds] for run in (stock, ours))
-    figures = mean(theirs), mean(mine), median(theirs), median(mine), theirs[0], mine[0]
+    figures = mean(theirs), mean(mine), median(theirs), median(mine), theirs[0], mine[0], max(theirs), max(mine)
     return StreamTiming(len(mine), *figures, ours.kernels, _difference(stock, ours))
 
 
-def time_cold_start(factory: Factory, fuse: bool = False) -> ColdTiming:
+def time_cold_start(factory: Factory, setup: Setup = Setup.CONVERT) -> ColdTiming:
     """From an empty cache, with `cudnn.benchmark` on."""
     with tempfile.TemporaryDirectory(prefix="ckbuilder-") as cache:
         stock = _in_fresh_process(factory, cache)
-        ours = _in_fresh_process(factory, cache, converts=True, fuse=fuse, precompiles=True)
+        ours = _in_fresh_process(factory, cache, setup, precompiles=True)
     return ColdTiming(
         stock.seconds[0], ours.precompile_seconds, ours.seconds[0], ours.kernels, _difference(stock, ours)
     )
 
 
-def time_job(factory: Factory, fuse: bool = False) -> JobTiming:
+def time_job(factory: Factory, setup: Setup = Setup.CONVERT) -> JobTiming:
     """With `cudnn.benchmark` on."""
     with tempfile.TemporaryDirectory(prefix="ckbuilder-") as cache:
         stock = _in_fresh_process(factory, cache, repeats=True)
         compiled = _in_fresh_process(factory, cache, repeats=True, compiles=True)
-        ours = _in_fresh_process(factory, cache, repeats=True, converts=True, fuse=fuse, precompiles=True)
+        ours = _in_fresh_process(factory, cache, setup, repeats=True, precompiles=True)
     stock_ms, compiled_ms, ours_ms = (1e3 * median(run.seconds) for run in (stock, compiled, ours))
     return JobTiming(
         stock_ms, compiled_ms, ours_ms, stock.peak_bytes, ours.peak_bytes, ours.kernels, _difference(stock, ours)

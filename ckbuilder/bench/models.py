@@ -20,6 +20,7 @@ from ckbuilder.backends.code import cores
 from ckbuilder.bench.fresh import (
     ColdTiming,
     JobTiming,
+    Setup,
     StreamTiming,
     default_device,
     time_cold_start,
@@ -145,9 +146,10 @@ def _create(library: Library, name: str) -> nn.Module:
 
 def _stream_text(timing: StreamTiming) -> str:
     means, medians = (timing.stock_mean_ms, timing.ours_mean_ms), (timing.stock_median_ms, timing.ours_median_ms)
+    worst = timing.stock_worst_ms, timing.ours_worst_ms
     return "; ".join(
         f"{name} stock {stock:.1f} ms, ours {ours:.1f} ms, speed-up {stock / ours:.2f}"
-        for name, (stock, ours) in (("mean", means), ("median", medians))
+        for name, (stock, ours) in (("mean", means), ("median", medians), ("worst", worst))
     )
 
 
@@ -167,7 +169,7 @@ def _job_text(timing: JobTiming) -> str:
 
 
 def _time_fresh(
-    jobs: list[str], streams: list[str], cold_starts: list[str], fuse: bool, hardware: str, as_json: bool
+    jobs: list[str], streams: list[str], cold_starts: list[str], setup: Setup, hardware: str, as_json: bool
 ) -> None:
     kinds: list[tuple[str, list[str], dict[str, Factory], Callable[..., Any], Callable[..., str]]] = [
         ("job", jobs, JOBS, time_job, _job_text),
@@ -182,11 +184,11 @@ def _time_fresh(
     for kind, names, known, measure, text in kinds:
         for name in names:
             try:
-                timing = measure(known[name], fuse)
+                timing = measure(known[name], setup)
             except ImportError as error:
                 raise typer.BadParameter(f"cannot make {name!r}: {error}") from None
             if as_json:
-                case = {"model": name, "step": kind, "fuse": fuse, "cores": cores()}
+                case = {"model": name, "step": kind, "fuse": setup is Setup.FUSE, "setup": setup, "cores": cores()}
                 row = json.dumps({"version": 1, "hardware": hardware, **case, **asdict(timing)})
             else:
                 row = f"{name}: {text(timing)}; {timing.kernels} kernels; difference {timing.difference:.1e}"
@@ -215,14 +217,18 @@ def main(
     jobs: Annotated[
         list[str] | None, typer.Option("--job", help=f"Time a step and its peak memory: {', '.join(JOBS)}.")
     ] = None,
+    enable: Annotated[bool, typer.Option(help="For those three, call enable() and convert nothing.")] = False,
 ) -> None:
     """Time whole steps in bf16, with random weights, on our kernels and on PyTorch's own."""
     device = default_device()
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    if enable and (fuse or not (jobs or streams or cold_starts)):
+        raise typer.BadParameter("--enable: expected --job, --stream or --cold with it, and no --fuse")
     if jobs or streams or cold_starts:
+        setup = Setup.ENABLE if enable else Setup.FUSE if fuse else Setup.CONVERT
         if models:
             raise typer.BadParameter("expected models, or --job, --stream and --cold; got both")
-        _time_fresh(jobs or [], streams or [], cold_starts or [], fuse, hardware, as_json)
+        _time_fresh(jobs or [], streams or [], cold_starts or [], setup, hardware, as_json)
         return
     torch.backends.cudnn.benchmark = True
     try:

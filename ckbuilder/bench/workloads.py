@@ -86,6 +86,19 @@ def _classifier_training(name: str, **options: Any) -> Workload:
     return Workload(model, trainer(model, model, torch.randn(128, 224, 224, 3).movedim(3, 1)))
 
 
+def efficientnet_v2_training() -> Workload:
+    """The same for timm's EfficientNetV2-S on 64 images, whose many small layers make the host the limit."""
+    model = import_module("timm").create_model("tf_efficientnetv2_s").to(memory_format=torch.channels_last)
+    return Workload(model, trainer(model, model, torch.randn(64, 224, 224, 3).movedim(3, 1)))
+
+
+def sd_unet() -> Workload:
+    """Stable Diffusion's U-Net in fp16, for eight latents of 64 x 64."""
+    unet = import_module("diffusers").UNet2DConditionModel(cross_attention_dim=768).half().eval()
+    inputs = torch.randn(8, 4, 64, 64).half(), torch.tensor([500]), torch.randn(8, 77, 768).half()
+    return Workload(unet, torch.no_grad()(lambda: unet(*inputs).sample))
+
+
 class _UNetLevel(nn.Module):
     """One resolution of a 3-D U-Net, with all the coarser ones inside it."""
 
@@ -134,9 +147,11 @@ def trainer(model: nn.Module, forward: Callable[[Tensor], Tensor], images: Tenso
 STREAMS: dict[str, Factory] = {"hifigan_stream": hifigan_stream, "detection_stream": detection_stream}
 JOBS: dict[str, Factory] = {
     "sd_vae": sd_vae,
+    "sd_unet": sd_unet,
     "hunyuan_vae": hunyuan_vae,
     "wan_vae": wan_vae,
     "resnet50_training": partial(_classifier_training, "resnet50"),
     "mobilenet_v2_training": partial(_classifier_training, "mobilenet_v2", dropout=0),
+    "efficientnet_v2_training": efficientnet_v2_training,
     "unet3d_training": unet3d_training,
 }

@@ -66,6 +66,14 @@ def test_a_stream(bench, monkeypatch):
 
 
 @pytest.mark.full
+def test_a_stream_under_enable_starts_from_an_empty_cache(bench, monkeypatch):
+    monkeypatch.setitem(STREAMS, "tiny", tiny_stream)
+    row = json.loads(bench("--stream tiny --enable --json").stdout)
+    assert row["setup"] == "enable" and row["difference"] < 1e-5
+    assert row["ours_worst_ms"] >= row["ours_first_ms"] > 0
+
+
+@pytest.mark.full
 def test_a_cold_start(bench, monkeypatch):
     monkeypatch.setitem(JOBS, "tiny", tiny_training)
     line = bench("--cold tiny").stdout.splitlines()[1]
@@ -89,7 +97,12 @@ def test_the_u_net_gives_each_voxel_three_logits():
 
 
 @pytest.mark.parametrize(
-    ("line", "reason"), [("--cold huge", "got 'huge'"), ("tiny --stream hifigan_stream", "got both")]
+    ("line", "reason"),
+    [
+        ("--cold huge", "got 'huge'"),
+        ("--job sd_vae --enable --fuse", "no --fuse"),
+        ("tiny --stream hifigan_stream", "got both"),
+    ],
 )
 def test_a_wrong_stream_or_cold_start_is_refused(bench, line, reason):
     result = bench(line)
