@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from ckbuilder.bench.peer import peer_settings
+from ckbuilder.binding.arguments import expression_names
 from ckbuilder.elements import Element
 from ckbuilder.problem import (
     CausalConvDescriptor,
@@ -24,7 +25,7 @@ from ckbuilder.reference.timing import time_calls
 
 
 def work(problem: Problem) -> tuple[int, int]:
-    """FLOP, and the least bytes read and written. Arrays that expressions name are not counted."""
+    """FLOP, and the least bytes read and written. Of an expression's arrays, only a norm's residual counts."""
     read, written = (dtype.element(Element.FP8_OCP).bytes for dtype in (problem.dtype, problem.result_dtype))
     if isinstance(problem, GroupedGemmDescriptor):
         sizes = [(m, n, k) for m, n, k in problem.sizes or () if m and n]
@@ -39,7 +40,9 @@ def work(problem: Problem) -> tuple[int, int]:
         is_backward, spans_pixels = problem.direction == "backward", problem.kind not in ("layer", "rms")
         sums = spans_pixels and (problem.statistics != "frozen" if is_backward else problem.statistics == "computed")
         inputs = read + written * is_backward
-        return 0, prod(image_of(problem).shape) * (inputs * (1 + sums) + (read if is_backward else written))
+        residuals = ("residual" in expression_names(problem)) + ("residual" in problem.gradients)
+        results = (read if is_backward else written) + residuals * read
+        return 0, prod(image_of(problem).shape) * (inputs * (1 + sums) + results)
     if isinstance(problem, CausalConvDescriptor):  # It is bound by memory, and a state is both read and written.
         names = ("x", "w", "out", *["dy"] * (problem.direction == "backward"), *problem.arrays)
         elements = (prod(storage_of(problem, name).shape) * (1 + (name == "conv_state")) for name in names)

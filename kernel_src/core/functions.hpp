@@ -45,7 +45,16 @@ DEVICE float exp(float x) { return native::exp(x); }
 DEVICE float log(float x) { return native::log(x); }
 DEVICE float sqrt(float x) { return native::sqrt(x); }
 DEVICE float rsqrt(float x) { return native::rsqrt(x); }
-DEVICE float sigmoid(float x) { return native::reciprocal(1.0f + exp(-x)); }
+DEVICE float sigmoid(float x) {
+#if defined(__CUDACC_RTC__)
+  // `exp` takes three more instructions to keep a subnormal result, which adding 1 would lose anyway.
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.4426950408889634f));
+  return native::reciprocal(1.0f + power);
+#else
+  return native::reciprocal(1.0f + exp(-x));
+#endif
+}
 
 // exp(x) - 1, by its series where the subtraction would cancel.
 DEVICE float expm1(float x) {

@@ -7,6 +7,9 @@
 // The gradient of an array in the epilogue is dy times the derivative by that array, and a vector's is the sum of that.
 // So there is a pass that sums and a pass that writes. A block that has whole rows makes both. Otherwise each is a
 // launch, with `MergePartials` between them.
+//
+// Where rows are pixels, a vector's gradient is a sum down each column. If rows stay in registers, persistent blocks
+// take those sums on the way (`column_gradients`). Otherwise they take a summing pass, with channels as its rows.
 #pragma once
 
 #include "normalization/partials.hpp"
@@ -84,9 +87,46 @@ template <class Config> struct NormalizationBackward {
     });
   }
 
+  // Adds up the sums of the threads that have the same columns, in a fixed order, as this block's chunk of the partials.
+  static DEVICE void store_column_sums(const Thread& thread, int gradient, int j, const Real (&sums)[width]) {
+    using Partials = typename Config::Partials;
+    constexpr int step_cols = Thread::lanes * width;
+    barrier();
+    UNROLL for (int e = 0; e < width; ++e)
+      store_shared<sizeof(Real)>((thread_index() * width + e) * sizeof(Real), Pack<Real, 1>::of([&](int) { return sums[e]; }));
+    barrier();
+    NO_UNROLL for (int own = thread_index(); own < step_cols && j * step_cols + own < Config::cols(thread.p); own += CK_THREADS) {
+      Real total = 0;
+      for (int set = 0; set < Thread::across; ++set) total += Pack<Real, 1>{load_shared<sizeof(Real)>((set * step_cols + own) * sizeof(Real))}[0];
+      const auto coord = row_start<Partials>(thread.p, thread.t, j * step_cols + own) + Partials::col(thread.p, thread.t, block_index());
+      Thread::store_one(Partials::data(thread.p, thread.t) + coord.offset[0] + gradient, total);
+    }
+  }
+
+  static DEVICE void run_persistently(const typename Config::Parameters& p) {
+    Real column_sums[Config::column_gradients][unroll][width] = {};
+    NO_UNROLL for (u32 block = block_index(); block < Config::row_blocks(p); block += Config::blocks(p)) {
+      const Thread thread(p, block);
+      Operands operands[unroll];
+      RowSums sums[rows] = {};
+      sum(thread, operands, sums);  // It also zeroes the dy of vectors past the end.
+      thread.all_reduce(sums);
+      write(thread, operands, sums);
+      static_for<Config::column_gradients>([&](auto i) CK_INLINE {
+        UNROLL for (int j = 0; j < unroll; ++j)
+          UNROLL for (int e = 0; e < width; ++e) column_sums[decltype(i)::value][j][e] += operands[j].template gradient<1 + decltype(i)::value>(thread, e);
+      });
+      Thread::barrier_for_lanes(Thread::lanes);  // The next reduction rewrites shared memory.
+    }
+    const Thread thread(p, 0);
+    UNROLL for (int i = 0; i < Config::column_gradients; ++i)
+      UNROLL for (int j = 0; j < unroll; ++j) store_column_sums(thread, i, j, column_sums[i][j]);
+  }
+
   static DEVICE void run(const typename Config::Parameters& p) {
     if (block_index() >= Config::blocks(p)) return;
     grid_dependency_wait_and_launch();
+    if constexpr (Config::column_gradients > 0) return run_persistently(p);
     const Thread thread(p, Config::writes ? block_index_from_end<Config>(p) : block_index());
     Operands operands[unroll];
     RowSums sums[rows] = {};

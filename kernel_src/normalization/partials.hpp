@@ -13,6 +13,10 @@ template <class Real, int count> struct Sums {
   DEVICE Real output(int i) const { return field[i]; }
 };
 
+// A count's reciprocal only scales a distance between two means, so the hardware's approximate one is exact enough.
+DEVICE float inverse(float count) { return native::reciprocal(count); }
+DEVICE double inverse(double count) { return 1 / count; }
+
 // Nothing here sums the values' own squares, which would cancel where the mean is far larger than the deviation.
 template <class Real> struct Moments {
   enum { count, mean, squares, fields };  // `squares` sums the squared deviations from the mean.
@@ -21,7 +25,7 @@ template <class Real> struct Moments {
   // Takes in further values, by the sums of their distances from the mean so far and of those distances' squares.
   DEVICE void add(int values, Real distances, Real squared_distances) {
     field[count] += values;
-    const Real step = distances * (1 / fn::max(field[count], Real(1)));
+    const Real step = distances * inverse(fn::max(field[count], Real(1)));
     field[mean] += step;
     field[squares] += fn::max(squared_distances - distances * step, Real(0));
   }
@@ -30,7 +34,7 @@ template <class Real> struct Moments {
   DEVICE void merge(const Moments& other) {
     if (other.field[count] == 0) return;
     const Real total = field[count] + other.field[count], distance = other.field[mean] - field[mean];
-    const Real step = distance * (other.field[count] / total);
+    const Real step = distance * (field[count] == 0 ? 1 : other.field[count] * inverse(total));
     field[squares] += other.field[squares] + field[count] * step * distance;
     field[mean] += step;
     field[count] = total;

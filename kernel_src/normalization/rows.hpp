@@ -84,7 +84,7 @@ template <class Config> struct RowThread {
     UNROLL for (int half = CK_THREADS / 2; half > 0; half /= 2) {
       if (half >= lanes) continue;
       if (lane >= half && lane < math::min(2 * half, lanes)) share(values);
-      barrier();
+      barrier_for_lanes(2 * half);
       if (lane < half && lane + half < lanes)
         UNROLL for (int r = 0; r < own_rows; ++r) values[r].merge(shared<Value>(thread_index() + half * lane_stride, r));
     }
@@ -95,7 +95,7 @@ template <class Config> struct RowThread {
     if constexpr (lanes > 1) {
       reduce(values);
       if (lane == 0) share(values);
-      barrier();
+      barrier_for_lanes(lanes);
       UNROLL for (int r = 0; r < own_rows; ++r) values[r] = shared<Value>(thread_index() - lane * lane_stride, r);
     }
   }
@@ -109,6 +109,12 @@ template <class Config> struct RowThread {
       UNROLL for (int i = 0; i < Value::fields; i += vector)
         store_global<sizeof(Real) * vector>(address<typename Config::Partials>(chunk, r) + i,
                                             Pack<Real, vector>::of([&](int e) { return values[r].field[i + e]; }));
+  }
+
+  // Orders shared memory among a row's first `count` lanes. Those often lie in one wave.
+  static DEVICE void barrier_for_lanes(int count) {
+    if (!Config::along_rows && count <= CK_WAVE) wave_barrier();
+    else barrier();
   }
 
  private:

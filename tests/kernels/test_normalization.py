@@ -42,6 +42,19 @@ def assert_right(case, instance):
 
 
 @PLACES
+@pytest.mark.parametrize(("kind", "channels", "side"), [("layer", 96, 150), ("rms", 2056, 30), ("layer", 5, 300)])
+@pytest.mark.sample(every=3)
+def test_persistent_blocks_sum_the_vectors_gradients(request, place, kind, channels, side):
+    problem = norm(kind, batch=1, channels=channels, input_size=(side, side + 1), **BACKWARD)
+    instance = build(problem, target := target_of(request, place))
+    assert_right(make_case(problem, target), instance)
+    assert [name.partition("<")[0] for name in instance.kernel_names()] == [
+        "DeviceNormalizationBwdData",
+        "DeviceMergeSums",
+    ]
+
+
+@PLACES
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 @pytest.mark.parametrize("fields", [{"epilogue": BLOCK}, BACKWARD], ids=["forward", "backward"])

@@ -19,7 +19,7 @@ class Norm(Family):
         planner = NormPlanner(work, target)
         kernels, tiling = planner.kernel_names, planner.tiling
         read = [work.x, work.y.tensor] if work.dx else [work.x]
-        moved = [*read, *read * (len(kernels) > 1), work.dx or work.y.tensor, *work.array_gradients]
+        moved = [*read, *read * (len(kernels) > 2), work.dx or work.y.tensor, *work.array_gradients]
         traffic = size_class(tiling.rows * tiling.cols, target) * sum(tensor.element.bytes for tensor in moved)
 
         def estimate(model: GatherCoefficients) -> float:
@@ -27,4 +27,5 @@ class Norm(Family):
 
         cost = estimate(GatherCoefficients.of(target))
         settings = {"across": tiling.across, "lanes": tiling.lanes, "vector": tiling.width, "unroll": tiling.unroll}
-        return [Candidate(self.name, kernels[-1], None, cost, settings, kernels, planner.plan, estimate)]
+        name = next(each for each in kernels if "<" in each)
+        return [Candidate(self.name, name, None, cost, settings, kernels, planner.plan, estimate)]

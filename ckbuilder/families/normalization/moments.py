@@ -26,7 +26,7 @@ def plan_moments(
 ) -> Plan:
     """The outputs are the mean and the variance, each over `adjacent` rows of the values."""
     tiling = RowTiling.of([values], _UNROLL).reducing(kernels.target)
-    partials = Partials(kernels, tiling, MOMENTS)
+    partials = Partials(kernels, tiling.rows, tiling.chunks, MOMENTS)
     views, constants = {"X": values, "Partials": partials.view}, {"reads_moments": reads_moments}
     first = kernels.launch(
         KERNELS[0], "PartialMoments", "moments.hpp", tiling, views, reduced_fields=MOMENTS, constants=constants

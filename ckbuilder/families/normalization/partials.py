@@ -25,12 +25,13 @@ class Partials:
     """`fields` numbers for each of a launch's chunks and rows."""
 
     kernels: RowKernels
-    tiling: RowTiling
+    rows: int
+    chunks: int
     fields: int
 
     @cached_property
     def tensor(self) -> Tensor:
-        extents = {"chunk": self.tiling.chunks, "row": self.tiling.rows, "field": self.fields}
+        extents = {"chunk": self.chunks, "row": self.rows, "field": self.fields}
         return self.kernels.signature.scratch(self.kernels.real, extents)
 
     @property
@@ -40,7 +41,7 @@ class Partials:
     @property
     def view(self) -> View:
         """As the launch writes them."""
-        return View(Operand(self.tensor), along("row", self.tiling.rows), along("chunk", self.tiling.chunks))
+        return View(Operand(self.tensor), along("row", self.rows), along("chunk", self.chunks))
 
     def merge(
         self, entry: str, outputs: Sequence[View], *, adjacent: int = 1, first_field: int = 0, of_moments: bool = False
@@ -51,8 +52,8 @@ class Partials:
         """
         count = upper_bound(outputs[0].rows.extent)
         period = count * adjacent
-        images = Side() if period == self.tiling.rows else Side((Dim(self.tiling.rows // period, {"row": period}),))
-        cols = along("chunk", self.tiling.chunks) + images + along("row", adjacent)
+        images = Side() if period == self.rows else Side((Dim(self.rows // period, {"row": period}),))
+        cols = along("chunk", self.chunks) + images + along("row", adjacent)
         source = View(Operand(self.tensor), Side((Dim(count, {"row": adjacent}),)), cols, {"field": first_field})
         vector = math.gcd(len(outputs), first_field, self.fields)
         return merge_launch(self.kernels, entry, source, outputs, of_moments, 1 if of_moments else vector)

@@ -18,6 +18,8 @@ from ckbuilder.targets import Target
 
 FORWARD, BACKWARD = "DeviceNormalizationFwd", "DeviceNormalizationBwdData"
 PARTIAL_SUMS, MERGE_SUMS = "DeviceNormalizationBwdPartialSums", "DeviceMergeSums"
+_MAX_COLUMN_GRADIENTS = _COLUMN_UNROLL = 2
+"""A thread that sums down its columns takes a register for each column and gradient."""
 
 
 def _unroll(work: Normalization) -> int:
@@ -74,7 +76,17 @@ class NormPlanner:
         work = self.work
         arrays: list[Tensor | Operand] = [work.x, work.y, *([work.dx] if work.dx else []), *work.array_gradients]
         views = [self._view(array, self._row_axes) for array in arrays]
-        return RowTiling.of(views, _unroll(work), whole_rows=self._rows_are_pixels and self._needs_sums)
+        whole_rows = self._rows_are_pixels and self._needs_sums
+        if whole_rows and 0 < len(work.vector_gradients) <= _MAX_COLUMN_GRADIENTS:
+            tiling = RowTiling.of(views, _COLUMN_UNROLL, whole_rows)
+            if tiling.single_step and not tiling.along_rows:
+                return tiling.reducing(self.target)
+        return RowTiling.of(views, _unroll(work), whole_rows)
+
+    @property
+    def _sums_columns(self) -> bool:
+        """Whether the last kernel takes the vectors' gradients too."""
+        return self.tiling.most_blocks is not None
 
     @property
     def kernel_names(self) -> tuple[str, ...]:
@@ -82,6 +94,8 @@ class NormPlanner:
         parameters = THREADS, tiling.across, tiling.lanes, tiling.width, tiling.unroll
         if not self.work.dx:
             return *moments.KERNELS * reduces, printed(FORWARD, *parameters)
+        if self._sums_columns:
+            return printed(BACKWARD, *parameters), MERGE_SUMS
         merges = 1 if self._merges_once else reduces + bool(self.work.vector_gradients)
         return *[PARTIAL_SUMS] * bool(merges), *[MERGE_SUMS] * merges, printed(BACKWARD, *parameters)
 
@@ -120,34 +134,42 @@ class NormPlanner:
         work, before = self.work, Plan(())
         sums: dict[str, Tensor] = {}
         assert work.dx is not None
-        if work.vector_gradients or (self._needs_sums and not self._rows_are_pixels):
+        columns = len(work.vector_gradients) * self._sums_columns
+        partials = Partials(self._kernels, self.tiling.cols, self.tiling.blocks, columns)
+        if not columns and (work.vector_gradients or (self._needs_sums and not self._rows_are_pixels)):
             before, sums = self._sums()
+        views = self._views(self._row_axes, Dy=work.y, Dx=work.dx, **sums)
         numbered = enumerate(work.array_gradients, 1 + len(work.vector_gradients))
         last = self._launch(
             BACKWARD,
             self.tiling,
-            self._views(self._row_axes, Dy=work.y, Dx=work.dx, **sums),
+            views | {"Partials": partials.view} if columns else views,
             outputs={number: self._view(tensor, self._row_axes) for number, tensor in numbered},
-            constants={"writes": True, "vector_gradients": 0},
-            reduced_fields=2 * self.tiling.whole_rows,
+            constants={"writes": True, "vector_gradients": 0, "column_gradients": columns},
+            reduced_fields=max(2 * self.tiling.whole_rows, self.tiling.width if columns else 0),
         )
+        if columns:
+            return Plan((last, partials.merge(MERGE_SUMS, self._gradient_views)), partials.bytes)
         return replace(before, launches=(*before.launches, last))
+
+    @property
+    def _gradient_views(self) -> list[View]:
+        return [View(Operand(tensor), self._side("gc")) for tensor in self.work.vector_gradients]
 
     def _sums(self) -> tuple[Plan, dict[str, Tensor]]:
         """The launches that give the vectors' gradients, and the two sums for dx where channels are the rows."""
         work, real, vectors = self.work, self._kernels.real, len(self.work.vector_gradients)
         views = self._views("gc" if self._rows_are_pixels else self._row_axes, Dy=work.y)
         tiling = RowTiling.of([views["X"], views["Dy"]], _unroll(work)).reducing(self.target)
-        partials = Partials(self._kernels, tiling, 2 + vectors)
+        partials = Partials(self._kernels, tiling.rows, tiling.chunks, 2 + vectors)
         first = self._launch(
             PARTIAL_SUMS,
             tiling,
             views | {"Partials": partials.view},
-            constants={"writes": False, "vector_gradients": vectors},
+            constants={"writes": False, "vector_gradients": vectors, "column_gradients": 0},
             reduced_fields=partials.fields,
         )
-        gradients = [View(Operand(tensor), self._side("gc")) for tensor in work.vector_gradients]
-        sums, end = {}, partials.bytes
+        gradients, sums, end = self._gradient_views, {}, partials.bytes
         for name in ("SumOfG", "SumOfProducts") if self._needs_sums and not self._rows_are_pixels else ():
             sums[name] = work.signature.scratch(real, {axis: work.extents[axis] for axis in work.statistics_axes}, end)
             end += round_up(sums[name].span * real.bytes, 256)

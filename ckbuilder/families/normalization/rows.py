@@ -80,6 +80,13 @@ class RowTiling:
         return minimum(steps, maximum(self.most_blocks // self.row_blocks, 1)) if self.most_blocks else steps
 
     @property
+    def blocks(self) -> int:
+        """With whole rows and `most_blocks`, they are persistent, and take the blocks of rows in turn."""
+        if self.whole_rows and self.most_blocks:
+            return minimum(self.row_blocks, self.most_blocks)
+        return self.row_blocks * self.chunks
+
+    @property
     def single_step(self) -> bool:
         """Whether no block takes a second step."""
         if not self.whole_rows:
@@ -120,8 +127,7 @@ class RowKernels:
         members: str = "",
     ) -> Launch:
         """The kernel goes through `outputs` with their numbers. `reduced_fields` counts a row's reduced values."""
-        program, chunks = Program(self.signature, self.target), tiling.chunks
-        blocks = tiling.row_blocks * chunks
+        program, chunks, blocks = Program(self.signature, self.target), tiling.chunks, tiling.blocks
         program.need_index(tiling.cols + (chunks + 1) * tiling.step_cols + THREADS * _MAX_WIDTH)
 
         def write(name: str, view: View) -> str:
