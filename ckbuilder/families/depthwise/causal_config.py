@@ -155,6 +155,8 @@ class CausalConfig:
         filters = self.filter_values * (1 + arrays.reduces)
         windows = self.channels * arrays.taps * (1 + arrays.work.is_backward)
         results = self.channels * (1 if out.along_channels else out.vector)
+        # The compiler starts many positions' activations at once, so their gradients are all live.
+        results += self.channels * self.positions * arrays.work.is_backward
         return loaded + filters + windows + results + _INDEX_REGISTERS + _STATE_REGISTERS * arrays.has_states
 
     @property
@@ -258,6 +260,8 @@ def fitting_configs(arrays: CausalArrays) -> Iterator[CausalConfig]:
     fewest = arrays.taps - 1 if arrays.has_states else 1
     all_positions = [1] if arrays.is_one_step else [count for count in (1, 2, 4, 8, 16, 32) if count >= fewest]
     all_channels = [count for count in (1, 2, 4, 8) if arrays.channels % count == 0]
+    if arrays.reduces and not arrays.channels_last and "seq_idx" not in arrays.work.tensors:
+        all_channels = [1]  # A second channel would share no load with the first, and its sums take registers.
     for channels, positions, iterations in product(all_channels, all_positions, _ITERATIONS):
         config = CausalConfig(arrays, channels, positions, iterations)
         if config.fits or (channels, positions) == (1, all_positions[0]):
