@@ -6,7 +6,7 @@ from ckbuilder.codegen.expressions import ARITHMETIC_TYPES, Term, write_expressi
 from ckbuilder.codegen.program import Program, literal
 from ckbuilder.elements import Element
 from ckbuilder.index.tensors import Scalar, Tensor
-from ckbuilder.index.values import Expr, Value, is_constant, multiple
+from ckbuilder.index.values import Dynamic, Expr, Value, is_constant, multiple, value_range
 from ckbuilder.index.views import Mode, Side, View
 from ckbuilder.problem.expression import Name, Node
 
@@ -70,6 +70,11 @@ def _origin(program: Program, view: View) -> str:
         return [*terms, ("1", tensor.lead)]
 
     offsets = [_total(program, "offset_t", starts(tensor)) for tensor in view.operand.tensors]
+    if program.target.backend == "cuda":
+        for i, tensor in enumerate(view.operand.tensors):
+            steps = [*(mode.steps[i] for mode in view.row_modes + view.col_modes), *tensor.strides.values()]
+            if any(not isinstance(step, Dynamic) and value_range(step)[0] < 0 for step in steps):
+                offsets[i] = f"of_unknown_range({offsets[i]})"
     return _return_coord(offsets, [f"uindex_t({program.index(view.origin.get(axis, 0))})" for axis in view.guards])
 
 

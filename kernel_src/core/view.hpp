@@ -49,6 +49,16 @@ template <index_t upsample> DEVICE index_t position_for(index_t pixel, index_t n
   return in_padding < 0 ? pixel * upsample + number : in_padding - before + (in_padding < before ? 0 : size * upsample);
 }
 
+#if defined(__CUDACC_RTC__)
+// For the origin of a view that steps backwards. Where NVRTC can prove that a 32-bit offset is not negative, it moves
+// the offset's constant into the address, and then zero-extends the rest even if that is negative.
+DEVICE offset_t of_unknown_range(offset_t offset) {
+  u32 low = offset;
+  asm("" : "+r"(low));
+  return sizeof(offset_t) == 4 ? low : offset;
+}
+#endif
+
 // An element offset into each of a view's tensors, and a coordinate on each axis that needs a bounds check.
 // Both are unsigned and wrap around: a part may be negative, and only the sum of the parts has to fit.
 template <int tensors, int guards> struct Coord {

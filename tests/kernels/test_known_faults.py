@@ -34,6 +34,11 @@ WRONG = {
     "fp8 with a depth of one": Trial(
         layer("NDHWC", "fp8", 2, (16, 16), [1, 5, 5], [1, 3, 3], direction="backward_data", gemm="xdl"), "host:gfx942"
     ),
+    # NVRTC took the constant out of a 32-bit offset whose rest was negative.
+    "a filter that is read backwards": Trial(
+        layer("NGCHW", "fp16", 5, (4, 32), [28, 12], [5, 4], groups=1, dilation=[1, 5], padding=[[4, 2], [0, 4]])
+        | {"upsample": [2, 1], "padding_mode": ["circular", "zeros"], "implementation": {"fold_upsample": True}}
+    ),
     "fp8 with three channels first": Trial(layer("NCHW", "fp8", 1, (3, 8), 6, 3)),
     "groups with no depth, one row, or no whole tile": Trial(groups("fp8", [16, 16, 0], [1, 40, 200], [0, 8, 8])),
     "the smallest product, of a type without matrix cores": Trial(groups("fp32", [4, 4, 4]), "host:gfx1200"),
