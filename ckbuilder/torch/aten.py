@@ -86,6 +86,11 @@ def _arranger(form: Form, tensors: Tensors, used: Collection[int]) -> Callable[[
     return (lambda given: [arranged(x) if i in copied else x for i, x in enumerate(given)]) if copied else None
 
 
+def _has_both_formats(tensor: Tensor) -> bool:
+    """As it does with one channel, or one pixel."""
+    return tensor.is_contiguous() and tensor.movedim(1, -1).is_contiguous()
+
+
 def convolution(tensors: Tensors, fixes_sizes: bool, *rest: Any) -> Lowered:
     *settings, _benchmark, _deterministic, _cudnn_enabled, allows_tf32 = rest
     _check_alike(*tensors)
@@ -102,6 +107,8 @@ def convolution_backward(tensors: Tensors, fixes_sizes: bool, _bias_sizes: Sizes
     form = _convolution_form(input, weight, None, settings)
     if gradient.shape != form.shape:
         raise Unsuited("the gradient's shape is not the result's")
+    if needed[1] and form.channels_last and _has_both_formats(input) and not _has_both_formats(weight):
+        raise Unsuited("its input has both memory formats, and PyTorch's back ends differ in the gradient's")
     wanted = [each for each in (0, 1) if needed[each]]
     if not wanted:
         raise Unsuited("only the bias's gradient is needed")

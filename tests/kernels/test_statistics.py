@@ -117,7 +117,7 @@ IN_THE_EPILOGUE = {
     "two groups": {"groups": 2, "in_channels": 64, "out_channels": 96},
     "phases": HALO | {"direction": "backward_data", "stride": 2, "epilogue": None},
     "folded": HALO | {"batch": 1, "statistics": 4, "upsample": 2, "implementation": {"fold_upsample": True}},
-    "a padded volume": HALO | {"layout": "NDHWC", "input_size": [3, 9, 10], "padding_mode": "replicate"},
+    "a padded volume": HALO | {"layout": "NDHWC", "input_size": [3, 27, 30], "padding_mode": "replicate"},
 }
 
 
