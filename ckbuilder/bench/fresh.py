@@ -21,7 +21,7 @@ from ckbuilder.torch import convert, enable, precompile
 
 _COMPARED_VALUES = 2**16
 _WARM_UP_STEPS = 3
-_ROUNDS, _STEPS_PER_ROUND = 5, 4
+_ROUNDS, _STEPS_PER_ROUND = 5, 5
 
 
 class Setup(StrEnum):

@@ -149,12 +149,13 @@ class _Gradients:
         found: list[Any] = [None if self._layer else dx, None, None]
         if self._layer:
             operands, ((for_input, a, b), (for_weight, c, d)) = (input, weight, dx), self._adjoints
+            # The input's gradient comes last, so that the next block finds it in L2.
+            if needed[1]:
+                found[1] = for_weight((operands[c], operands[d], None))
             if needed[0] and passed is not None:
                 found[0] = self._adding((dx, weight, passed, input)[: 2 + self._epilogue_arrays])
             elif needed[0]:
                 found[0] = for_input((operands[a], operands[b], None))
-            if needed[1]:
-                found[1] = for_weight((operands[c], operands[d], None))
             if needed[2] and self._cancels_bias:
                 found[2] = torch.zeros_like(bias)
             elif needed[2]:
