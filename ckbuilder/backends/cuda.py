@@ -2,8 +2,8 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p, pointer
+from collections.abc import Callable
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p, pointer
 from functools import cache, cached_property, partial
 from operator import mul
 from typing import Any
@@ -24,6 +24,9 @@ _MAP_TYPES = {Element.INT32: 3, Element.FP16: 6, Element.BF16: 9, Element.FP32: 
 """CUtensorMapDataType; other elements are UINT8, which is 0. fp32 is TFLOAT32, so that TMA rounds it for the MMAs."""
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+_MapSpace = ctypes.c_char * 192
+"""Room for a tensor map's 128 bytes at a multiple of 64."""
+_MAP_HEAD = struct.Struct("2Q")
 
 
 class _LaunchAttribute(ctypes.Structure):
@@ -41,9 +44,10 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
-def _array(code: str, values: Sequence[int]) -> bytes:
-    """A C array of the type that `struct` knows by this code. Bytes are quicker to make than a ctypes array."""
-    return struct.pack(f"{len(values)}{code}", *values)
+@cache
+def _packer(code: str, count: int) -> Callable[..., bytes]:
+    """Makes a C array of the type that `struct` knows by this code. Bytes are quicker to make than a ctypes array."""
+    return struct.Struct(f"{count}{code}").pack
 
 
 class _CudaFunction(Function):
@@ -121,36 +125,28 @@ class _CudaDevice(Gpu):
         return _CudaFunction(kernel, code, self, handle)
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
-        space = (c_uint64 * 24)()
-        descriptor = (c_uint64 * 16).from_buffer(space, -ctypes.addressof(space) % 64)
-        box: list[Any]
-        if tensor_map.corners is None:
-            name, box = "cuTensorMapEncodeTiled", [_array("I", tensor_map.box)]
+        extents, byte_strides, box, corners = tensor_map.sizes
+        element, space, rank = tensor_map.element, _MapSpace(), len(extents)
+        start = -ctypes.addressof(space) % 64
+        words = _packer("I", rank)
+        boxes: tuple[Any, ...]
+        if corners is None:
+            name, boxes = "cuTensorMapEncodeTiled", (words(*box),)
         else:
-            name, box = "cuTensorMapEncodeIm2col", [*(_array("i", c) for c in tensor_map.corners), *tensor_map.box]
-        self.call(
-            name,
-            descriptor,
-            _MAP_TYPES.get(tensor_map.element, 0),
-            len(tensor_map.extents),
-            c_void_p(address),
-            _array("Q", tensor_map.extents),
-            _array("Q", tensor_map.byte_strides or (0,)),
-            *box,
-            _array("I", tensor_map.steps),
-            _NO_INTERLEAVE,
-            _SWIZZLES[tensor_map.swizzle],
-            _PROMOTE_128_BYTES,
-            _FILL_WITH_ZEROS,
-        )
+            corner = _packer("i", rank - 2)
+            name, boxes = "cuTensorMapEncodeIm2col", (corner(*corners[0]), corner(*corners[1]), *box)
+        longs = _packer("Q", rank)
+        shape = _MAP_TYPES.get(element, 0), rank, c_void_p(address), longs(*extents), longs(*byte_strides, 0)
+        options = _NO_INTERLEAVE, _SWIZZLES[tensor_map.swizzle], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
+        self.call(name, byref(space, start), *shape, *boxes, words(*tensor_map.steps), *options)
+        stored_address, flags = _MAP_HEAD.unpack_from(space, start)
+        if stored_address != address:
+            raise DeviceError(f"expected {name} to put the address first in its descriptor; got {stored_address:#x}")
         # Drivers up to 13.1 set a bit that is wrong for tensors under 128 KiB; CUTLASS clears it too.
-        strides = (tensor_map.element.bytes, *tensor_map.byte_strides)
-        span = sum(map(mul, tensor_map.extents, strides)) - sum(tensor_map.byte_strides)
+        span = sum(map(mul, extents, (element.bytes, *byte_strides))) - sum(byte_strides)
         if span < 128 * 1024 and cuda_versions.require_driver() <= (13, 1):
-            descriptor[1] &= ~(1 << 21)
-        if descriptor[0] != address:
-            raise DeviceError(f"expected {name} to put the address first in its descriptor; got {descriptor[0]:#x}")
-        return bytes(descriptor)
+            _MAP_HEAD.pack_into(space, start, address, flags & ~(1 << 21))
+        return space.raw[start : start + 128]
 
 
 @cache
