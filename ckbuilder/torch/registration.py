@@ -92,11 +92,14 @@ class Operator:
 
     def launcher(self, *constants: Any) -> Run:
         """For tensors of one kind, which `Kinds.find` has passed. Autograd does not see it."""
-        return Launcher(self.empty, self.request, constants, torch.backends.cudnn.benchmark).run
+        return self._launcher(constants).run
 
     def rehearse(self, tensors: Tensors, constants: tuple[Any, ...]) -> tuple[Request, Any]:
         """What a call would ask of an instance, and an uninitialised result."""
-        return Launcher(self.empty, self.request, constants, torch.backends.cudnn.benchmark).request(tensors)
+        return self._launcher(constants).request(tensors)
+
+    def _launcher(self, constants: tuple[Any, ...]) -> Launcher:
+        return Launcher(self.empty, self.request, constants, fixes_sizes=private.is_benchmarking())
 
     def caller(self, *constants: Any) -> Run:
         """For any tensors."""
