@@ -71,9 +71,12 @@ template <class T, bool> struct GlobalReader {
   }
 };
 
-// A copy that is not `valid` reads nothing and writes zeros.
-template <int bytes> DEVICE void cp_async(int to, const void* from, bool valid) {
-  if constexpr (bytes == 16)
+// A copy that is not `valid` reads nothing and writes zeros. If one of 16 bytes misses, L2 fetches `fetch_bytes`.
+template <int bytes, int fetch_bytes = 128> DEVICE void cp_async(int to, const void* from, bool valid) {
+  if constexpr (bytes == 16 && fetch_bytes == 256)
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(valid ? 16 : 0));
+  else if constexpr (bytes == 16)
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(valid ? 16 : 0));
   else

@@ -8,12 +8,15 @@
 
 #include "common/epilogue.hpp"
 #include "common/gate.hpp"
-#include "common/tile_scheduler.hpp"
 #include "tiled/block_scales.hpp"
 #include "tiled/loader.hpp"
 #include "tiled/shuffle_layout.hpp"
+#include "tiled/stream_k.hpp"
+#include "tiled/work_queue.hpp"
 
-template <class Config, class Gemm> struct DmaLoop;  // The source includes tiled/dma_loop.hpp if it needs this.
+// The source includes tiled/dma_loop.hpp or tiled/multistage_loop.hpp if it needs one of these.
+template <class Config, class Gemm> struct DmaLoop;
+template <class Config, class Gemm> struct MultistageLoop;
 
 template <class Config> struct TiledGemm {
   using Parameters = typename Config::Parameters;
@@ -25,6 +28,7 @@ template <class Config> struct TiledGemm {
   using LoaderB = Loader<Config, true>;
   using Scales = conditional_t<Config::block_scales, BlockScales<Config>, NoScales>;
   using Gate = typename Config::Gate;
+  using Item = WorkItem<Tile>;
 
   static constexpr int wave_rows = Config::tile_m / Config::waves_m, wave_cols = Config::tile_n / Config::waves_n;
   static constexpr int m = wave_rows / Op::rows, n = wave_cols / Op::cols;  // MMA atoms in a wave's tile
@@ -59,12 +63,13 @@ template <class Config> struct TiledGemm {
 #endif
   }
 
-  // The main loop of all pipelines but gfx950's. A k-tile waits in one of `prefetch` sets of registers, and is stored to
-  // shared memory `lead` iterations before it is multiplied.
+  // The main loop that takes any operands. A k-tile waits in one of `prefetch` sets of registers, and is stored to shared
+  // memory `lead` iterations before it is multiplied.
   //
   // A plain iteration loads, multiplies and stores in turn. An interleaved one hides every access behind MMAs: it reads
   // its fragments during the last MMAs of the iteration before, and stores and loads during its own.
-  static DEVICE void main_loop(const Parameters& p, const Tile& t, index_t first_k, index_t end_k, Accumulators& acc) {
+  template <class Meanwhile>
+  static DEVICE void main_loop(const Parameters& p, const Tile& t, index_t first_k, index_t end_k, Accumulators& acc, Meanwhile meanwhile) {
     constexpr int stages = Config::stages, prefetch = Config::prefetch, lead = math::max(stages - 1, 1);
     const index_t k_tiles = ceil_div(end_k - first_k, Config::tile_k);
     const LoaderA a(p, t, t.row, wave_row());
@@ -167,6 +172,7 @@ template <class Config> struct TiledGemm {
       constexpr int k_tile = decltype(index)::value, arrived = k_tile - prefetch + 1;
       load(k_tile, k_tile, k_tile * stage_bytes);
       end_region();
+      if constexpr (arrived == 0) meanwhile();
       if (arrived >= 0 && arrived < lead) store(arrived, arrived, arrived * stage_bytes);
     });
     // Registers cannot be indexed, so the loop is unrolled over the register sets, and a tail takes what is left.
@@ -180,19 +186,40 @@ template <class Config> struct TiledGemm {
     else if constexpr (Config::interleaved) multiply(acc, deferred);
   }
 
+  // Adds an item's products to the accumulators. `meanwhile` may use those, and shared memory. If the configuration
+  // `overlaps_tiles`, it runs while the first loads are in flight, and otherwise before them.
+  template <class Meanwhile> static DEVICE void multiply_item(const Parameters& p, const Item& item, Accumulators& acc, Meanwhile meanwhile) {
+    const auto loop = [&](auto after_first_loads) CK_INLINE {
+      if constexpr (Config::dma) DmaLoop<Config, TiledGemm>(p, item.t, item.end_k).run(item.first_k, acc);
+      else if constexpr (Config::multistage) MultistageLoop<Config, TiledGemm>(p, item).run(acc, after_first_loads);
+      else main_loop(p, item.t, item.first_k, item.end_k, acc, after_first_loads);
+    };
+    if constexpr (Config::overlaps_tiles) {
+      loop(meanwhile);
+    } else {
+      meanwhile();
+      if (item.first_k < item.end_k) loop([] {});
+    }
+  }
+
   // CShuffle: each wave passes its accumulators through shared memory, `height` rows at a time, so that a lane gets
-  // adjacent columns. The epilogue's inputs and the result then move as wide vectors.
+  // adjacent columns. The epilogue's inputs and the result then move as wide vectors. If there is no epilogue, the
+  // configuration may have the results rounded first, so that fewer bytes pass.
   static DEVICE void shuffle_and_store(const Parameters& p, const Tile& t, const Accumulators& acc) {
-    constexpr int size = sizeof(Accumulator);
-    constexpr int height = Config::shuffle_height, padding = Config::shuffle_padding;
+    using Shuffled = conditional_t<Config::rounds_first, typename E::Element, Accumulator>;
+    constexpr int size = sizeof(Shuffled), height = Config::shuffle_height;
     constexpr int adjacent = is_gated<Gate> ? 2 : 1;  // A lane takes so many vectors side by side.
     constexpr int vectors_per_row = wave_cols / E::vector, vectors_per_lane = ceil_div(height * vectors_per_row, adjacent * CK_WAVE) * adjacent;
     constexpr int unroll = vectors_per_lane % 4 ? adjacent : 4, run = math::min(E::vector, 16 / size);
-    using Layout = conditional_t<padding != 0, PaddedShuffle<Op, wave_cols, padding>, SwizzledShuffle<Op, wave_cols, adjacent * E::vector * size>>;
-    const int lane = lane_index(), base = wave_index() * height * Layout::pitch;
+    using Layout = ShuffleLayout<Op, size, wave_cols, adjacent * E::vector * size>;
+    // Otherwise a persistent block would keep all that follows from its lane in registers, from tile to tile.
+    const int lane = Config::persistent ? u32(opaque(thread_index())) % CK_WAVE : lane_index();
+    const int base = wave_index() * height * Layout::pitch;
     Epilogue<typename Config::Visitor> epilogue;
     epilogue.begin_tile(p, t);
-    UNROLL for (int top = 0; top < wave_rows; top += height) {
+    // NVRTC 13.0 would leave a plain loop rolled here, and the accumulators in memory.
+    static_for<wave_rows / height>([&](auto pass) CK_INLINE {
+      constexpr int top = pass.value * height;
       if (top == 0) barrier();
       else wave_barrier();
       UNROLL for (int i = top / Op::rows; i < ceil_div(top + height, Op::rows); ++i)
@@ -201,7 +228,7 @@ template <class Config> struct TiledGemm {
             // A pass may take half of an atom's rows. Which half an accumulator lies in is the same for all lanes.
             if (height < Op::rows && Op::accumulator_row(0, r) / height != top % Op::rows / height) continue;
             const int address = Layout::of_accumulator(base, lane, i * Op::rows - top, j * Op::cols, r);
-            const auto pack = Pack<Accumulator, Op::run>::of([&](int e) { return acc[i][j][r + e]; });
+            const auto pack = Pack<Shuffled, Op::run>::of([&](int e) { return acc[i][j][r + e]; });
             store_shared<size * Op::run>(address, pack);
           }
       wave_barrier();
@@ -210,6 +237,7 @@ template <class Config> struct TiledGemm {
       NO_UNROLL for (int first = 0; first < vectors_per_lane; first += unroll) {
         typename E::Coord coord[unroll];
         typename E::Inputs inputs[unroll];
+        Words<size * run> rounded[unroll];
         index_t rows[unroll], cols[unroll];
         int shared_offset[unroll];  // It is -1 for a vector outside the result.
         UNROLL for (int i = 0; i < unroll; ++i) {
@@ -220,43 +248,81 @@ template <class Config> struct TiledGemm {
           const bool valid = r < height && row < E::rows(p, t) && col < E::cols(p, t) && E::inside(p, t, coord[i]);
           const int start = Layout::of_run(base, r, c);
           shared_offset[i] = valid ? start : -1;
-          if (valid && !t.zero_fill) inputs[i] = epilogue.template load<E>(p, t, coord[i]);
+          if constexpr (Config::rounds_first) rounded[i] = load_shared<size * run>(r < height ? start : base);
+          else if (valid && !t.zero_fill) inputs[i] = epilogue.template load<E>(p, t, coord[i]);
         }
         UNROLL for (int i = 0; i < unroll; i += adjacent) {
-          if (shared_offset[i] < 0) continue;
-          Pack<Accumulator, adjacent * E::vector> values;
-          UNROLL for (int e = 0; e < adjacent * E::vector; e += run)
-            values.put(e, Pack<Accumulator, run>{load_shared<size * run>(Layout::within_run(shared_offset[i], size * e))});
-          if constexpr (is_gated<Gate>) store_gated<Gate, E>(epilogue, p, t, rows[i], cols[i], coord + i, inputs + i, values);
-          else epilogue.template store<E>(p, t, coord[i], inputs[i], values);
+          if constexpr (Config::rounds_first) {
+            store_global_if<size * run>(shared_offset[i] >= 0, E::data(p, t) + coord[i].offset[0], rounded[i]);
+          } else if (shared_offset[i] >= 0) {
+            Pack<Accumulator, adjacent * E::vector> values;
+            UNROLL for (int e = 0; e < adjacent * E::vector; e += run)
+              values.put(e, Pack<Accumulator, run>{load_shared<size * run>(Layout::within_run(shared_offset[i], size * e))});
+            if constexpr (is_gated<Gate>) store_gated<Gate, E>(epilogue, p, t, rows[i], cols[i], coord + i, inputs + i, values);
+            else epilogue.template store<E>(p, t, coord[i], inputs[i], values);
+          }
         }
       }
-    }
+    });
     epilogue.end_tile(p, t);
+  }
+
+  // Stream-K's sums of a part of a tile go to their slot as the lanes hold them.
+  static DEVICE void store_partial(const Parameters& p, const Item& item, const Accumulators& acc) {
+    const int lane = u32(opaque(thread_index())) % CK_WAVE;
+    UNROLL for (int i = 0; i < m; ++i)
+      UNROLL for (int j = 0; j < n; ++j)
+        UNROLL for (int r = 0; r < Op::accumulators; r += Op::run) {
+          const int row = wave_row() + i * Op::rows + Op::accumulator_row(lane, r), col = wave_col() + j * Op::cols + Op::accumulator_col(lane, r);
+          const auto pack = Pack<Accumulator, Op::run>::of([&](int e) { return acc[i][j][r + e]; });
+          store_global<sizeof(Accumulator) * Op::run>(partial_at<Config>(p, item.t, item.slot, row, col), pack);
+        }
+  }
+
+  static DEVICE void store_item(const Parameters& p, const Item& item, const Accumulators& acc) {
+    if constexpr (Config::stream_k)
+      if (item.slot >= 0) return store_partial(p, item, acc);
+    shuffle_and_store(p, item.t, acc);
+  }
+
+  static DEVICE void clear(Accumulators& acc) {
+    UNROLL for (int i = 0; i < m; ++i)
+      UNROLL for (int j = 0; j < n; ++j)
+        UNROLL for (int r = 0; r < Op::accumulators; ++r) acc[i][j][r] = 0;
+  }
+
+  // A persistent block stores each item once the next one's loads have started. The item after its last has no K.
+  static DEVICE void run_persistent(const Parameters& p) {
+    WorkQueue<Config> queue(p);
+    Item item{}, previous{};
+    if (!queue.next(p, item)) return;
+    Accumulators acc = {};
+    NO_UNROLL for (bool has_previous = false, has_item = true;; has_previous = true) {
+      multiply_item(p, item, acc, [&]() CK_INLINE {
+        if (has_previous) store_item(p, previous, acc);
+        if constexpr (!(Config::multistage && Config::overlaps_tiles)) barrier();  // The first k-tile overwrites the shuffle.
+        clear(acc);
+      });
+      if (!has_item) return;
+      previous = item;
+      has_item = queue.next(p, item);
+    }
   }
 
   static DEVICE void run(const Parameters& p) {
     using TileGrid = typename Config::TileGrid;
-    if (block_index() >= TileGrid::blocks(p)) return;
+    if (block_index() >= Config::Grid::blocks(p)) return;
     grid_dependency_wait_and_launch();
-    Tile t{};
-    if (!Config::Scheduler::template locate<TileGrid>(p, remap_xcd<Config::xcds>(block_index(), TileGrid::blocks(p)), t)) return;
-    if constexpr (Config::swap_ab) t.transpose();
-    t.derive(p);
-
-    // Under split-K each split takes the same whole number of k-tiles, so the last ones may get less or nothing.
-    const index_t k = t.zero_fill ? 0 : Config::A::cols(p, t);
-    index_t first_k = 0, end_k = k;
-    if constexpr (TileGrid::is_split) {
-      const index_t k_per_split = ceil_div(ceil_div(k, Config::tile_k), TileGrid::splits(p)) * Config::tile_k;
-      first_k = index_t(math::min(i64(t.split) * k_per_split, i64(k)));
-      end_k = first_k + math::min(k_per_split, k - first_k);
+    if constexpr (Config::persistent) {
+      run_persistent(p);
+    } else {
+      Item item{};
+      const u32 index = remap_xcd<Config::xcds>(block_index(), TileGrid::blocks(p));
+      if (!Config::Scheduler::template locate<TileGrid>(p, Config::reverses_tiles ? TileGrid::blocks(p) - 1 - index : index, item.t)) return;
+      complete_item<Config>(p, item);
+      Accumulators acc = {};
+      multiply_item(p, item, acc, [] {});
+      shuffle_and_store(p, item.t, acc);
     }
-    Accumulators acc = {};
-    if (first_k < end_k) {
-      if constexpr (Config::dma) DmaLoop<Config, TiledGemm>(p, t, end_k).run(first_k, acc);
-      else main_loop(p, t, first_k, end_k, acc);
-    }
-    shuffle_and_store(p, t, acc);
   }
 };

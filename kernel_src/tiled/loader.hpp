@@ -23,21 +23,22 @@ template <class Config, bool is_b> struct Loader {
   static constexpr int size = sizeof(Element), bytes = rows * tile_k * size;
   static constexpr bool k_major = !View::along_rows, shared_k_major = k_major || transposes;
   // For gfx950's transposed reads, the tile is cut into panels whose lines have 128 bytes, and a thread moves a vector
-  // from each. It then has few different k, each of which may cost it a division.
+  // from each. It then has few different k, each of which may cost it a division. The multistage loop copies likewise.
   static constexpr bool in_panels = !shared_k_major && !Op::by_ldmatrix;
+  static constexpr bool by_panels = in_panels || (Config::multistage && !k_major && Vector::bytes == 16 && View::col_run % tile_k != 0);
   static constexpr int panel_rows = 128 / size;
 
   // The tile has `tile_lines` lines, each shared by `chunks` threads. A thread makes `vectors` loads from a line: the
   // parts of its chunk of `chunk` elements, or its chunks in several panels.
   static constexpr int line_length = k_major ? tile_k : rows, tile_lines = k_major ? rows : tile_k;
   static constexpr int chunk = transposes ? math::max(View::vector, rows / CK_THREADS) : 16 / size;
-  static constexpr int chunks = in_panels ? math::min(line_length / chunk, math::max(CK_THREADS / tile_k, 8)) : line_length / chunk;
-  static constexpr int vector_stride = in_panels ? chunks * chunk : View::vector;
-  static constexpr int vectors = (in_panels ? line_length : chunk) / vector_stride;
+  static constexpr int chunks = by_panels ? math::min(line_length / chunk, math::max(CK_THREADS / tile_k, 8)) : line_length / chunk;
+  static constexpr int vector_stride = by_panels ? chunks * chunk : View::vector;
+  static constexpr int vectors = (by_panels ? line_length : chunk) / vector_stride;
   // The threads form `thread_lines` rows of `chunks`, and each thread moves its chunk of `lines` lines.
   static constexpr int lines = math::max(chunks * tile_lines / CK_THREADS, 1), thread_lines = tile_lines / lines;
   // This many adjacent threads read adjacent chunks. Unless they take a whole line, they cover one cache line.
-  static constexpr int coalesced_threads = transposes || in_panels ? math::min(chunks, 128 / (chunk * size)) : chunks;
+  static constexpr int coalesced_threads = transposes || by_panels ? math::min(chunks, 128 / (chunk * size)) : chunks;
   // A thread's loads have this many different rows, and this many different k.
   static constexpr int row_count = k_major ? lines : vectors, k_count = k_major ? vectors : lines;
   static constexpr int store_width = math::min(transposes ? lines : chunk, 16 / size);
@@ -52,6 +53,12 @@ template <class Config, bool is_b> struct Loader {
   static constexpr int k_stride = k_major ? View::vector : 1;
   static constexpr int k_per_division = k_major || transposes ? math::max(math::min(View::col_run / k_stride, k_count), 1) : 1;
 
+  // Where the next k-tile continues the same lines, L2 can fetch both from DRAM at once.
+  static constexpr int fetch_bytes = Config::streams_weights && k_major && View::col_run % (256 / size) == 0 ? 256 : 128;
+  // If the lines are a constant number of elements apart, a thread works out the address of its first alone.
+  static constexpr int line_stride = is_b ? Config::line_stride_b : Config::line_stride_a;
+  static constexpr bool has_row_residue = is_b ? Config::has_n_residue : Config::has_m_residue;
+
   using Stored = Pack<Element, store_width>;
   struct Registers { Vector vector[lines][vectors]; };
 
@@ -59,6 +66,7 @@ template <class Config, bool is_b> struct Loader {
   Coord row_coords[row_count];
   mutable index_t gathered_k[k_count];  // If K is gathered: where this thread's k of the next k-tile are stored.
   int first_element, thread_line;
+  index_t rows_left;  // from this thread's first line on
   u32 write_offset, read_offset;  // of this thread's first store and first fragment within a stage
 
   // A small tile leaves threads spare. They sit out, or repeat the others' work where a branch would cost more.
@@ -106,6 +114,7 @@ template <class Config, bool is_b> struct Loader {
     }
     const index_t last_row = View::rows(p, t) - (k_major ? 1 : View::vector);
     UNROLL for (int i = 0; i < row_count; ++i) row_coords[i] = row_start<View>(p, t, math::min(first_row + row_of(i), last_row));
+    rows_left = View::rows(p, t) - first_row - thread_line;
     look_up_k(p, t, 0);
   }
 
@@ -116,9 +125,18 @@ template <class Config, bool is_b> struct Loader {
     }
   }
 
+  static DEVICE void copy_async(int to, const Element* from, bool valid) {
+#if defined(__CUDACC_RTC__)
+    cp_async<Vector::bytes, fetch_bytes>(to, from, valid);
+#else
+    cp_async<Vector::bytes>(to, from, valid);
+#endif
+  }
+
   // Starts the global loads of the k-tile at `first_k`: with cp.async into `stage`, or else into `registers`.
+  // They may be cut into several `parts`, of which this starts one.
   template <class Parameters, class Tile>
-  DEVICE void load(const Parameters& p, const Tile& t, index_t first_k, index_t end_k, Registers& registers, int stage) const {
+  DEVICE void load(const Parameters& p, const Tile& t, index_t first_k, index_t end_k, Registers& registers, int stage, int part = 0, int parts = 1) const {
     if (!is_active()) return;
     Coord k_tile_coord{};
     if constexpr (uniform_k_tiles) {
@@ -132,12 +150,20 @@ template <class Config, bool is_b> struct Loader {
       const index_t k = View::gathers_cols ? gathered_k[j] : first_k + k_of(j - j % k_per_division);
       const Coord tap = uniform_k_tiles ? k_tile_coord : View::col(p, t, k);
       UNROLL for (int i = 0; i < row_count; ++i) {
+        if ((j * row_count + i) * parts / loads != part) continue;
         const Coord coord = View::mapped(p, t, row_coords[i] + within_tap + tap);
         const bool valid = k_valid & View::inside(p, t, coord);
         if constexpr (is_async) {
           const int to = k_major ? advance(write_offset, i * thread_lines, j * View::vector)
-                                 : advance(write_offset, i * View::vector, j * thread_lines);
-          cp_async<Vector::bytes>(stage + to, reader.data + coord.offset[0], valid);
+                                 : advance(write_offset, i * vector_stride, j * thread_lines);
+          if constexpr (line_stride == 0) {
+            copy_async(stage + to, reader.data + coord.offset[0], valid);
+          } else {
+            const Coord first = k_major ? row_coords[0] + within_tap + tap : row_coords[i] + View::run(p, t, k_of(0)) + tap;
+            const int lines_on = (k_major ? i : j) * thread_lines;
+            const bool is_past_end = k_major && has_row_residue && lines_on >= rows_left;
+            copy_async(stage + to, reader.data + first.offset[0] + lines_on * line_stride, k_valid & !is_past_end);
+          }
         } else {
           registers.vector[k_major ? i : j][k_major ? j : i] = load_operand<View>(p, t, reader, coord, valid);
         }

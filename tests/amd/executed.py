@@ -5,6 +5,7 @@
 
 import os
 import re
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -27,6 +28,7 @@ from amd.problems import (
     FURTHER_DTYPES,
     HALO_TILES,
     NORMS,
+    PERSISTENT,
     REAL_TILES,
     SCHEDULES,
     TRANSPOSED_READS,
@@ -38,7 +40,9 @@ from amd.problems import (
     has_family,
     implemented,
     in_fp32,
+    persistent_instance,
     using,
+    with_many_tiles,
     with_real_tile,
 )
 from ckbuilder import families, parse_problem
@@ -46,7 +50,7 @@ from ckbuilder.backends import numpy_arrays
 from ckbuilder.instance import Instance
 from ckbuilder.reference import make_case
 from ckbuilder.reference.arrays import NumpyArrays
-from ckbuilder.tuning.declared import with_open_sizes
+from ckbuilder.tuning.declared import usual_form, with_open_sizes
 
 ARCHS = tuple(ENCODINGS)
 
@@ -282,6 +286,14 @@ def test_groups_whose_offsets_are_on_the_device(emulate, arch, form):
     sizes = [[count, 48, 32] if form == "packed" else [48, 32, count] for count in (3, 0, 70)]
     layout = "RCR" if form == "packed" else "CRR"
     passes(emulate(arch), {"op": "grouped_gemm", "layout": layout, "dtype": "bf16", "sizes": sizes}, form=form)
+
+
+@pytest.mark.parametrize(("arch", "name", "form", "tile", "pipeline"), PERSISTENT, ids=str)
+def test_persistent_blocks_and_stream_k(emulate, monkeypatch, arch, name, form, tile, pipeline):
+    gpu, problem = emulate(arch), with_many_tiles(name, tile, pipeline)
+    monkeypatch.setattr(EmulatedGpu, "target", replace(gpu.target, multiprocessors=2))
+    found = check(gpu, persistent_instance(problem, gpu.target, form), problem, usual_form(problem))
+    assert found, found.complaint
 
 
 @pytest.mark.parametrize("form", ["packed", "ragged"])

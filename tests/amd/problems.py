@@ -116,6 +116,25 @@ ASYNC = [
     ("backward_data_xdl", "fp16", [256, 128, 64], "interwave"),
     ("grouped_gemm_xdl", "int8", [128, 256, 128], "interwave"),
 ]
+# Persistent blocks and Stream-K in each of AMD's main loops. On two CUs, every block gets several tiles or parts.
+PERSISTENT = [
+    ("gfx942", "packed", "persistent", [64, 64, 32], "v3"),
+    ("gfx942", "forward", "stream_k", [128, 128, 64], "v3"),
+    ("gfx942", "backward_weight", "stream_k", [64, 64, 32], "v5"),
+    ("gfx942", "packed", "persistent", [32, 64, 32], "v2"),
+    ("gfx90a", "backward_data", "stream_k", [64, 64, 32], "v4"),
+    ("gfx950", "packed", "persistent", [128, 128, 64], "async"),
+    ("gfx950", "forward", "stream_k", [128, 128, 64], "async"),
+    ("gfx1100", "packed", "persistent", [64, 64, 32], "v3"),
+    ("gfx1100", "backward_weight", "stream_k", [64, 64, 32], "v1"),
+    ("gfx1201", "forward", "stream_k", [64, 64, 32], "v3"),
+]
+MANY_TILES = {
+    "forward": PRODUCTS["forward"] | {"batch": 3, "out_channels": 272},
+    "backward_data": CONV | {"direction": "backward_data", "batch": 5, "in_channels": 144, "out_channels": 48},
+    "backward_weight": CONV | {"direction": "backward_weight", "batch": 5, "out_channels": 144},
+    "packed": {"op": "grouped_gemm", "layout": "RCR", "sizes": [[m, 272, 136] for m in (3, 0, 270, 130)]},
+}
 # Edits of tiled/dma_loop.hpp, as a pattern and its replacement, each with a scheduler that it must break.
 _ONE_MORE_IN_FLIGHT = r"wait_for_dma<A::loads", "wait_for_dma<1 + A::loads"
 ASYNC_FAULTS = {
@@ -179,6 +198,22 @@ def halo_instance(fields, target, printed):
     candidate = stored_candidate(work, target, rank(work, target), HALO, settings | {"filters": "packed"})
     assert candidate, f"the search does not come across {printed}"
     return Instance(problem, target, candidate)
+
+
+def persistent_instance(problem, target, form, **settings):
+    """An instance with these settings, whose blocks are `persistent` or use `stream_k` even if that gains nothing."""
+    work = bind_usual(problem, target).work
+    ranked = rank(work, target)
+    wanted = (settings | {"split_k": 1}).items()
+    plain = next(each for each in ranked if wanted <= each.settings.items() and each.settings["instruction"])
+    stored = {key: value for key, value in plain.settings.items() if key not in ("persistent", "stream_k")}
+    candidate = stored_candidate(work, target, ranked, plain.family, stored | {form: True})
+    assert candidate, f"{plain.name} has no such form"
+    return Instance(problem, target, candidate)
+
+
+def with_many_tiles(name, tile, pipeline):
+    return parse_problem(implemented(MANY_TILES[name], tile=tile, pipeline=pipeline) | {"dtype": "bf16"})
 
 
 def host_for(arch):

@@ -203,3 +203,16 @@ def test_no_conflicts_in_the_results_shuffle(trace, arch, family, dtype, tile, p
     accesses = instructions(records[records[:, 1] == records[:, 1].max()], target.wave_size)
     assert {is_store for *_, is_store in accesses} == {0, 1}
     assert {worst_conflict(*each, target.shared_banks) for each in accesses} == {1}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tile", [[128, 128, 64], [128, 64, 64], [64, 64, 64], [128, 16, 64]])
+@pytest.mark.parametrize("changes", [{}, {"epilogue": None}, {"epilogue": None, "out_dtype": "fp32"}], ids=str)
+def test_no_conflicts_in_nvidias_shuffle(trace, tile, changes):
+    """Without an epilogue, the results are rounded first."""
+    fields = small("forward_xdl", "bf16", tile, None) | {"input_size": [tile[0], 1], "out_channels": tile[1]} | changes
+    records = trace(Instance(parse_problem(fields), host_for("sm_80"), None))
+    accesses = instructions(records[records[:, 1] == records[:, 1].max()], 32)
+    assert {is_store for *_, is_store in accesses} == {0, 1}
+    # NVIDIA serves adjacent lanes together in loads too, as the model does in stores.
+    assert {worst_conflict(at, size, True) for at, size, _ in accesses} == {1}

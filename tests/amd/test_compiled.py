@@ -22,6 +22,7 @@ from amd.problems import (
     has_family,
     implemented,
     in_fp32,
+    persistent_instance,
     sampled,
     using,
 )
@@ -312,6 +313,26 @@ def test_in_ping_pong_a_wave_loads_for_less_time_than_the_other_multiplies(needs
 def test_the_async_pipeline_refuses_with_a_reason(arch, changes, how, reason):
     with pytest.raises(UnsupportedProblem, match=reason):
         choose(implemented(LAYER | changes, pipeline="async", **how), arch)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("arch", "name", "form", "tile", "pipeline"),
+    [
+        ("gfx942", "mixtral_t8192/up", "persistent", [128, 128, 64], "v3"),
+        ("gfx942", "resnet50_b128/22/forward", "stream_k", [128, 128, 64], "v3"),
+        ("gfx942", "resnet50_b128/22/backward_weight", "stream_k", [128, 128, 32], "v3"),
+        ("gfx950", "mixtral_t8192/up", "persistent", [256, 256, 64], "async"),
+        ("gfx950", "resnet50_b128/22/forward", "stream_k", [256, 256, 64], "async"),
+        ("gfx1100", "mixtral_t8192/up", "persistent", [128, 128, 32], "v3"),
+        ("gfx1201", "resnet50_b128/22/forward", "stream_k", [128, 128, 32], "v3"),
+    ],
+)
+def test_persistent_blocks_do_not_spill(compile_for, arch, name, form, tile, pipeline):
+    problem = parse_problem(implemented(workloads()[name], tile=tile, pipeline=pipeline))
+    for launch in persistent_instance(problem, parse_target(arch), form)._wanted._plan().launches:
+        used = compile_for(launch.kernel, arch).resources
+        assert (used.spills, used.scratch_bytes) == (0, 0) and used.waves_per_simd >= 2, used
 
 
 def test_a_stored_split_count_is_found_though_it_is_no_longer_listed():

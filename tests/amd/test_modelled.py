@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -14,6 +15,7 @@ from amd.problems import (
     DIRECT,
     DTYPES,
     FAMILIES,
+    PERSISTENT,
     REAL_TILES,
     SCHEDULES,
     TRANSPOSED_READS,
@@ -21,13 +23,17 @@ from amd.problems import (
     direct_cases,
     distinct_instructions,
     has_family,
+    host_for,
     implemented,
+    persistent_instance,
     sampled,
     using,
+    with_many_tiles,
     with_real_tile,
 )
 from ckbuilder import ConvolutionBuilder, folders, parse_problem
 from ckbuilder.reference import check
+from ckbuilder.tuning.declared import usual_form
 
 INSTRUCTION_SETS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 # The host models every dot product by plain arithmetic, so without matrix cores only the wave's size matters.
@@ -130,13 +136,32 @@ def test_every_count_of_steps_round_the_async_pipeline(layout, tile, scheduler):
     passes("gfx950", implemented(fields, tile=tile, pipeline="async", scheduler=scheduler))
 
 
+def persistent_verdicts(monkeypatch, arch, name, form, tile, pipeline):
+    problem = with_many_tiles(name, tile, pipeline)
+    instance = persistent_instance(problem, replace(host_for(arch), multiprocessors=2), form)
+    for order in ("", "reverse", "shuffle"):
+        monkeypatch.setenv("CKBUILDER_HOST_ORDER", order)
+        yield bool(check(instance, problem, form=usual_form(problem)))
+
+
+@pytest.mark.parametrize(("arch", "name", "form", "tile", "pipeline"), sampled(PERSISTENT, len(PERSISTENT)))
+def test_persistent_blocks_in_any_order_of_threads(monkeypatch, arch, name, form, tile, pipeline):
+    assert all(persistent_verdicts(monkeypatch, arch, name, form, tile, pipeline))
+
+
 BARRIER = r"\bbarrier\(\);"
-# Each of the kernel's block-wide barriers in turn, with a pipeline that runs it.
+# Each of the kernel's block-wide barriers in turn, with a pipeline that runs it. A persistent block has one more.
 BARRIERS = {"filled": "v1", "quarters_read": "v3", "read_ahead": "v3", "read": "v1", "shuffle": "v4"}
 
 
 def test_the_list_of_barriers_is_whole():
-    assert len(re.findall(BARRIER, (folders.KERNEL_SOURCES / "tiled/gemm.hpp").read_text())) == len(BARRIERS)
+    assert len(re.findall(BARRIER, (folders.KERNEL_SOURCES / "tiled/gemm.hpp").read_text())) == len(BARRIERS) + 1
+
+
+@pytest.mark.full
+def test_a_missing_barrier_between_two_tiles_fails(monkeypatch, edit_header):
+    edit_header("tiled/gemm.hpp", BARRIER, ";", len(BARRIERS))
+    assert not all(persistent_verdicts(monkeypatch, *PERSISTENT[0]))
 
 
 @pytest.mark.parametrize("barrier", BARRIERS)

@@ -284,4 +284,10 @@ def test_estimates_equal_costs_and_use_every_coefficient():
             for name, value in asdict(model).items():
                 if name not in used and candidate._estimate(replace(model, **{name: 2 * value})) != candidate.cost:
                     used.add(name)
+    dense = layer(1, 64, 64, [56, 56], 3) | {"implementation": {"family": "ConvDirect_Halo"}}
+    halo = ConvolutionBuilder(dense, "gfx942")
+    model = DirectCoefficients.of(parse_target("gfx942"))
+    for candidate, name in product((each for each in halo.candidates() if not each.refusal), set(asdict(model)) - used):
+        if candidate._estimate(replace(model, **{name: 2 * getattr(model, name)})) != candidate.cost:
+            used.add(name)
     assert used == set(asdict(model))

@@ -130,12 +130,12 @@ def ranked(fields, arch):
 CHANNELS_FIRST = layer(1, 128, 128, [28, 28], 3, batch=128, layout="NCHW")
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "sm_80"])
-def test_it_leads_only_by_a_margin_and_tuning_tries_it_otherwise(arch):
+@pytest.mark.parametrize(("arch", "margin"), [("gfx942", 1.25), ("sm_80", 1)])
+def test_it_needs_a_margin_where_it_was_not_timed_and_tuning_tries_it_otherwise(arch, margin):
     model = next(each for each in FAMILIES if each.name == HALO).coefficients.of(parse_target(arch))
     best = ranked(CHANNELS_FIRST, arch)[1][0]
-    assert best.family == HALO and best.cost == pytest.approx(1.25 * best._estimate(model))
-    bound, candidates = ranked(layer(1, 256, 256, [28, 28], 3, batch=128), arch)
+    assert best.family == HALO and best.cost == pytest.approx(margin * best._estimate(model))
+    bound, candidates = ranked(layer(1, 256, 256, [28, 28], 3, 1 if margin > 1 else 2, batch=128), arch)
     default, *others = leading(bound, parse_target(arch), candidates)
     assert default.family != HALO and HALO in {each.family for each in others}
 

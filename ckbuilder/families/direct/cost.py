@@ -131,6 +131,15 @@ class DirectCoefficients(Coefficients):
     reduction_launch_cycles: float
     reduction_cycles_per_partial: float
 
+    # The halo kernel of `sliced_cost.py`.
+    sliced_slowdown: float
+    """How long a tile keeps an SM or CU busy, over what the terms above make of it."""
+    sliced_filter_latency: float
+    """Of a load from L2, under load."""
+    sliced_block_latency: float
+    """Until a block's first patch has come."""
+    sliced_overlap_norm: float
+
 
 class DirectSizes(NamedTuple):
     """A problem's size as selection sees it, under one tiling."""

@@ -22,9 +22,9 @@ _SLICE_BYTES = (64, 128)
 _MIN_CHANNELS = 32
 """Of the source. With fewer, the other direct families' filters fit on chip."""
 _MAX_TAPS = 64
-_UNTIMED_HANDICAP = 1.25
-"""No timing of these kernels went into the cost model, so they have to win by this margin."""
-_HOPPER_HANDICAP = 2.0
+_UNFITTED_HANDICAP = 1.25
+"""They have to win by this margin on AMD, where none was timed, and in backward weight, whose model is too hopeful."""
+_HOPPER_HANDICAP = 2.4
 """They lack `wgmma`, and there they compete with kernels whose costs were fitted to timings."""
 
 
@@ -58,7 +58,8 @@ class Halo(DirectFamily):
         found.sort(key=lambda each: each.cost or 0)
         # A request for a scheduler leaves only the portable kernels, as on any other target.
         faces_wgmma = target.has_wgmma and requests_of(work).scheduler is None
-        handicap = _HOPPER_HANDICAP if faces_wgmma else _UNTIMED_HANDICAP
+        is_fitted = target.compiler == "ptxas" and not stencils[0].is_wgrad
+        handicap = _HOPPER_HANDICAP if faces_wgmma else 1 if is_fitted else _UNFITTED_HANDICAP
         return (replace(each, cost=each.cost and each.cost * handicap) for each in found)
 
     def _sliced_candidate(self, config: SlicedConfig, sizes: DirectSizes) -> Candidate:

@@ -15,9 +15,6 @@ from ckbuilder.families.direct.geometry import ATOM, CHUNK_BYTES, SECTOR_BYTES
 from ckbuilder.families.direct.sliced_config import SlicedConfig
 from ckbuilder.families.tiled.cost import TiledCoefficients
 
-_FILTER_LATENCY = 600
-"""The cycles that a load from L2 is taken to need under load."""
-
 
 def sliced_microseconds(config: SlicedConfig, sizes: DirectSizes, model: DirectCoefficients) -> float:
     """Both launches. The second is bound by DRAM, by the throughput of an SM or CU, or by its blocks' latency."""
@@ -29,14 +26,14 @@ def sliced_microseconds(config: SlicedConfig, sizes: DirectSizes, model: DirectC
     barrier_loss = model.barrier_loss / config.waves / resident
     throughput = blocks * (stencil.slices * one_slice * (1 + barrier_loss) + stores)
     # A k-step cannot end before its filters arrive, and nothing within a block hides its first patch.
-    filter_wait = layout.k_steps * _FILTER_LATENCY / (config.filter_sets - 1)
+    filter_wait = layout.k_steps * model.sliced_filter_latency / (config.filter_sets - 1)
     slice_latency = max(one_slice, filter_wait) + model.tile_latency * (2 if config.stages == 1 else 1)
-    latency = blocks / resident * (model.single_stage_latency + stencil.slices * slice_latency + stores)
+    latency = blocks / resident * (model.sliced_block_latency + stencil.slices * slice_latency + stores)
 
     filter_bytes = config.packed_elements * stencil.element_bytes
     least_bytes = sizes.pixels * stencil.dram_bytes_per_pixel + filter_bytes
     dram = model.dram_passes * least_bytes / target.dram_bytes_per_cycle / target.multiprocessors
-    main = overlapped(model.tile_overlap_norm, dram, throughput, latency)
+    main = overlapped(model.sliced_overlap_norm, dram, model.sliced_slowdown * throughput, latency)
     if config.occupancy * config.waves < 2 * SIMDS:
         main *= model.lone_wave_slowdown
 

@@ -8,7 +8,7 @@ from ckbuilder.codegen.views import column_run
 from ckbuilder.elements import Element
 from ckbuilder.families.common.cost import SIMDS, occupancy
 from ckbuilder.index.products import Product
-from ckbuilder.index.values import ceil_div, is_constant, round_up
+from ckbuilder.index.values import Expr, ceil_div, is_constant, round_up
 from ckbuilder.index.views import View
 from ckbuilder.problem.expert_steps import SCALE_BLOCK
 from ckbuilder.targets import MatrixInstruction, Target
@@ -16,6 +16,8 @@ from ckbuilder.targets import MatrixInstruction, Target
 MAX_REGISTERS = 255
 MAX_THREADS = 1024
 PANEL_BYTES = 128
+_MIN_SHUFFLE_HEIGHT = 16
+_MAX_LINE_STRIDE = 2**22
 
 
 class Pipeline(NamedTuple):
@@ -91,6 +93,11 @@ class TiledConfig:
     tile_k: int
     pipeline_name: str
     interwave: bool = False
+    persistent: bool = False
+    """Whether a block takes one tile after another. Stream-K's blocks do."""
+    stream_k: bool = False
+    has_moments: bool = False
+    """Whether the epilogue takes the result's moments."""
 
     @cached_property
     def element_bytes(self) -> int:
@@ -208,23 +215,69 @@ class TiledConfig:
     def loaders(self) -> tuple[Loader, Loader]:
         return self._loader(self.product.a, self.tile_m), self._loader(self.product.b, self.tile_n)
 
+    @cached_property
+    def multistage(self) -> bool:
+        """Whether it runs `multistage_loop.hpp`, which needs cp.async for all that it loads, and two steps a k-tile."""
+        if self._lane_layout != "MmaSync" or self.product.scales or self._gathers_k:
+            return False
+        copies_both = self._is_async(self.product.a, self.tile_m) and self._is_async(self.product.b, self.tile_n)
+        return copies_both and self.tile_k_bytes >= 64
+
+    def line_stride(self, view: View) -> int:
+        """The elements between the lines of the multistage loop's k-tile, or 0 unless that is one small constant."""
+        if not self.multistage or view.guards or view.gathers(view.rows):
+            return 0
+        is_even = column_run(view) % self.tile_k == 0 if view.along_rows else len(view.row_modes) == 1
+        stride = (view.col_modes if view.along_rows else view.row_modes)[-1].steps[0]
+        return stride if is_even and type(stride) is int and 0 < stride < _MAX_LINE_STRIDE else 0
+
+    @property
+    def streams_weights(self) -> bool:
+        """Whether it is a grouped GEMM whose tile is so thin that it only waits for DRAM."""
+        return self.multistage and self.product.groups is not None and min(self.tile_m, self.tile_n) <= 32
+
+    @property
+    def has_uneven_k(self) -> bool:
+        """Whether K differs between tiles: by the phase of a stride in backward data, or by the group."""
+        return isinstance(self.product.a.cols.extent, Expr)
+
+    @property
+    def _gathers_k(self) -> bool:
+        return any(view.gathers(view.cols) for view in (self.product.a, self.product.b))
+
+    @cached_property
+    def overlaps_tiles(self) -> bool:
+        """Whether a persistent block starts a tile's loads before it stores the one before, beside their stages."""
+        if not self.persistent or self._gathers_k:
+            return False
+        if self.multistage:
+            return self._shuffle_bytes(_MIN_SHUFFLE_HEIGHT) <= self._pipeline_bytes // self.pipeline.stages
+        return not any(loader.is_async for loader in self.loaders)
+
     def _has_transposed_reads(self, vector_bytes: int, rows: int) -> bool:
         """Whether an MN-major tile can lie in shared memory as it is, in panels, for gfx950's reads to transpose."""
         fills_panels = vector_bytes == 16 and rows * self.element_bytes >= PANEL_BYTES
         return self.target.has_transposed_reads and bool(self.instructions) and self.element_bytes <= 2 and fills_panels
 
-    def _loader(self, view: View, rows: int) -> Loader:
+    def _transposes(self, view: View, rows: int) -> bool:
         vector_bytes = view.width * self.element_bytes
         ldmatrix_transposes = self._lane_layout == "MmaSync" and self.element_bytes == 2 and vector_bytes >= 4
+        return view.along_rows and not (ldmatrix_transposes or self._has_transposed_reads(vector_bytes, rows))
+
+    def _is_async(self, view: View, rows: int) -> bool:
+        can_copy = view.width * self.element_bytes >= 4 and view.operand.op is None
+        return self.pipeline_name.startswith("async") and can_copy and not self._transposes(view, rows)
+
+    def _loader(self, view: View, rows: int) -> Loader:
+        vector_bytes = view.width * self.element_bytes
         in_panels = view.along_rows and self._has_transposed_reads(vector_bytes, rows)
-        transposes = view.along_rows and not (ldmatrix_transposes or in_panels)
-        can_copy = vector_bytes >= 4 and not transposes and view.operand.op is None
-        is_async = self.pipeline_name.startswith("async") and can_copy
+        transposes, is_async = self._transposes(view, rows), self._is_async(view, rows)
 
         # A thread loads `vectors` vectors from each of `lines` lines.
         run = max(view.width, rows // self.threads) if transposes else 16 // self.element_bytes
         vectors = run // view.width
-        if in_panels:
+        divides_k = column_run(view) % self.tile_k != 0
+        if in_panels or (is_async and view.along_rows and vector_bytes == 16 and divides_k and self.multistage):
             vectors = ceil_div(rows // view.width, max(self.threads // self.tile_k, PANEL_BYTES // 16))
         lines = max(rows * self.tile_k // (vectors * view.width * self.threads), 1)
         loads = lines * vectors
@@ -235,7 +288,7 @@ class TiledConfig:
         coord_registers = len(view.guards) + len(view.operand.tensors) * offset_registers
 
         # Where a k-tile can straddle two filter taps, each thread divides its own k into channel and taps.
-        dividing = 0 if column_run(view) % self.tile_k == 0 else 6 * (len(view.col_modes) - 1)
+        dividing = 6 * (len(view.col_modes) - 1) if divides_k else 0
         if transposes:
             k_coords //= min(max(column_run(view), 1), lines)
         address_registers = row_coords * (coord_registers - uniform_guards * len(view.guards))
@@ -266,25 +319,36 @@ class TiledConfig:
         return (stages_a * self.tile_m + self.pipeline.stages * self.tile_n) * self.tile_k_bytes + scale_bytes
 
     @cached_property
-    def shuffle_padding(self) -> int:
-        """Accumulators added to a row, so that one store's rows lie in different banks. With none, it is swizzled."""
-        return 0 if self.target.compiler == "amdgpu" else 8
+    def rounds_first(self) -> bool:
+        """Whether the shuffle passes finished results. They have no epilogue, and a lane holds a word of them."""
+        result = self.product.e
+        is_plain = result.operand.op is None and self.product.gate is None and not self.has_moments
+        return is_plain and self._lane_layout == "MmaSync" and result.tensor.element.bytes in (2, 4)
 
     def _shuffle_bytes(self, rows: int) -> int:
-        pitch = (self.wave_tile[1] + self.shuffle_padding) * self.accumulator_bytes
-        return self.threads // self.target.wave_size * rows * pitch
+        size = self.product.e.tensor.element.bytes if self.rounds_first else self.accumulator_bytes
+        return self.threads // self.target.wave_size * rows * self.wave_tile[1] * size
+
+    @property
+    def _free_bytes(self) -> int:
+        """What the main loop leaves to the epilogue. While the next tile's copies are in flight, that is one stage."""
+        is_shared = self.multistage and self.overlaps_tiles
+        return self._pipeline_bytes // self.pipeline.stages if is_shared else self._pipeline_bytes
 
     @cached_property
     def shuffle_height(self) -> int:
         """The rows of a wave's accumulators that one CShuffle pass takes: as many as the main loop's memory holds."""
         rows = self.wave_tile[0]
-        while rows > 16 and self._shuffle_bytes(rows) > self._pipeline_bytes:
-            rows //= 2
-        return rows
+        heights = (height for height in range(rows, 0, -_MIN_SHUFFLE_HEIGHT) if rows % height == 0)
+        return next((each for each in heights if self._shuffle_bytes(each) <= self._free_bytes), _MIN_SHUFFLE_HEIGHT)
+
+    @property
+    def epilogue_bytes(self) -> int:
+        return max(self._free_bytes, self._shuffle_bytes(self.shuffle_height))
 
     @cached_property
     def shared_bytes(self) -> int:
-        return max(self._pipeline_bytes, self._shuffle_bytes(self.shuffle_height))
+        return max(self._pipeline_bytes, self.epilogue_bytes)
 
     # Registers and occupancy.
 
@@ -307,7 +371,18 @@ class TiledConfig:
         loading = sum(each.data_registers * self.pipeline.prefetch + each.address_registers for each in self.loaders)
         other = self._other_amdgpu_registers(has_wide_fragments) if self.target.compiler == "amdgpu" else 36
         scaling = 8 + 2 * self.pipeline.prefetch if self.product.scales else 0
-        return accumulators * self._accumulator_sets + operands + loading + scaling + other
+        needed = accumulators * self._accumulator_sets + operands + loading + scaling + other
+        if not self.multistage:
+            return needed + (self._persistent_registers if self.persistent else 0)
+        # The multistage loop would like a second set of fragments. ptxas finds room for some, and can do without.
+        wanted = needed + max(operands - 20, 0) + 8 * self.persistent
+        return max(needed, min(wanted, MAX_REGISTERS))
+
+    @property
+    def _persistent_registers(self) -> int:
+        """What AMD's compiler keeps from tile to tile: addresses for transpositions and for a long k-tile."""
+        holds_long_k_tile = self.pipeline.interleaved and not self.pipeline.dma and self.tile_k_bytes > 64
+        return 16 * sum(loader.transposes for loader in self.loaders) + 32 * holds_long_k_tile
 
     @property
     def _fragment_registers(self) -> int:
@@ -335,6 +410,10 @@ class TiledConfig:
         """The blocks that one SM or CU holds at once."""
         return max(occupancy(self.target, self.threads, self.registers, self.shared_bytes), 1)
 
+    @property
+    def resident_blocks(self) -> int:
+        return self.occupancy * self.target.multiprocessors
+
     @cached_property
     def min_occupancy(self) -> int:
         """The launch bound: the blocks that the compiler must leave registers for.
@@ -357,7 +436,7 @@ class TiledConfig:
             return "pipeline async takes operands of 8 or 16 bits: take v1 to v5"
         if any(view.width * self.element_bytes != 16 or view.operand.op for view in (self.product.a, self.product.b)):
             return "pipeline async copies 16 bytes at a time, and applies no op to an operand: take v1 to v5"
-        if any(view.gathers(view.cols) for view in (self.product.a, self.product.b)):
+        if self._gathers_k:
             return "pipeline async gathers no K: take v1 to v5"
         if self.tile_k_bytes != PANEL_BYTES:
             return f"pipeline async takes a tile's K of {PANEL_BYTES // self.element_bytes} for this type"

@@ -1,9 +1,11 @@
 """The families that run the tiled kernel: XDL on matrix cores, DL on dot products, and patch embeddings."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from ckbuilder.families.base import ANY_VALUE, Candidate, Decline, Family, Honoured, Settings, printed, requests_of
 from ckbuilder.families.common.cost import GemmSizes
@@ -14,6 +16,7 @@ from ckbuilder.families.tiled.config import TiledConfig, result_vector
 from ckbuilder.families.tiled.cost import TiledCoefficients, microseconds
 from ckbuilder.families.tiled.plan import plan_explicit, plan_implicit
 from ckbuilder.families.tiled.search import CDNA_TILES, SQUARE_TILES, TILES, Search
+from ckbuilder.families.tiled.stream_k import FIXUP_KERNEL
 from ckbuilder.index.products import Product, convolve, in_runs, multiply, unpatchify
 from ckbuilder.index.sums import Columns
 from ckbuilder.index.work import Convolution, Groups, Work
@@ -24,6 +27,10 @@ MAX_SPLITS = 4096
 
 # Matrix cores never lose to dot products, but on a tiny problem the estimates are too close to say so.
 _DOT_PRODUCT_HANDICAP = 2
+# The multistage loop's model was fitted to large, aligned layers. Hopper's kernels were timed on all kinds.
+_HOPPER_HANDICAP = 1.25
+# Neither persistent blocks nor Stream-K make up for a tile that is slower than the best by more.
+_MAX_PERSISTENT_GAIN = 1.5
 
 
 class TiledFamily(Family):
@@ -57,14 +64,19 @@ class TiledFamily(Family):
         return self._candidates(work, target, requests_of(work))
 
     def unlisted(self, work: Work, target: Target, settings: Settings) -> Candidate | None:
-        """The split-K counts that are listed follow the estimate of occupancy, which a later release may refine."""
+        """Which split-K counts and persistent forms are listed follows estimates that a later release may refine."""
         how, count = requests_of(work), settings.get("split_k")
-        if how.split_k or isinstance(work, Groups) or not isinstance(count, int) or not 1 <= count <= MAX_SPLITS:
+        if "persistent" in settings or "stream_k" in settings:
+            found = self._candidates(work, target, how, lists_all=True)
+        elif how.split_k or isinstance(work, Groups) or not isinstance(count, int) or not 1 <= count <= MAX_SPLITS:
             return None
-        with_count = self._candidates(work, target, how.model_copy(update={"split_k": count}))
-        return next((each for each in with_count if each.refusal is None and each.has_settings(settings)), None)
+        else:
+            found = self._candidates(work, target, how.model_copy(update={"split_k": count}))
+        return next((each for each in found if each.refusal is None and each.has_settings(settings)), None)
 
-    def _candidates(self, work: Work, target: Target, how: Implementation) -> Iterator[Candidate]:
+    def _candidates(
+        self, work: Work, target: Target, how: Implementation, lists_all: bool = False
+    ) -> Iterator[Candidate]:
         assert isinstance(work, Convolution | Groups)
         merged_groups = how.merged_groups or 1
         if isinstance(work, Convolution) and work.window.groups % merged_groups:
@@ -87,23 +99,44 @@ class TiledFamily(Family):
             tiles = SQUARE_TILES
         dot = dot_instruction(work.problem, target)
         search = Search(oriented, GemmSizes.of(product, target), target, instructions, dot, how)
-        for config in search.configs(tiles):
-            yield from self._with_splits(work, search, config, columns, _DOT_PRODUCT_HANDICAP if is_fallback else 1)
+        configs = search.configs(tiles)
+        with_splits = partial(self._with_splits, work, search, columns, _DOT_PRODUCT_HANDICAP if is_fallback else 1)
+        listed = [list(with_splits(config)) for config in configs]
+        yield from chain.from_iterable(listed)
+
+        if isinstance(work, Convolution) and work.statistics is not None:  # Moments need all of shared memory.
+            return
+        costs = [min(each.cost or math.inf for each in own) for own in listed]
+        limit = _MAX_PERSISTENT_GAIN * min(costs, default=0)
+        for config in (config for config, cost in zip(configs, costs, strict=True) if lists_all or cost < limit):
+            tile_count = search.sizes.tiles(*_as_in_problem(config, (config.tile_m, config.tile_n)))
+            for form in search.persistent_forms(config):
+                if (lists_all or search.could_gain(config, tile_count, form.stream_k)) and not form.refusal:
+                    yield from with_splits(form)
 
     def _with_splits(
         self,
         work: Convolution | Groups,
         search: Search,
-        config: TiledConfig,
         columns: Columns | None,
-        handicap: int,
+        handicap: float,
+        config: TiledConfig,
     ) -> Iterator[Candidate]:
         """A candidate for each split-K count of one configuration."""
         how, scheduler = search.how, "interwave" if config.interwave else "intrawave"
+        # A request for a scheduler leaves only the portable kernels, as on any other target.
+        if config.multistage and config.target.has_wgmma and how.scheduler is None:
+            handicap *= _HOPPER_HANDICAP
         tile_m, tile_n = _as_in_problem(config, (config.tile_m, config.tile_n))
         tiles = search.sizes.tiles(tile_m, tile_n)
         leading = (config.threads, tile_m, tile_n, *self.name_parameters(work, config), config.pipeline_name, scheduler)
         trailing = [f"merged {how.merged_groups}"] if how.merged_groups else []
+        # Stored settings must keep their meaning, so these keys are left out where each block has one tile.
+        persistence: Settings = {}
+        if config.stream_k:
+            persistence, trailing = {"stream_k": True}, [*trailing, "stream-k"]
+        elif config.persistent:
+            persistence, trailing = {"persistent": True}, [*trailing, "persistent"]
         for count in search.split_counts(config, tiles):
             name = printed(self.name, *leading, count, *trailing)
             if config.refusal:
@@ -120,6 +153,7 @@ class TiledFamily(Family):
                 "algorithm": how.algorithm or "implicit",
                 "threads": config.threads,
                 "instruction": config.instruction.name if config.instruction else None,
+                **persistence,
             }
             product = search.product.transposed() if search.product.is_transposed else search.product
             splits = split_count(count, columns.product if columns else product)
@@ -131,6 +165,8 @@ class TiledFamily(Family):
                 kernels.insert(0, IMAGE_TO_COLUMN)
             if count > 1 or (columns and columns.pixels_are_k):
                 kernels.append(REDUCTION_KERNEL)
+            if config.stream_k:
+                kernels.append(FIXUP_KERNEL)
             estimate = partial(microseconds, config, search.sizes, tiles, count)
             cost = estimate(TiledCoefficients.of(config.target)) * handicap
             yield Candidate(self.name, name, None, cost, settings, tuple(kernels), plan, estimate)

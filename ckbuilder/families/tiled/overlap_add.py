@@ -56,7 +56,9 @@ class OverlapAdd(Xdl):
         assert isinstance(work, Convolution)
         return windows_product(work)
 
-    def _candidates(self, work: Work, target: Target, how: Implementation) -> Iterator[Candidate]:
+    def _candidates(
+        self, work: Work, target: Target, how: Implementation, lists_all: bool = False
+    ) -> Iterator[Candidate]:
         assert isinstance(work, Convolution)
         window = work.window
         taps, phases = math.prod(axis.taps for axis in window.axes), math.prod(axis.stride for axis in window.axes)
@@ -67,7 +69,7 @@ class OverlapAdd(Xdl):
         frames = GemmSizes.of(windows_product(staged.work), target).m
         pairs = (taps, staged.work.image), (phases, work.image)
         traffic = frames * window.c * sum(count * operand.tensor.element.bytes for count, operand in pairs)
-        for each in super()._candidates(staged.work, target, how):
+        for each in super()._candidates(staged.work, target, how, lists_all):
             if each._estimate is None:
                 yield each
                 continue

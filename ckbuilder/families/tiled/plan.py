@@ -9,26 +9,31 @@ from ckbuilder.families.base import Launch, Plan
 from ckbuilder.families.common.gate import write_gate
 from ckbuilder.families.common.mma import write_matrix_op
 from ckbuilder.families.common.split_k import SplitK
-from ckbuilder.families.common.tile_scheduler import write_tile_scheduler
 from ckbuilder.families.gather.plan import IMAGE_TO_COLUMN, gather_launch
 from ckbuilder.families.normalization.moments import TileMoments
 from ckbuilder.families.normalization.partials import MOMENTS
 from ckbuilder.families.tiled.config import TiledConfig, result_vector
+from ckbuilder.families.tiled.grid import write_grid
+from ckbuilder.families.tiled.stream_k import FIXUP_KERNEL, StreamK
 from ckbuilder.index.products import Product
 from ckbuilder.index.sums import Columns
-from ckbuilder.index.tensors import Signature
-from ckbuilder.index.values import Dynamic, is_constant, variable
+from ckbuilder.index.tensors import Operand, Signature
+from ckbuilder.index.values import Dynamic, Value, ceil_div, is_constant, multiple, variable
+from ckbuilder.index.views import View, along
 from ckbuilder.index.work import Work
+
+_FIXUP_THREADS = 256
 
 
 def plan_implicit(entry: str, config: TiledConfig, work: Work, splits: int) -> Plan:
-    """The implicit GEMM: one launch, and with split-K the reduction."""
+    """The implicit GEMM: one launch, and with split-K or Stream-K a second that adds the partial results."""
     signature = work.signature
     if is_constant(splits, 1):
         moments = TileMoments.of(work, config.product, config.tile_m, 0, pads_images=False)
-        if moments is None or not _moments_per_pass(config):
+        with_moments = replace(config, has_moments=True)
+        if moments is None or not _moments_per_pass(with_moments):
             return _gemm(entry, config, config.product, signature, 1)
-        return moments.after(_gemm(entry, config, config.product, signature, 1, moments), config.target)
+        return moments.after(_gemm(entry, with_moments, config.product, signature, 1, moments), config.target)
     split_k = SplitK(config.product, splits, signature)
     (first,) = _gemm(entry, config, replace(config.product, e=split_k.partials()), signature, splits).launches
     return split_k.plan(first, config.target)
@@ -39,7 +44,7 @@ def _moments_per_pass(config: TiledConfig) -> int:
     vector = result_vector(config.product)
     if config.target.wave_size % (config.wave_tile[1] // vector):
         return 0
-    fitting = config.shared_bytes // (MOMENTS * (config.threads + 4) * Element.FP32.bytes)
+    fitting = config.epilogue_bytes // (MOMENTS * (config.threads + 4) * Element.FP32.bytes)
     return min(1 << fitting.bit_length() >> 1, vector)
 
 
@@ -80,7 +85,7 @@ def _gemm(
     splits: int,
     moments: TileMoments | None = None,
 ) -> Plan:
-    """One launch of `kernel_src/tiled/gemm.hpp`, with the configuration applied to this product."""
+    """A launch of `kernel_src/tiled/gemm.hpp` with the configuration applied to this product, and any fix-up."""
     config = replace(config, product=product)
     target, (loader_a, loader_b) = config.target, config.loaders
     program, element = Program(signature, target), product.a.tensor.element
@@ -88,12 +93,12 @@ def _gemm(
         op, op_header = write_matrix_op(program, config.instruction, bool(product.scales)), "common/mma.hpp"
     else:
         op, op_header = f"DotOp<{element.cpp}, {config.dot or 'NoDot'}>", "common/dot.hpp"
-    scheduler = write_tile_scheduler(program, product, config.tile_m, config.tile_n, splits)
-    k = product.a.cols.extent
+    scheduler, blocks, stream_k, xcds, reverses_tiles = write_grid(program, config, splits)
     types = {
         "Parameters": "::Parameters",
         "Tile": "::Tile",
         "TileGrid": "::TileGrid",
+        "Grid": "::Grid",
         "Scheduler": scheduler.name,
         "Op": op,
         "Visitor": "NoVisitor",
@@ -104,6 +109,8 @@ def _gemm(
     }
     for name, scales in zip(("ScalesA", "ScalesB"), product.scales, strict=False):
         types[name] = write_view(program, f"View{name}", scales, False, 1, element)
+    if stream_k:
+        types["Partials"] = _write_partials(program, config, stream_k)
     b_is_ocp = bool(product.groups and product.groups.scales and product.groups.scales.b_is_ocp)
     constants = {
         "tile_m": config.tile_m,
@@ -112,10 +119,19 @@ def _gemm(
         "waves_m": config.waves[0],
         "waves_n": config.waves[1],
         **config.pipeline._asdict(),
+        "multistage": config.multistage,
         "interwave": config.interwave,
+        "persistent": config.persistent,
+        "overlaps_tiles": config.overlaps_tiles,
+        "stream_k": bool(stream_k),
         # At a branch, AMD's compiler loses count of the loads in flight and waits for all of them.
         "branch_free": target.compiler == "amdgpu",
-        "has_k_residue": type(k) is not int or k % config.tile_k != 0,
+        "has_m_residue": _has_residue(product.a.rows.extent, config.tile_m),
+        "has_n_residue": _has_residue(product.b.rows.extent, config.tile_n),
+        "has_k_residue": _has_residue(product.a.cols.extent, config.tile_k),
+        "line_stride_a": config.line_stride(product.a),
+        "line_stride_b": config.line_stride(product.b),
+        "streams_weights": config.streams_weights,
         "transpose_a": loader_a.transposes,
         "transpose_b": loader_b.transposes,
         "async_a": loader_a.is_async,
@@ -127,11 +143,13 @@ def _gemm(
         "ocp_as_fnuz_b": b_is_ocp and not product.is_transposed,
         "by_quarters": config.by_quarters,
         "shuffle_height": config.shuffle_height,
-        "shuffle_padding": config.shuffle_padding,
-        "xcds": target.xcds,
+        "rounds_first": config.rounds_first,
+        "xcds": xcds,
+        "reverses_tiles": reverses_tiles,
         "swap_ab": product.is_transposed,
     }
-    headers = [op_header, "tiled/dma_loop.hpp" if config.pipeline.dma else "tiled/gemm.hpp"]
+    main_loop = "dma_loop" if config.pipeline.dma else "multistage_loop" if config.multistage else "gemm"
+    headers = [op_header, f"tiled/{main_loop}.hpp"]
     if moments:
         types["TileMoments"] = write_view(program, "ViewMoments", moments.view, False, 1, Element.FP32)
         types["Visitor"], constants["moments_per_pass"] = "TiledMoments<Config>", _moments_per_pass(config)
@@ -141,10 +159,41 @@ def _gemm(
         entry,
         "TiledGemm<Config>",
         headers,
-        scheduler.blocks,
+        blocks,
         min_occupancy=config.min_occupancy,
         threads=config.threads,
         shared_bytes=config.shared_bytes,
     )
-    table_bytes = 0 if scheduler.table is None else scheduler.table.nbytes
-    return Plan((Launch(kernel, parameters, scheduler.blocks),), table_bytes, scheduler.table)
+    launch = Launch(kernel, parameters, blocks)
+    if stream_k:
+        partial_bytes = stream_k.slots * config.tile_m * config.tile_n * config.accumulator_bytes
+        return Plan((launch, _fixup(config, signature)), partial_bytes)
+    return Plan((launch,), 0 if scheduler.table is None else scheduler.table.nbytes, scheduler.table)
+
+
+def _has_residue(extent: Value, tile: int) -> bool:
+    factor = multiple(extent)
+    return type(factor) is not int or factor % tile != 0
+
+
+def _write_partials(program: Program, config: TiledConfig, stream_k: StreamK) -> str:
+    element, count = config.product.a.tensor.element, stream_k.slots * config.tile_m * config.tile_n
+    slots = View(Operand(program.signature.scratch(element.accumulator, {"i": count})), along("i", count))
+    return write_view(program, "ViewPartials", slots, True, 1, element)
+
+
+def _fixup(config: TiledConfig, signature: Signature) -> Launch:
+    """Stream-K's second launch."""
+    product, program, vector = config.product, Program(signature, config.target), result_vector(config.product)
+    stream_k = write_grid(program, config).stream_k
+    assert stream_k is not None
+    types = {name: f"::{name}" for name in ("Parameters", "Tile", "TileGrid", "Grid")}
+    types["E"] = write_view(program, "ViewE", product.e, False, vector, product.a.tensor.element)
+    types["Partials"] = _write_partials(program, config, stream_k)
+    constants = {"tile_m": config.tile_m, "tile_n": config.tile_n, "swap_ab": product.is_transposed}
+    program.struct("Config", types=types, constants=constants)
+    blocks = ceil_div(stream_k.shared_tiles * (config.tile_m * config.tile_n // vector), _FIXUP_THREADS)
+    kernel, parameters = program.finish(
+        FIXUP_KERNEL, "StreamKFixup<Config>", ["tiled/stream_k.hpp"], blocks, threads=_FIXUP_THREADS, shared_bytes=0
+    )
+    return Launch(kernel, parameters, blocks)

@@ -1,13 +1,15 @@
 """The tiles, pipelines and split-K counts that are worth estimating for a product."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckbuilder.families.base import Decline
 from ckbuilder.families.common.cost import GemmSizes
 from ckbuilder.families.tiled.config import PANEL_BYTES, TiledConfig
+from ckbuilder.families.tiled.stream_k import MIN_K_TILES
 from ckbuilder.index.products import Product
-from ckbuilder.index.values import ceil_div
+from ckbuilder.index.values import ceil_div, round_up
 from ckbuilder.problem import Implementation
 from ckbuilder.targets import MatrixInstruction, Target
 
@@ -18,10 +20,14 @@ TILES = (
 CDNA_TILES = ((256, 256), *TILES)
 """Only MFMA's 64-lane waves have the registers for the largest."""
 SQUARE_TILES = tuple((m, n) for m, n in TILES if m == n)
+_IN_BETWEEN_TILES = ((192, 128), (96, 128), (192, 64))
+"""For the multistage loop, in the kernel's orientation. They may fill the chip evenly where no power of two does."""
 
 _TILE_K_BYTES = (128, 64)
 _TILE_SIDES = (16, 32, 64, 128, 256)
-_MIN_K_TILES_PER_SPLIT = 4
+_GOOD_FILL = 0.9
+_MAX_SPLIT_ROUNDS = 6
+_LONG_SPLIT_K_TILES = 64
 
 
 @dataclass(frozen=True)
@@ -59,16 +65,49 @@ class Search:
         configs = list(self._configure([(m, n) for m, n in fitting if m * n >= min_area], tile_ks))
         if all(config.refusal for config in configs):
             configs += self._configure([(m, n) for m, n in fitting if m * n < min_area], tile_ks)
+        if self.target.has_cp_async and self.instructions and not self.product.a.along_rows:
+            in_between = ((n, m) if self.product.is_transposed else (m, n) for m, n in _IN_BETWEEN_TILES)
+            further = self._configure(
+                [(m, n) for m, n in in_between if m < 2 * sizes.m and n < 2 * sizes.n], tile_ks[:1]
+            )
+            configs += (config for config in further if config.multistage and not config.refusal)
         return configs
 
+    def persistent_forms(self, config: TiledConfig) -> Iterator[TiledConfig]:
+        """The configuration with persistent blocks, and with Stream-K, as far as the problem allows them."""
+        if config.refusal or not config.instruction or self.how.algorithm == "explicit" or (self.how.split_k or 1) > 1:
+            return
+        if config.has_uneven_k:  # The hardware deals out uneven tiles better than a fixed order does.
+            return
+        yield replace(config, persistent=True)
+        if not (self.product.groups or self.how.split_k):
+            yield replace(config, persistent=True, stream_k=True)
+
+    def could_gain(self, config: TiledConfig, tiles: float, by_stream_k: bool) -> bool:
+        """Whether such a form of the configuration is worth estimating."""
+        rounds = tiles / config.resident_blocks
+        if not by_stream_k:
+            # On an H100 it gained nothing for streamed weights, nor for a layer whose loads pass through registers.
+            suits = config.multistage or self.product.groups is not None
+            return rounds > 1 and suits and not config.streams_weights
+        # Split-K divides fewer tiles well enough, and among more the last round counts for little.
+        return 1 / 4 < rounds < 8 and rounds % 1 != 0 and self.sizes.k >= 2 * MIN_K_TILES * config.tile_k
+
     def split_counts(self, config: TiledConfig, tiles: float) -> list[int]:
-        """No split, and the counts that fill half and all of the chip."""
-        if self.how.split_k or self.product.groups or config.refusal:
+        """No split, the counts that fill half and all of the chip, and any that fills it better in several rounds."""
+        if self.how.split_k or self.product.groups or config.persistent or config.refusal:
             return [self.how.split_k or 1]
-        resident_blocks = self.target.multiprocessors * config.occupancy
-        max_splits = ceil_div(self.sizes.k, config.tile_k) // _MIN_K_TILES_PER_SPLIT
-        filling = {min(int(share * resident_blocks / tiles), max_splits) for share in (0.5, 1)}
-        return sorted({1, *filling} - {0})
+        k_tiles = ceil_div(self.sizes.k, config.tile_k)
+        filling = {min(int(share * config.resident_blocks / tiles), k_tiles // MIN_K_TILES) for share in (0.5, 1)} - {0}
+
+        def fill(count: int) -> float:
+            return count * tiles / round_up(math.ceil(count * tiles), config.resident_blocks)
+
+        # Stream-K would even these out too, but blocks that are at different k share nothing in L2.
+        most = min(int(_MAX_SPLIT_ROUNDS * config.resident_blocks / tiles), k_tiles // _LONG_SPLIT_K_TILES)
+        if most > 1 and max(map(fill, {1, *filling})) < _GOOD_FILL:
+            filling.add(max(range(2, most + 1), key=fill))
+        return sorted({1, *filling})
 
     def _configure(self, tiles: Sequence[tuple[int, ...]], tile_ks: Sequence[int]) -> Iterator[TiledConfig]:
         for tile in tiles:
@@ -93,7 +132,8 @@ class Search:
         if how.pipeline:
             return dma if how.pipeline == "async" else [(how.pipeline, interwave)]
         if self.target.has_cp_async:
-            return [("async2", False)] if k_tiles <= 2 else [("async3", False), ("async4", False)]
+            stages = (2,) if k_tiles < 2 else (2, 3) if k_tiles == 2 else (3, 4)
+            return [(f"async{count}", False) for count in stages]
         # v1 has the highest occupancy, which suits a short K. Otherwise a compute-bound problem wants an interleaved
         # loop, and a memory-bound one the most loads in flight.
         pipelines = [("v1", interwave)]
