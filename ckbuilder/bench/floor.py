@@ -41,8 +41,8 @@ def work(problem: Problem) -> tuple[int, int]:
         sums = spans_pixels and (problem.statistics != "frozen" if is_backward else problem.statistics == "computed")
         inputs = read + written * is_backward
         residuals = ("residual" in expression_names(problem)) + ("residual" in problem.gradients)
-        results = (read if is_backward else written) + residuals * read
-        return 0, prod(image_of(problem).shape) * (inputs * (1 + sums) + results)
+        outputs = (read if is_backward else written) + residuals * read
+        return 0, prod(image_of(problem).shape) * (inputs * (1 + sums) + outputs)
     if isinstance(problem, CausalConvDescriptor):  # It is bound by memory, and a state is both read and written.
         names = ("x", "w", "out", *["dy"] * (problem.direction == "backward"), *problem.arrays)
         elements = (prod(storage_of(problem, name).shape) * (1 + (name == "conv_state")) for name in names)
