@@ -61,7 +61,8 @@ def test_random_layers_match_float64(on_gpu, number, monkeypatch):
         trial = Trial(fields, target, "torch:cuda" if on_gpu else "numpy", names=names, seed=number)
         trial.order = random.choice(["", "reverse", "shuffle"])
         trial.open = random.choice([[], [], ["batch", "input_size"]])
-        trial.views = random.choice([{}, {}, {name: random.choice(VIEWS) for name in "ab"} | {"out": "padded"}])
+        views = [view for view in VIEWS if not (on_gpu and view == "reversed")]  # PyTorch has no negative strides.
+        trial.views = random.choice([{}, {}, {name: random.choice(views) for name in "ab"} | {"out": "padded"}])
         # Its windows may not overlap enough, or its groups not divide into slices.
         with suppress(UnsupportedProblem):
             check_one(trial, monkeypatch)
