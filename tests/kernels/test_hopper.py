@@ -29,6 +29,7 @@ DEEP = {"in_channels": 512, "out_channels": 512, "input_size": 7, "batch": 128}
 DATA, WEIGHT = {"direction": "backward_data"}, {"direction": "backward_weight"}
 STRIDED = ONE | {"layout": "NCHW", "dtype": "fp16", "batch": 3, "stride": 2, "padding": 0}
 FAST = {"dtype": "fp8", "implementation": {"fast_sums": True}}
+TF32 = {"dtype": "fp32", "implementation": {"tf32": True}}
 VOLUME = {"layout": "NDHWC", "batch": 1, "in_channels": 96, "out_channels": 96, "input_size": [3, 64, 64]}
 EXPERTS = {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16"}
 GATED = EXPERTS | {"gather": "a", "gate": "swiglu", "sizes": [[m, 4096, 1024] for m in (700, 0, 1301, 77)]}
@@ -74,7 +75,14 @@ TRAITS = {
         {"shuffles": True},
     ),
     "int8 backward": (THREE | DATA | DEEP | {"dtype": "int8"}, {}),
-    "TF32": (THREE | {"dtype": "fp32", "implementation": {"tf32": True}}, {}),
+    "TF32": (THREE | TF32, {}),
+    "TF32 weight gradient by planes": (ONE | WEIGHT | TF32 | {"layout": "NCHW"}, {"tile_k": 32}),
+    "batch-minor copies": (THREE | WEIGHT | TF32 | {"layout": "NCHW", "stride": 2}, {"tile_k": 32}),
+    "an odd number of taps in a cluster": (
+        THREE | WEIGHT | TF32 | {"out_channels": 256},
+        {"tile_n": 192, "multicast": "b"},
+    ),
+    "a thinned batch-minor copy": (STRIDED | WEIGHT | TF32, {"tile_k": 8}),
     "fp8 as fp16": (THREE | {"dtype": "fp8"}, {"tile_k": 64}),
     "fp8 with fast sums": (THREE | DEEP | FAST, {"tile_k": 128}),
     "fp8 experts": (EXPERTS | FAST | {"sizes": [[m, 4096, 1024] for m in (700, 0, 1301, 77)]}, {"tile_k": 128}),
@@ -108,6 +116,8 @@ MODEL_SIZES = {
     "channels first by rows": {"batch": 1, "input_size": [5, 256]},
     "weight gradient by stacks": {"batch": 8, "input_size": [5, 28]},
     "strided stacks, the last one short": {"batch": 15},
+    "batch-minor copies": {"batch": 30, "input_size": [7, 6]},
+    "an odd number of taps in a cluster": {"batch": 16, "input_size": [3, 4]},
     "int8 backward": {"batch": 5, "in_channels": 128, "out_channels": 256},
     "fp8 with fast sums": {"batch": 16, "in_channels": 256, "out_channels": 128},
     "fp8 experts": {"sizes": [[m, 256, 512] for m in (170, 0, 301, 77)]},
@@ -139,6 +149,7 @@ MODEL_SAMPLE = (
     "a thinned result",
     "int8, requantised",
     "TF32",
+    "batch-minor copies",
     "fp8 with fast sums",
     "ragged K",
     "few tokens",
@@ -235,7 +246,7 @@ def drawn_trial(number, random):
     stride, axes = pick(1, 1, 2, 2, 3), "DHW"[-rank:]
     size = [pick(2, 3), pick(4, 7, 8), pick(6, 7, 8, 14, 16, 64 if rank == 1 else 5)][-rank:]
     problem |= {
-        "direction": pick("forward", "backward_data", *["backward_weight"] * 2 * ("16" in dtype)),
+        "direction": pick("forward", "backward_data", *["backward_weight"] * 2 * ("8" not in dtype)),
         "layout": pick(f"N{axes}C", f"NC{axes}"),
         "batch": pick(2, 8, 15, 16),
         "groups": groups,
@@ -302,6 +313,9 @@ def test_only_what_tma_cannot_address_is_copied():
 
     assert kernels(THREE) == kernels(ONE | {"layout": "NCHW"}) == ["GroupedConvFwd_Wgmma"]
     assert kernels(THREE | {"layout": "NCHW"}) == ["DevicePackOperand", "GroupedConvFwd_Wgmma"]
+    in_tf32 = WEIGHT | TF32 | {"implementation": {"tf32": True, "family": "GroupedConvBwdWeightTwoStage_Wgmma"}}
+    assert "DevicePackOperand" not in kernels(ONE | in_tf32 | {"layout": "NCHW"})
+    assert kernels(ONE | in_tf32).count("DevicePackOperand") == 1
     assert kernels(STRIDED | DATA | {"batch": 128}) == ["GroupedConvBwdData_Wgmma", "DeviceUnpackResult"]
 
 

@@ -3,6 +3,9 @@
 A is the output's gradient and B the image. Channels-last arrays are MN-major here, which wgmma takes only with 16-bit
 elements. The image is loaded by im2col, by planes or as halo patches, as in forward.py. But a patch's taps lie along N:
 they are the panels of one wide wgmma, whose descriptor steps from one to the next by a tap's offset.
+
+TF32 needs K-major operands. Those are channels-first planes, or batch-minor copies: a k-tile is then one pixel of
+several images.
 """
 
 import math
@@ -23,7 +26,7 @@ from ckbuilder.families.sm90.config import (
     swizzle_bytes,
     with_each_tile,
 )
-from ckbuilder.families.sm90.convolution import WGRAD_TILE_K, in_chunks, pack_where_needed
+from ckbuilder.families.sm90.convolution import WGRAD_TILE_K_BYTES, in_chunks, pack_k_major, pack_where_needed
 from ckbuilder.families.sm90.cost import TmaTraffic
 from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
 from ckbuilder.families.sm90.plan import RASTER_GROUP, TmaGemm
@@ -42,35 +45,43 @@ _LISTED_OPEN_HALOS = {("line", 128), ("patch", 64), ("stack", 112)}
 """Each form with its `tile_k` is another kernel, and open sizes are to share a few."""
 
 _HALO_CONSUMER_GRIDS = ((1, 3), (1, 2), (2, 1), (3, 1), (1, 1))
-_CHUNK_OVERHEAD_CHANNELS = 8
-"""In choosing the channels of a line, each chunk counts as this much longer, so that fewer and longer ones win."""
+_CHUNK_OVERHEAD = 8
+
+
+def _best_chunk(extent: int, sizes: tuple[int, ...]) -> int:
+    """The chunk that pads an extent least. Each counts as a little longer, so that fewer and longer ones win."""
+    return min(sizes, key=lambda size: ceil_div(extent, size) * (size + _CHUNK_OVERHEAD))
 
 
 class BackwardWeightSearch(Sm90Search):
     is_wgrad = True
 
     def __init__(self, work: Convolution, element: Element, target: Target) -> None:
-        if element.bytes != 2:
-            raise Decline(f"wgmma has to transpose the operands, and does so only for 16 bits; got {element.value}")
-        self.tensors = tensors = pack_where_needed(work, element)
+        if element.bytes == 1:
+            raise Decline(f"it has no weight gradient from 8-bit operands; got {element.value}")
+        self.tensors = tensors = (pack_where_needed if element.bytes == 2 else pack_k_major)(work, element)
         super().__init__(tensors.product, tensors.packings, target)
         self.channels, self.filters = work.window.c, work.window.k
-        self.chunk = min(
-            (64, 32, 16), key=lambda size: ceil_div(self.channels, size) * (size + _CHUNK_OVERHEAD_CHANNELS)
-        )
-        self._is_gradient_channels_first = tensors.is_channels_first(tensors.fixed)
-        self._is_image_channels_first = tensors.is_channels_first(tensors.sliding)
+        self.chunk = _best_chunk(self.channels, (64, 32, 16))
+        self.tile_k = WGRAD_TILE_K_BYTES // element.bytes
+        if tensors.is_batch_minor:
+            self.tile_k = _best_chunk(tensors.extents["n"], (self.tile_k, self.tile_k // 2, self.tile_k // 4))
+        self._is_gradient_k_major = tensors.is_batch_minor or tensors.is_channels_first(tensors.fixed)
+        self._is_image_k_major = tensors.is_batch_minor or tensors.is_channels_first(tensors.sliding)
 
     def options(self, sizes: GemmSizes, with_unlisted: bool) -> Iterator[Option]:
         tensors, whole = self.tensors, self.tensors.halo
         chunks, taps = ceil_div(self.channels, self.chunk), sizes.n // self.channels
-        k_tiles = ceil_div(sizes.k, WGRAD_TILE_K)
+        k_tiles = ceil_div(sizes.k, self.tile_k)
         if tensors.is_gemm_per_image:
             plane = size_class(math.prod(axis.size for axis in tensors.axes), self.target)
-            k_tiles = ceil_div(plane, WGRAD_TILE_K) * ceil_div(sizes.k, plane)
+            k_tiles = ceil_div(plane, self.tile_k) * ceil_div(sizes.k, plane)
+        elif tensors.is_batch_minor:
+            batch = size_class(tensors.extents["n"], self.target, 1)
+            k_tiles = ceil_div(batch, self.tile_k) * ceil_div(sizes.k, batch)
 
         padded = replace(sizes, n=taps * chunks * self.chunk)
-        base = self.base_config(WGRAD_TILE_K)._replace(wgrad_channels=self.chunk)
+        base = self.base_config(self.tile_k)._replace(wgrad_channels=self.chunk)
         for config in with_each_tile(base, padded.m, padded.n, m_step=32, n_step=max(self.chunk, 32)):
             m, n = config.tile
             tiles = padded.tiles(m, n)
@@ -80,7 +91,7 @@ class BackwardWeightSearch(Sm90Search):
             if m * n >= MIN_MULTICAST_TILE and ceil_div(padded.m, m) % 2 == 0:
                 yield Option(config._replace(multicast="b"), tiles / 2, k_tiles)
 
-        if whole is None or self._is_gradient_channels_first or self._is_image_channels_first:
+        if whole is None or self._is_gradient_k_major or self._is_image_k_major:
             return
         is_open = isinstance(tensors.axes[-1].size, Dynamic)
         for halo, tile_k in self._halo_forms(whole):
@@ -139,16 +150,16 @@ class BackwardWeightSearch(Sm90Search):
                 yield config, part
 
     def traffic(self, config: Sm90Config) -> TmaTraffic:
-        # A channels-first operand is K-major, and its k-tile is one box whose lines have 128 bytes.
-        a_line_bytes = b_line_bytes = WGRAD_TILE_K * self.element_bytes
-        a_boxes = b_boxes = 1
-        if not self._is_gradient_channels_first:
+        # A K-major operand's k-tile is one box, or with several taps one for each chunk of channels.
+        a_line_bytes = b_line_bytes = self.tile_k * self.element_bytes
+        a_boxes, b_boxes = 1, 1 if self.tensors.is_pointwise else config.tile[1] // self.chunk
+        if not self._is_gradient_k_major:
             a_line_bytes = swizzle_bytes(config.consumer_tile[0] * self.element_bytes)
             a_boxes = config.tile[0] * self.element_bytes // a_line_bytes
-        if not self._is_image_channels_first:
+        if not self._is_image_k_major:
             b_line_bytes = swizzle_bytes(self.chunk * self.element_bytes)
             b_boxes = 1 if config.halo else config.tile[1] // self.chunk
-        is_im2col = config.halo is None and not self.tensors.is_gemm
+        is_im2col = config.halo is None and not self.tensors.is_gemm and not self.tensors.is_batch_minor
         traffic = TmaTraffic((a_line_bytes, b_line_bytes), (a_boxes, b_boxes), (False, is_im2col))
         if config.multicast and config.splits > 1:
             return traffic._replace(lockstep="pointwise" if self.tensors.is_pointwise else "spatial")
@@ -160,11 +171,14 @@ class BackwardWeightSearch(Sm90Search):
         if config.halo:
             a, b = tensors.by_patches(gradient, config.halo), tensors.by_patches(image, config.halo)
             a_pixels = b_pixels = tensors.patch_rows(config.tile_k, config.halo)
+        elif tensors.is_batch_minor:
+            a, b = tensors.by_images(gradient), tensors.by_images(image)
+            a_pixels = b_pixels = tensors.image_rows(config.tile_k)
         elif tensors.is_gemm_per_image:
             a, b = tensors.by_planes(gradient), tensors.by_planes(image)
             a_pixels = b_pixels = tensors.plane_rows(config.tile_k)
         else:
-            if self._is_gradient_channels_first:
+            if self._is_gradient_k_major:
                 a, a_pixels = tensors.by_planes(gradient), tensors.plane_rows(config.tile_k)
             else:
                 a, a_pixels = tensors.flat(gradient), tensors.flat_rows(gradient)

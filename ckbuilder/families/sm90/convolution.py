@@ -21,8 +21,8 @@ from ckbuilder.index.views import VECTOR_BYTES, Dim, Side, along
 from ckbuilder.index.work import Axis, Convolution
 from ckbuilder.problem import Direction
 
-WGRAD_TILE_K = 64
-"""The pixels in a k-tile of backward weight, unless it has a halo."""
+WGRAD_TILE_K_BYTES = 128
+"""The pixels in a k-tile of backward weight fill one line, unless it has a halo or the batch is short."""
 _MAX_STRIDE_PHASES = 8
 
 
@@ -46,6 +46,8 @@ class ConvTensors:
 
     work: Convolution
     packings: tuple[Packing, ...] = ()
+    is_batch_minor: bool = False
+    """Whether both activations are copies whose images are adjacent in memory, as in CHWN."""
 
     @cached_property
     def product(self) -> Product:
@@ -87,7 +89,7 @@ class ConvTensors:
     @cached_property
     def is_gemm_per_image(self) -> bool:
         """Whether it is a plain GEMM for each image, which reads channels-first inputs where they are."""
-        return self.is_gemm and any(map(self.is_channels_first, self.inputs))
+        return self.is_gemm and not self.is_batch_minor and any(map(self.is_channels_first, self.inputs))
 
     @cached_property
     def transposes_weight(self) -> bool:
@@ -128,8 +130,8 @@ class ConvTensors:
         return halo if halo.taps > 1 else None
 
     def is_channels_first(self, activation: Activation) -> bool:
-        """Whether it is channels-first, and has the 16-bit elements and aligned planes to be read as such."""
-        if activation.operand.tensor.element.bytes != 2:
+        """Whether it is channels-first, with aligned planes. Outside backward weight that takes 16-bit elements."""
+        if activation.operand.tensor.element.bytes != 2 and not self.is_wgrad:
             return False
         planes = if_addressable(lambda: self.by_planes(activation))
         return planes is not None and not planes.lines_along_cols
@@ -163,6 +165,17 @@ class ConvTensors:
         both_axes = (self.axes[-1].image, self.axes[-1].output)
         tiles = Dim(ceil_div(self.plane_pixels, tile_pixels), dict.fromkeys(both_axes, tile_pixels))
         return along("n", self.extents["n"]) + Side((tiles, Dim(tile_pixels, dict.fromkeys(both_axes, 1))))
+
+    def by_images(self, activation: Activation) -> TmaMatrix:
+        """A batch-minor copy, whose lines hold one pixel of several images. `image_rows` gives the matching rows."""
+        _, _, channel, spatial = activation
+        return TmaMatrix(self._map(activation, ["n", *reversed(spatial), f"g{channel}"]), False, channel)
+
+    def image_rows(self, tile_images: int) -> Side:
+        """Pixel by pixel, the batch in whole tiles. Each pixel's dimension steps through both activations."""
+        pixels = (Dim(axis.output_size, {axis.image: axis.stride, axis.output: 1}) for axis in self.axes)
+        tiles, within_tile = in_chunks("n", self.extents["n"], tile_images)
+        return Side(tuple(pixels)) + tiles + within_tile
 
     def by_patches(self, activation: Activation, halo: Halo | None = None) -> TmaMatrix:
         """An input with an axis for each spatial axis, so that TMA's zero fill is the convolution's padding.
@@ -247,24 +260,44 @@ def pack_where_needed(work: Convolution, element: Element) -> ConvTensors:
     if window.groups > 1 and (window.c % vector or window.k % vector):
         raise Decline(f"TMA takes a group's channels in multiples of {vector}; got {window.c} and {window.k}")
 
-    def is_ready(operand: Operand) -> bool:
-        return operand.op is None and operand.tensor.element is element
-
     # In a channels-first result each phase of a stride would write parts of sectors, which costs more than a copy.
     strides, x = work.image.tensor.strides, window.axes[-1]
     if tensors.is_backward_data and x.stride > 1 and strides[x.image] == 1 and strides["c"] != 1:
         tensors = _pack_activation(tensors, tensors.fixed, work.image.tensor.element, is_result=True)
 
     for activation in tensors.inputs:
-        if not (is_ready(activation.operand) and _is_readable_in_place(tensors, activation)):
+        if not (_is_ready(activation.operand, element) and _is_readable_in_place(tensors, activation)):
             tensors = _pack_activation(tensors, activation, element, is_result=False)
     if not tensors.is_gemm_per_image:
         _ = tensors.by_windows  # This declines a filter that is past im2col's limits.
 
-    if not tensors.is_wgrad and (not is_ready(work.weight) or if_addressable(tensors.weight) is None):
+    if not tensors.is_wgrad and (not _is_ready(work.weight, element) or if_addressable(tensors.weight) is None):
         outer, inner = ("gc", "k") if tensors.transposes_weight else ("gk", "c")
         tensors = _pack(tensors, "weight", outer + tensors.filter_axes, inner, element, {}, is_result=False)
     return tensors
+
+
+def pack_k_major(work: Convolution, element: Element) -> ConvTensors:
+    """The same for backward weight, where wgmma cannot transpose `element`, so that a line has to run along K.
+
+    A line of adjacent pixels would do, but TMA cannot start one at an odd pixel, as most taps and strides need. So all
+    but a plain channels-first GEMM get batch-minor copies, in which a tap or a stride only moves a box.
+    """
+    tensors = ConvTensors(work)
+    if tensors.is_gemm and all(
+        _is_ready(each.operand, element) and tensors.is_channels_first(each) for each in tensors.inputs
+    ):
+        return tensors
+    for activation in tensors.inputs:
+        tensors = _pack_activation(tensors, activation, element, is_result=False, batch_minor=True)
+    tensors = replace(tensors, is_batch_minor=True)
+    for activation in tensors.inputs:
+        tensors.by_images(activation)  # This declines an axis that is past TMA's limits.
+    return tensors
+
+
+def _is_ready(operand: Operand, element: Element) -> bool:
+    return operand.op is None and operand.tensor.element is element
 
 
 def _is_readable_in_place(tensors: ConvTensors, activation: Activation) -> bool:
@@ -279,10 +312,13 @@ def _is_readable_in_place(tensors: ConvTensors, activation: Activation) -> bool:
         return tensors.is_dense(other, other.spatial) or (is_sliding and tensors.is_wgrad)
     # Only backward weight's gradient is left. The image's im2col runs on into the next image, so the gradient's planes
     # must be whole k-tiles. With few filters, a copy that allows a halo is faster.
-    return not is_sliding and tensors.plane_pixels % WGRAD_TILE_K == 0 and tensors.extents["k"] >= 128
+    tile_k = WGRAD_TILE_K_BYTES // activation.operand.tensor.element.bytes
+    return not is_sliding and tensors.plane_pixels % tile_k == 0 and tensors.extents["k"] >= 128
 
 
-def _pack_activation(tensors: ConvTensors, activation: Activation, element: Element, is_result: bool) -> ConvTensors:
+def _pack_activation(
+    tensors: ConvTensors, activation: Activation, element: Element, is_result: bool, batch_minor: bool = False
+) -> ConvTensors:
     """Under a strided 1x1 filter, the image's copy has only the pixels that the filter meets, and the stride becomes 1.
 
     A result with an epilogue op keeps all its pixels, because the op may turn their zeros into something else.
@@ -291,7 +327,10 @@ def _pack_activation(tensors: ConvTensors, activation: Activation, element: Elem
     subsamples = role == "image" and window.is_pointwise and not (is_result and operand.op)
     subsamples &= all(axis.stride <= _MAX_STRIDE_PHASES for axis in window.axes)
     steps = {axis.image: axis.stride for axis in window.axes} if subsamples else {}
-    tensors = _pack(tensors, role, f"n{spatial}", f"g{channel}", element, steps, is_result)
+    rows, cols = f"n{spatial}", f"g{channel}"
+    if batch_minor:  # The other axes keep their order, so that the copy is a plain transpose.
+        rows, cols = spatial + cols if operand.tensor.strides[channel] == 1 else cols + spatial, "n"
+    tensors = _pack(tensors, role, rows, cols, element, steps, is_result)
     if not subsamples:
         return tensors
     axes = tuple(replace(axis, size=axis.output_size, stride=1) for axis in window.axes)

@@ -1,7 +1,8 @@
 """Channels-last copies in the workspace, for the arrays that Hopper's kernel cannot use where they are.
 
 An operand is packed into its copy before the GEMM, and a result is unpacked from its copy afterwards. A copy's
-channels are padded with zeros to 16 bytes. convolution.py decides which arrays get one.
+channels are padded with zeros to 16 bytes. In a batch-minor copy the images take the channels' place.
+convolution.py decides which arrays get one.
 """
 
 import math
@@ -62,14 +63,16 @@ class Packing:
     def dram_bytes(self, target: Target) -> int:
         """What the cost model counts for reading one side and writing the other."""
         pixels = math.prod(self._copy_extents[axis] for axis in self.rows)
-        channels = math.prod(self._copy_extents[axis] for axis in self.cols)
+        channels = size_class(math.prod(self._copy_extents[axis] for axis in self.cols), target, 4)
         array_bytes, array_pixels_per_pixel = self.array.tensor.element.bytes, math.prod(self.steps.values())
-        if self.steps and not self.is_result:
+        if self.rows[-1] in self.steps and not self.is_result:
             # Skipped rows are not read, but DRAM delivers the whole of each other row, and a burst beyond it.
             x = self.rows[-1]
             row_bytes = size_class(self.extents[x], target, 4) * array_bytes
             delivered = round(self.steps[x] * (1 + _DRAM_BURST_BYTES / row_bytes))
             array_pixels_per_pixel = min(array_pixels_per_pixel, delivered)
+        elif not self.is_result:
+            array_pixels_per_pixel = 1
         return size_class(pixels, target) * channels * (self.element.bytes + array_pixels_per_pixel * array_bytes)
 
     @cached_property

@@ -301,13 +301,21 @@ class TmaOperand:
         return self.config.halo if self.matrix.has_halo else None
 
     @property
+    def _is_wgrad_image(self) -> bool:
+        return self.config.wgrad_channels > 0 and "c" in self.view.rows.dims[-1].steps
+
+    @property
+    def _has_taps(self) -> bool:
+        return any("c" not in dim.steps and upper_bound(dim.extent) > 1 for dim in self.view.rows.dims)
+
+    @property
     def _line_bytes(self) -> int:
         config = self.config
         if self.is_k_major:
             return swizzle_bytes(config.tile_k_bytes)
         # A line must not span two consumers, nor two taps of backward weight's image.
-        is_wgrad_image = config.wgrad_channels and "c" in self.view.rows.dims[-1].steps
-        return swizzle_bytes((config.wgrad_channels if is_wgrad_image else self.consumer_rows) * config.element_bytes)
+        line_elements = config.wgrad_channels if self._is_wgrad_image else self.consumer_rows
+        return swizzle_bytes(line_elements * config.element_bytes)
 
     @property
     def _line_elements(self) -> int:
@@ -336,7 +344,12 @@ class TmaOperand:
             return self._halo.boxes(self._lines)
         # A box cannot span a gate's halves, of which each consumer has both.
         halves = 2 * self.config.consumers_n if "u" in self.matrix.source.dims and self.is_k_major else 1
-        count = max(ceil_div(self._lines, MAX_BOX_EXTENT), halves, 1 if self._multicasts_whole_panels else 2)
+        count = max(ceil_div(self._lines, MAX_BOX_EXTENT), halves)
+        # Nor can it span the taps of backward weight's image, which differ from one chunk of channels to the next.
+        if self.is_k_major and self._is_wgrad_image and self._has_taps:
+            count = self._lines // self.config.wgrad_channels
+        if not self._multicasts_whole_panels and count % 2:
+            count *= 2
         return count, self._lines // count
 
     @property
