@@ -141,6 +141,11 @@ class Target:
         """What the GPU compiler is asked for. `wgmma` needs the suffix."""
         return f"{self.arch}a" if self.has_wgmma else self.arch + self.features
 
+    @property
+    def has_fast_sums(self) -> bool:
+        """Whether it has fp8 instructions with short accumulators, which `implementation.fast_sums` permits."""
+        return self.has_wgmma or any(each.fast_sums for each in self.matrix)
+
     def on_device(self, own: "Target") -> "Target | None":
         """This named target, completed by a device's `own` target. None if the device has another architecture."""
         if (self.backend, self.arch) != (own.backend, own.arch):

@@ -76,8 +76,7 @@ class ExpertLayer:
         (tokens, d, n, experts, top_k), fields = self.shape, dict[str, Any](dtype=self.dtype)
         shares = even_shares(tokens * top_k, experts)
         if self.dtype == "fp8":
-            has_fast_sums = target.has_wgmma or any(each.fast_sums for each in target.matrix)
-            fields |= {"block_scales": True, "implementation": {"fast_sums": True} if has_fast_sums else None}
+            fields |= {"block_scales": True, "implementation": {"fast_sums": True} if target.has_fast_sums else None}
 
         def product(layout: str, first: int, second: int, **own: Any) -> GroupedGemmDescriptor:
             sizes = [(first, second, share) if layout == "CRR" else (share, first, second) for share in shares]

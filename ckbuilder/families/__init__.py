@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from ckbuilder.families.base import CONVOLUTIONS, Candidate, Decline, Family, Settings, requests_of
@@ -24,7 +25,7 @@ from ckbuilder.families.staging import stage, with_sums, without_pixel_maps
 from ckbuilder.families.tiled.family import Dl, PatchEmbedding, Xdl
 from ckbuilder.families.tiled.overlap_add import OverlapAdd
 from ckbuilder.index.resampling import Staged
-from ckbuilder.index.work import Convolution, Work
+from ckbuilder.index.work import Convolution, Groups, Work
 from ckbuilder.problem.spelling import quote, suggest
 from ckbuilder.targets import Target
 
@@ -59,6 +60,10 @@ FAMILIES: tuple[Family, ...] = (
 )
 
 
+_EXACT = "exact_sums"
+"""The setting of a candidate that sums in fp32 although `fast_sums` would let it do otherwise."""
+
+
 def _seen(work: Work, target: Target) -> dict[bool, tuple[Work, Callable[[Candidate], Candidate]]]:
     """By a family's `maps_pixels`: the work that it plans, and what adds the launches around each of its candidates."""
     if not isinstance(work, Convolution):
@@ -82,8 +87,15 @@ def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]
         hint = suggest(how.family, (family.name for family in FAMILIES if family.serves(work)))
         refusal = f"no family is {quote(how.family)}; {hint}"
         return [Candidate("implementation.family", "implementation.family", refusal)]
+    candidates = _candidates(work, target, only)
+    if exact := _with_exact_sums(work, target):
+        candidates = _either(candidates, list(map(_marked_exact, _candidates(exact, target, only))))
+    return sorted(candidates, key=lambda each: math.inf if each.refusal or each.cost is None else each.cost)
+
+
+def _candidates(work: Work, target: Target, only: str | None) -> list[Candidate]:
+    how, views = requests_of(work), _seen(work, target)
     candidates: list[Candidate] = []
-    views = _seen(work, target)
     for family in FAMILIES:
         seen, complete = views[family.maps_pixels]
         if only not in (None, family.name) or not family.serves(seen):
@@ -99,7 +111,37 @@ def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]
             candidates += map(complete, with_calibrated_costs(family, family.candidates(seen, target), target))
         except Decline as reason:
             candidates.append(Candidate(family.name, family.name, str(reason)))
-    return sorted(candidates, key=lambda each: math.inf if each.refusal or each.cost is None else each.cost)
+    return candidates
+
+
+def _with_exact_sums(work: Work, target: Target) -> Work | None:
+    """The work without `fast_sums`, if that applies to it. It only permits short sums, and an exact kernel may win."""
+    how = requests_of(work)
+    if not (how.fast_sums and target.has_fast_sums and isinstance(work, Convolution | Groups)):
+        return None
+    if work.problem.dtype.element(target.fp8) is not target.fp8:
+        return None
+    problem = work.problem.model_copy(update={"implementation": how.model_copy(update={"fast_sums": False})})
+    return replace(work, problem=problem)  # type: ignore[arg-type]
+
+
+def _marked_exact(candidate: Candidate) -> Candidate:
+    """An exact candidate may otherwise have the same name and settings as a fast one."""
+    if candidate.refusal:
+        return candidate
+    name = candidate.name.removesuffix(">") + ", exact>"
+    kernels = tuple(name if each == candidate.name else each for each in candidate._kernels)
+    return replace(candidate, name=name, settings={**candidate.settings, _EXACT: True}, _kernels=kernels)
+
+
+def _either(fast: list[Candidate], exact: list[Candidate]) -> list[Candidate]:
+    """The usable candidates of both. A family with none gives its reason for the most that it could have done."""
+    usable = [each for each in (*fast, *exact) if not each.refusal]
+    with_fast_sums = {family.name for family in FAMILIES if "fast_sums" in family.honours}
+    refused = [each for each in fast if each.family in with_fast_sums]
+    refused += [each for each in exact if each.family not in with_fast_sums]
+    running = {each.family for each in usable}
+    return usable + [each for each in refused if each.family not in running]
 
 
 def stored_candidate(
@@ -112,6 +154,10 @@ def stored_candidate(
     if listed := next((each for each in usable if each.has_settings(settings)), None):
         return listed
     family = next(each for each in FAMILIES if each.name == family_name)
+    if _EXACT in settings and (exact := _with_exact_sums(work, target)):
+        own_settings = {name: value for name, value in settings.items() if name != _EXACT}
+        found = stored_candidate(exact, target, rank(exact, target, family_name), family_name, own_settings)
+        return found and _marked_exact(found)
     seen, complete = _seen(work, target)[family.maps_pixels]
     unlisted = family.unlisted(seen, target, settings)
     return unlisted and complete(unlisted)

@@ -1,5 +1,6 @@
 """Arithmetic that differs by chip: MI200's fp16 instructions flush subnormals, and Ada's fp8 one has a short sum."""
 
+import pickle
 import re
 
 import numpy as np
@@ -82,6 +83,30 @@ def test_ada_uses_its_fp8_instruction_only_on_request(needs, target):
     assert exact.configuration["instruction"].endswith("f32.f16.f16.f32")
     assert fast.configuration["instruction"].endswith("f32.e4m3.e4m3.f32")
     assert exact.resources[0].spills == fast.resources[0].spills == 0
+
+
+STEM = FP8 | {"batch": 128, "input_size": 224, "filter_size": 7, "stride": 2, "in_channels": 3, "out_channels": 64}
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+@pytest.mark.parametrize("fields", [FP8, STEM, FP8 | {"direction": "backward_weight"}, FP8 | {"groups": 256}])
+def test_fast_sums_never_selects_a_costlier_kernel(target, fields):
+    exact, fast = (ConvolutionBuilder(implemented(fields, fast_sums=each), target) for each in (False, True))
+    assert fast.candidates()[0].cost <= exact.candidates()[0].cost
+    names = [each.name for each in fast.candidates()]
+    assert len(set(names)) == len(names)
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_an_exact_kernel_under_fast_sums_stays_exact_when_it_is_stored(monkeypatch, is_listed):
+    fields = FP8 | {"batch": 1, "input_size": 6, "in_channels": 64, "out_channels": 32, "out_dtype": "fp32"}
+    builder = ConvolutionBuilder(implemented(fields, fast_sums=True, family="GroupedConvFwd_Wgmma"), "host:sm_90")
+    *_, last = (each for each in builder.candidates() if each.name.endswith(", exact>"))
+    if not is_listed:
+        monkeypatch.setattr("ckbuilder.families.sm90.family.MAX_CANDIDATES", 1)
+    instance = builder.build(candidate=pickle.loads(pickle.dumps(last)))
+    assert instance.configuration["exact_sums"] and "DevicePackOperand" in instance.source  # The copies to fp16.
+    assert make_case(parse_problem(fields), "host:sm_90").check(instance)
 
 
 def test_fast_sums_is_refused_where_it_would_change_nothing():
