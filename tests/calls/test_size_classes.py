@@ -239,3 +239,15 @@ def test_a_damaged_plan_or_another_release_plans_again(traces, tmp_path, monkeyp
     monkeypatch.setattr(plan_cache, "_RELEASE", b"the next")
     assert_declared_as_planned_afresh(DECLARED)
     assert len(traces) == 3
+
+
+@pytest.mark.parametrize("layer", ["pointwise", pytest.param("strided", marks=pytest.mark.full)])
+def test_a_changing_batch_in_batch_minor_copies(layer, traces):
+    how = {"tf32": True, "family": "GroupedConvBwdWeightTwoStage_Wgmma"}
+    problem = parse_problem(LAYERS[layer] | {"dtype": "fp32", "direction": "backward_weight", "implementation": how})
+    target, random, tile_ks = parse_target("sm_90"), Random(layer), set()
+    for batch in random.sample(range(1, 41), 16):
+        sides = [random.randint(12, 15), 15]
+        choice = assert_as_planned_afresh(problem, target, arguments_for(problem, target, batch, sides))
+        tile_ks.add(choice.candidate.settings["tile_k"])
+    assert tile_ks == {8, 16, 32}
