@@ -29,16 +29,23 @@ def _cpp_list(kind: str, codes: Sequence[str]) -> str:
 
 
 def wgmma(target: Target, element: Element, n: int, a_is_k_major: bool, b_is_k_major: bool) -> str:
-    """An overload of `wgmma`, which multiplies 64 rows of A by `n` of B over 32 bytes of K, given their descriptors."""
-    count = n // 2
-    head = f"static DEVICE void wgmma(Constant<{n}>, Accumulator* acc, u64 a, u64 b, bool accumulates)"
+    """An overload of `wgmma`, which multiplies 64 rows of A by `n` of B over 32 bytes of K, given their descriptors.
+
+    An MN-major A that the instruction cannot transpose is given as a fragment of four registers instead.
+    """
+    count, a_in_registers = n // 2, not a_is_k_major and element.bytes != 2
+    a_type = "const int*" if a_in_registers else "u64"
+    head = f"static DEVICE void wgmma(Constant<{n}>, Accumulator* acc, {a_type} a, u64 b, bool accumulates)"
     if target.on_host:
         shape = f"{element.cpp}, {n}, {int(a_is_k_major)}, {int(b_is_k_major)}"
         return f"{head} {{ wgmma_async<{shape}>(acc, a, b, accumulates); }}"
 
     constraint, accumulator_type = ("r", "s32") if element.is_integer else ("f", "f32")
     types = f"{accumulator_type}.{WGMMA_TYPES[element]}.{WGMMA_TYPES[element]}"
-    operands = [_ptx_vector(0, count), f"%{count}", f"%{count + 1}", "scale_d"]
+    a_inputs = [f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']
+    b_index = count + len(a_inputs)
+    a_operand = _ptx_vector(count, len(a_inputs)) if a_in_registers else f"%{count}"
+    operands = [_ptx_vector(0, count), a_operand, f"%{b_index}", "scale_d"]
     if not element.is_integer:  # The scales of A and B, which could negate them.
         operands += ["1", "1"]
     if element.bytes == 2:  # Whether A and B are transposed.
@@ -46,10 +53,10 @@ def wgmma(target: Target, element: Element, n: int, a_is_k_major: bool, b_is_k_m
     outputs = ", ".join(f'"+{constraint}"(acc[{i}])' for i in range(count))
     return (
         f"{head} {{\n"
-        f'  asm volatile("{{ .reg .pred scale_d; setp.ne.u32 scale_d, %{count + 2}, 0; "\n'
+        f'  asm volatile("{{ .reg .pred scale_d; setp.ne.u32 scale_d, %{b_index + 1}, 0; "\n'
         f'    "wgmma.mma_async.sync.aligned.m64n{n}k{32 // element.bytes}.{types} {", ".join(operands)}; }}"\n'
         f"    : {outputs}\n"
-        '    : "l"(a), "l"(b), "r"(u32(accumulates)));\n'
+        f'    : {", ".join(a_inputs)}, "l"(b), "r"(u32(accumulates)));\n'
         "}"
     )
 

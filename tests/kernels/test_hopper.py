@@ -76,6 +76,11 @@ TRAITS = {
     ),
     "int8 backward": (THREE | DATA | DEEP | {"dtype": "int8"}, {}),
     "TF32": (THREE | TF32, {}),
+    "TF32 through registers": (ONE | TF32 | {"layout": "NCHW"}, {"a_in_registers": True, "parts_m": 2}),
+    "two atoms from registers, staged": (
+        ONE | DATA | TF32 | {"layout": "NCHW", "out_dtype": "bf16", "epilogue": "acc + residual"},
+        {"a_in_registers": True, "blocks_m": 2},
+    ),
     "TF32 weight gradient by planes": (ONE | WEIGHT | TF32 | {"layout": "NCHW"}, {"tile_k": 32}),
     "batch-minor copies": (THREE | WEIGHT | TF32 | {"layout": "NCHW", "stride": 2}, {"tile_k": 32}),
     "an odd number of taps in a cluster": (
@@ -116,6 +121,7 @@ MODEL_SIZES = {
     "channels first by rows": {"batch": 1, "input_size": [5, 256]},
     "weight gradient by stacks": {"batch": 8, "input_size": [5, 28]},
     "strided stacks, the last one short": {"batch": 15},
+    "TF32 through registers": {"batch": 5, "input_size": 14},
     "batch-minor copies": {"batch": 30, "input_size": [7, 6]},
     "an odd number of taps in a cluster": {"batch": 16, "input_size": [3, 4]},
     "int8 backward": {"batch": 5, "in_channels": 128, "out_channels": 256},
@@ -149,6 +155,7 @@ MODEL_SAMPLE = (
     "a thinned result",
     "int8, requantised",
     "TF32",
+    "TF32 through registers",
     "batch-minor copies",
     "fp8 with fast sums",
     "ragged K",
@@ -285,6 +292,24 @@ def test_drawn_problems_match_float64(target, number):
     assert check(*reaching_trial(number, target))
 
 
+@pytest.mark.parametrize(("target", "number"), on_both_targets(range(30), []), indirect=["target"])
+def test_drawn_problems_in_tf32_with_channels_first(target, number):
+    random = Random(number)
+    direction = ("forward", "backward_data", "backward_weight")[number % 3]
+
+    def is_wanted(candidate):
+        is_wgrad = direction == "backward_weight"
+        return candidate.family.endswith("Wgmma") and (is_wgrad or "a_in_registers" in candidate.settings)
+
+    def draw():
+        trial = drawn_trial(1, random)
+        changes = TF32 | {"direction": direction, "layout": "NC" + "DHW"[-len(trial.problem["input_size"]) :]}
+        trial = replace(trial, problem=trial.problem | changes | {"out_dtype": random.choice([None, None, "bf16"])})
+        return replace(trial, target=target.name, library="numpy") if target.on_host else trial
+
+    assert check(next(trial for trial in (draw() for _ in range(200)) if reaches(trial, is_wanted)), is_wanted)
+
+
 @pytest.mark.parametrize(("channels", "is_by_tma"), [(72, True), (76, False)])
 def test_tma_stores_only_rows_of_whole_16_bytes(channels, is_by_tma):
     fields = ONE | {"batch": 1, "input_size": 1, "out_channels": channels}
@@ -312,6 +337,7 @@ def test_only_what_tma_cannot_address_is_copied():
         return [name.partition("<")[0] for name in ConvolutionBuilder(parse_problem(fields), "sm_90").kernel_names()]
 
     assert kernels(THREE) == kernels(ONE | {"layout": "NCHW"}) == ["GroupedConvFwd_Wgmma"]
+    assert kernels(ONE | TF32 | {"layout": "NCHW", "in_channels": 512, "out_channels": 512}) == ["GroupedConvFwd_Wgmma"]
     assert kernels(THREE | {"layout": "NCHW"}) == ["DevicePackOperand", "GroupedConvFwd_Wgmma"]
     in_tf32 = WEIGHT | TF32 | {"implementation": {"tf32": True, "family": "GroupedConvBwdWeightTwoStage_Wgmma"}}
     assert "DevicePackOperand" not in kernels(ONE | in_tf32 | {"layout": "NCHW"})

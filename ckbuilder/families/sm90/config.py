@@ -134,6 +134,8 @@ class Sm90Config(NamedTuple):
     tile_k: int
     promotes: bool = False
     """Whether each k-tile is accumulated apart and then added in fp32, since fp8's wgmma keeps too few bits."""
+    a_in_registers: bool = False
+    """Whether consumers load A as fragments, which transposes it, since wgmma cannot do so for TF32."""
 
     m_atoms: int = 1
     wgmma_n: int = 0
@@ -173,6 +175,11 @@ class Sm90Config(NamedTuple):
     def accumulators(self) -> int:
         """The registers that accumulators take in each thread. Promotion needs one more atom."""
         return (self.m_atoms + self.promotes) * self.wgmma_n // 2
+
+    @property
+    def fragment_registers(self) -> int:
+        """The registers that hold a k-tile of A in each thread."""
+        return self.m_atoms * self.tile_k_bytes // 8 if self.a_in_registers else 0
 
     @property
     def consumers(self) -> int:
@@ -281,7 +288,8 @@ def with_each_tile(base: Sm90Config, m: int, n: int, m_step: int = 16, n_step: i
             is_half_empty = tile_rows > WGMMA_M and tile_rows >= 2 * rows
             if is_half_empty or (tile_rows > 256 and rows <= 4096):
                 continue
-            max_width = 2 * MAX_ACCUMULATORS[consumers] // (m_atoms + base.promotes)
+            registers = MAX_ACCUMULATORS[consumers] - m_atoms * base.fragment_registers
+            max_width = 2 * registers // (m_atoms + base.promotes)
             for width in widths:
                 if width <= max_width:
                     yield base._replace(

@@ -46,6 +46,8 @@ class ConvTensors:
 
     work: Convolution
     packings: tuple[Packing, ...] = ()
+    transposes_in_registers: bool = False
+    """Whether the kernel may read a channels-first activation as fragments, whatever its element."""
     is_batch_minor: bool = False
     """Whether both activations are copies whose images are adjacent in memory, as in CHWN."""
 
@@ -130,8 +132,8 @@ class ConvTensors:
         return halo if halo.taps > 1 else None
 
     def is_channels_first(self, activation: Activation) -> bool:
-        """Whether it is channels-first, with aligned planes. Outside backward weight that takes 16-bit elements."""
-        if activation.operand.tensor.element.bytes != 2 and not self.is_wgrad:
+        """Whether it is channels-first, with aligned planes, and the kernel can read it as such."""
+        if activation.operand.tensor.element.bytes != 2 and not (self.is_wgrad or self.transposes_in_registers):
             return False
         planes = if_addressable(lambda: self.by_planes(activation))
         return planes is not None and not planes.lines_along_cols
@@ -251,12 +253,13 @@ def _patch_axes(activation: Activation, halo: Halo) -> str:
     return activation.spatial[-2:] + ("n" if halo.form == "stack" else "")
 
 
-def pack_where_needed(work: Convolution, element: Element) -> ConvTensors:
+def pack_where_needed(work: Convolution, element: Element, transposes_in_registers: bool = False) -> ConvTensors:
     """Gives a copy to each array that the kernel cannot use in place. Raises `Decline` if copies would not help.
 
     Operands go from TMA to wgmma untouched, so one with a prologue op or another type than `element` is copied too.
     """
-    window, tensors, vector = work.window, ConvTensors(work), VECTOR_BYTES // element.bytes
+    window, vector = work.window, VECTOR_BYTES // element.bytes
+    tensors = ConvTensors(work, transposes_in_registers=transposes_in_registers)
     if window.groups > 1 and (window.c % vector or window.k % vector):
         raise Decline(f"TMA takes a group's channels in multiples of {vector}; got {window.c} and {window.k}")
 
@@ -346,4 +349,4 @@ def _pack(
     array = Operand(operand.tensor) if is_result else operand
     packing = Packing(array, is_result, rows, cols, tensors.extents, steps, element, work.signature, start)
     copy = Operand(packing.tensor, operand.op if is_result else None)
-    return ConvTensors(replace(work, **{role: copy}), (*packings, packing))  # type: ignore[arg-type]
+    return replace(tensors, work=replace(work, **{role: copy}), packings=(*packings, packing))  # type: ignore[arg-type]

@@ -201,14 +201,16 @@ class Sm90Cost(NamedTuple):
         atoms = m * n / WGMMA_M / config.wgmma_n
         read_bytes = atoms * (WGMMA_M + config.wgmma_n) * config.tile_k_bytes
 
-        mma, promoting_consumer = _mma_cycles(config, model), 0.0
-        if config.promotes:
-            per_atom = model.promotion_cycles_per_atom + config.wgmma_n / 2 * model.promotion_cycles_per_accumulator
-            promoting_consumer = mma / config.consumers_m / config.consumers_n + config.m_atoms * per_atom
+        mma, waiting_consumer = _mma_cycles(config, model), 0.0
+        if config.promotes or config.a_in_registers:
+            # Loading and swapping a fragment's register counts like adding two accumulators.
+            registers = config.wgmma_n / 2 if config.promotes else 2 * config.fragment_registers / config.m_atoms
+            per_atom = model.promotion_cycles_per_atom + registers * model.promotion_cycles_per_accumulator
+            waiting_consumer = mma / config.consumers_m / config.consumers_n + config.m_atoms * per_atom
         return overlapped(
             model.k_tile_overlap_norm,
             mma + (model.lone_consumer_cycles if config.consumers == 1 else 0),
-            promoting_consumer,
+            waiting_consumer,
             (read_bytes + loaded_bytes) / model.shared_bytes_per_cycle,
             l2_bytes / model.l2_bytes_per_cycle * counts.blocks / self.target.multiprocessors,
             lines * (model.tma_cycles_per_stacked_line if self._is_stacked else model.tma_cycles_per_line),

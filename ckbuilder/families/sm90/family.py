@@ -104,6 +104,10 @@ class Sm90Search(ABC):
     def gemm(self, config: Sm90Config) -> TmaGemm:
         """The problem as a GEMM whose tiles are TMA boxes."""
 
+    def with_alternatives(self) -> list["Sm90Search"]:
+        """Itself, and searches of the same problem that copy other arrays. The costs decide among them."""
+        return [self]
+
     def launched(self, cost: Sm90Cost, adapts_splits: bool) -> TmaGemm:
         """The GEMM as this very call launches it. A subclass may fit that to open sizes without another kernel."""
         return self.gemm(cost.config)
@@ -182,7 +186,8 @@ class Sm90Search(ABC):
         """The configuration with its path through the epilogue, or None if that would spill registers."""
         if splits > 1 or self._always_stores_partials:
             return config._replace(splits=splits, stores_partials=True, narrows=False)
-        if self._has_heavy_epilogue and (config.consumers == 3 or config.m_atoms * config.wgmma_n > 256):
+        max_columns = 192 if config.a_in_registers else 256
+        if self._has_heavy_epilogue and (config.consumers == 3 or config.m_atoms * config.wgmma_n > max_columns):
             return None
         if not self._needs_vectors:
             return config
@@ -248,8 +253,8 @@ class Wgmma(Family):
         if element is Element.FP8_OCP and not how.fast_sums:
             element = Element.FP16  # It holds every fp8 value, and its wgmma accumulates in full fp32.
 
-        search = self._search(work, element, target)
-        for cost in search.cheapest(how, stored):
+        searches = self._search(work, element, target).with_alternatives()
+        for search, cost in ((each, cost) for each in searches for cost in each.cheapest(how, stored)):
             config, memory = cost.config, cost.memory
             figures = (config.threads, *config.tile, config.tile_k, *memory.stages, config.splits)
             name = printed(self.name, *figures, *_printed_traits(config))
@@ -269,6 +274,8 @@ def _printed_traits(config: Sm90Config) -> list[str]:
     """The words that end a kernel's name, which docs/kernel-names.md explains."""
     flags = {"in_turn": config.pingpong, "swapped": config.swap_ab, "halo": config.halo, "resident": config.resident_b}
     traits = [word for word, is_set in flags.items() if is_set]
+    if config.a_in_registers:
+        traits.append("registers")
     if config.halo and config.halo.form == "stack":
         traits.append(f"{config.halo.images} images")
     if config.multicast:
@@ -298,4 +305,5 @@ def _settings(config: Sm90Config) -> Settings:
         "phases": config.stride_phases,
         "two_stage": config.stores_partials,
         "split_k": config.splits,
+        **({"a_in_registers": True} if config.a_in_registers else {}),
     }

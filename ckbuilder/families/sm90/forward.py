@@ -6,6 +6,7 @@ The activation, which is A, is loaded in one of three ways:
     im2col  A box is a run of pixels for one tap. This serves any stride and padding.
     halo    A box is a patch with its border, and serves all taps. This needs a stride of 1.
     planes  A 1x1 filter reads a channels-first activation in place, as one GEMM for each image.
+            In TF32 the consumers transpose it in registers.
 """
 
 import math
@@ -23,7 +24,7 @@ from ckbuilder.families.sm90.cost import Sm90Cost, TmaTraffic, width_times
 from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
 from ckbuilder.families.sm90.plan import SECTOR_ELEMENTS, TmaGemm
 from ckbuilder.index.dynamic import maximum, minimum
-from ckbuilder.index.values import Dynamic, Value, ceil_div, multiple, upper_bound
+from ckbuilder.index.values import Dynamic, Value, ceil_div, multiple, round_up, upper_bound
 from ckbuilder.index.views import Dim, Side, View
 from ckbuilder.index.work import Convolution
 from ckbuilder.targets import Target
@@ -31,6 +32,7 @@ from ckbuilder.targets import Target
 _MAX_RESIDENT_BYTES = 160_000
 _MIN_MULTICAST_TILES = 64
 _MAX_OPEN_BOXES = 7
+_TF32_LINE_PIXELS = 32
 _MAX_SPLIT_GROWTH = 2
 """A size class reaches down to half its own size, where twice the splits fill the same SMs."""
 _K_TILE_OVERHEAD_BYTES = 48
@@ -38,12 +40,23 @@ _K_TILE_OVERHEAD_BYTES = 48
 
 
 class ForwardSearch(Sm90Search):
-    def __init__(self, work: Convolution, element: Element, target: Target) -> None:
-        self.tensors = tensors = pack_where_needed(work, element)
+    def __init__(
+        self, work: Convolution, element: Element, target: Target, transposes_in_registers: bool = False
+    ) -> None:
+        self._work, self._element = work, element
+        self.tensors = tensors = pack_where_needed(work, element, transposes_in_registers)
         super().__init__(tensors.product, tensors.packings, target)
         self.groups, self.channels = work.window.groups, tensors.extents[tensors.sliding.channel]
         self.tile_k = self._choose_tile_k()
         self._result_runs = cache(self._find_result_runs)
+
+    def with_alternatives(self) -> list[Sm90Search]:
+        """Under a 1x1 filter, a channels-first TF32 activation may pass through registers instead of being copied."""
+        if self._element is Element.FP32 and self.tensors.is_pointwise and self.packs:
+            in_place = ForwardSearch(self._work, self._element, self.target, transposes_in_registers=True)
+            if in_place.tensors.is_gemm_per_image:
+                return [self, in_place]
+        return [self]
 
     def _choose_tile_k(self) -> int:
         """A k-tile is a chunk of one tap's channels. This picks the size that wastes least on the last chunk."""
@@ -63,7 +76,8 @@ class ForwardSearch(Sm90Search):
         k_tiles = math.prod(axis.taps for axis in axes) * chunks
         longest_phase = math.prod(ceil_div(axis.taps, axis.stride) for axis in axes) * chunks
 
-        for tiled in with_each_tile(self.base_config(self.tile_k), sizes.m, sizes.n):
+        base = self.base_config(self.tile_k)._replace(a_in_registers=self.tensors.transposes_in_registers)
+        for tiled in with_each_tile(base, sizes.m, sizes.n):
             # A tile that can narrow needs no odd widths, whose many small boxes are slow to compile.
             if (
                 sizes.is_open
@@ -94,8 +108,9 @@ class ForwardSearch(Sm90Search):
         tensors, pixels, halo = self.tensors, config.tile[0], self.tensors.halo
         height, width, planes = self._typical_image(sizes.m)
         if tensors.is_gemm_per_image:
-            if pixels % 64 == 0:  # The pixels are then whole lines of 128 bytes.
-                yield config, ceil_div(height * width, pixels) * planes
+            # The pixels have to be whole lines of 128 bytes, and only wgmma's A can come from registers.
+            if pixels % 64 == 0 and not (config.a_in_registers and config.swap_ab):
+                yield config, ceil_div(round_up(height * width, self._plane_step(config)) * planes, pixels)
             return
         config = config._replace(narrows=sizes.is_open and config.swap_ab and not config.promotes)
         yield config, ceil_div(sizes.m, pixels)
@@ -114,6 +129,10 @@ class ForwardSearch(Sm90Search):
                 last_patch_rows = config.box_n / PATCH_WIDTH if config.narrows else patch_height
                 patches = max((height + last_patch_rows / 3) / patch_height, 1) * (width / PATCH_WIDTH + 1 / 3)
             yield config._replace(halo=halo), math.ceil(patches * planes)
+
+    def _plane_step(self, config: Sm90Config) -> int:
+        """Each plane is padded to a multiple of this. A tile may span images if no box of its result has to."""
+        return _TF32_LINE_PIXELS if config.a_in_registers and not self._is_staged else config.tile[0]
 
     def _typical_image(self, pixels: int) -> tuple[int, int, int]:
         """The result's height and width as selection sees them, and how many such planes hold so many pixels."""
@@ -203,7 +222,7 @@ class ForwardSearch(Sm90Search):
         k = taps + chunks + channels
 
         if tensors.is_gemm_per_image:
-            a, a_rows = tensors.by_planes(tensors.sliding), tensors.plane_rows(config.tile[0])
+            a, a_rows = tensors.by_planes(tensors.sliding), tensors.plane_rows(self._plane_step(config))
             e = if_storable(lambda: tensors.by_planes(result))
             plane = math.prod(tensors.extents[axis] for axis in result.spatial)
             e_view = replace(base.e, rows=a_rows, bounds={result.spatial[-1]: plane})

@@ -190,6 +190,7 @@ def plan_gemm(
         "cluster_size": config.cluster_size,
         "stride_phases": config.stride_phases,
         "promotes": config.promotes,
+        "a_in_registers": config.a_in_registers,
         "block_scales": bool(product.scales),
         "scale_run": config.wgmma_n // (2 if product.gate and product.gate.run != 1 else 1),
         "takes_moments": moments is not None,
@@ -230,7 +231,8 @@ def plan_gemm(
 def _has_spare_registers(config: Sm90Config) -> bool:
     """Whether a consumer can keep the moments of its channels through the main loop."""
     slots = config.m_atoms if config.swap_ab else config.wgmma_n // config.box_n
-    return config.consumers <= 2 and config.accumulators + _REGISTERS_PER_MOMENTS_SLOT * slots <= _MAX_KEPT_REGISTERS
+    held = config.accumulators + config.fragment_registers
+    return config.consumers <= 2 and held + _REGISTERS_PER_MOMENTS_SLOT * slots <= _MAX_KEPT_REGISTERS
 
 
 def _reallocated_registers(config: Sm90Config, gathers: bool) -> tuple[int, int]:
@@ -238,7 +240,7 @@ def _reallocated_registers(config: Sm90Config, gathers: bool) -> tuple[int, int]
 
     Of an SM's 65,536 registers, an even share is 168 with two consumers and 128 with three.
     """
-    needed = config.accumulators + (32 if config.shuffle_epilogue else 0)
+    needed = config.accumulators + max(32 if config.shuffle_epilogue else 0, config.fragment_registers)
     if config.consumers == 2 and needed > 96:
         return (56, 224) if gathers and needed <= 128 else (40, 232)
     if config.consumers == 3 and needed > 64:

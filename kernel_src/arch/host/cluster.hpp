@@ -117,7 +117,8 @@ struct Wgmma {
   u64 a, b;
   bool accumulates;
   int group;
-  void* accumulators[32];  // of each lane
+  void* accumulators[32];    // of each lane
+  const int* fragments[32];  // of each lane, if A is in registers
 };
 
 struct WgmmaQueue {

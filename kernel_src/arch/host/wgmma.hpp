@@ -1,4 +1,4 @@
-// The host's model of wgmma with both operands in shared memory.
+// The host's model of wgmma, whose operands are in shared memory. A TF32 A may be in registers instead.
 //
 // A wgmma reads its operands and writes its accumulators only in the wait that covers its group. Each warp does its own
 // 16 rows then, because wgmma.wait_group says nothing about the warpgroup's other warps.
@@ -55,7 +55,13 @@ template <class Element, int cols, bool a_is_k_major, bool b_is_k_major> void ex
   struct Operands { float a[depth][16], b[depth][cols]; };
   static_assert(sizeof(Operands) <= sizeof(Wave::in));
   Operands& in = *reinterpret_cast<Operands*>(this_wave().in);
-  SharedMatrix<Element, a_is_k_major>(wgmma.a).read(first_row, in.a);
+  if (wgmma.fragments[0]) {
+    for (int lane = 0; lane < 32; ++lane)
+      for (int i = 0; i < 4; ++i)
+        in.a[lane % 4 + i / 2 * 4][lane / 4 + i % 2 * 8] = bit_cast<float>(wgmma.fragments[lane][i] & ~0x1fff);
+  } else {
+    SharedMatrix<Element, a_is_k_major>(wgmma.a).read(first_row, in.a);
+  }
   SharedMatrix<Element, b_is_k_major>(wgmma.b).read(0, in.b);
   for (int row = 0; row < 16; ++row) {
     float products[cols] = {};
@@ -81,9 +87,9 @@ template <class Element, int cols, bool a_is_k_major, bool b_is_k_major> void ex
 
 DEVICE WgmmaQueue& wgmma_queue() { return async_state().wgmmas[wave_index()]; }
 
-// The first lane to get here queues the instruction, and each lane adds its accumulators.
+// The first lane to get here queues the instruction, and each lane adds its registers.
 template <class Element, int cols, bool a_is_k_major, bool b_is_k_major>
-MODEL void wgmma_async(AccumulatorOf<Element>* accumulators, u64 a, u64 b, bool accumulates) {
+MODEL void wgmma_async(AccumulatorOf<Element>* accumulators, u64 a, u64 b, bool accumulates, const int* fragment = nullptr) {
   static_assert(cols >= 8 && cols <= 256 && cols % (is_same_v<Element, int8> && cols > 24 ? 16 : 8) == 0, "wgmma has no such shape");
   AsyncState::Thread& self = thread_state();
   WgmmaQueue& queue = wgmma_queue();
@@ -93,11 +99,18 @@ MODEL void wgmma_async(AccumulatorOf<Element>* accumulators, u64 a, u64 b, bool 
   if (self.wgmmas++ == queue.issued) {
     ++queue.issued;
     wgmma = {execute_wgmma<Element, cols, a_is_k_major, b_is_k_major>, a, b, accumulates, self.wgmma_groups};
-    require_proxy_fence(SharedMatrix<Element, a_is_k_major>(a).span(64));
+    if (!fragment) require_proxy_fence(SharedMatrix<Element, a_is_k_major>(a).span(64));
     require_proxy_fence(SharedMatrix<Element, b_is_k_major>(b).span(cols));
   }
   require(wgmma.a == a && wgmma.b == b && wgmma.accumulates == accumulates, "the lanes of a warp issue different wgmmas");
   wgmma.accumulators[lane_index()] = accumulators;
+  wgmma.fragments[lane_index()] = fragment;
+}
+
+template <class Element, int cols, bool a_is_k_major, bool b_is_k_major>
+DEVICE void wgmma_async(AccumulatorOf<Element>* accumulators, const int* fragment, u64 b, bool accumulates) {
+  static_assert(is_same_v<Element, float>, "only TF32's fragments are modelled");
+  wgmma_async<Element, cols, true, b_is_k_major>(accumulators, 0, b, accumulates, fragment);
 }
 
 DEVICE void warpgroup_arrive() { thread_state().has_wgmma_fence = true; }
