@@ -366,7 +366,8 @@ class TiledConfig:
             operands *= self.tile_k_bytes // self._fragment_k_bytes(self.instruction)
         if self.instruction and self.instruction.converts_to:  # The converted operands are held beside the fragments.
             operands += 2 * fragments
-        if not self.instruction and self.product.a.tensor.element is Element.BF8_OCP:
+        has_scales_on_nvidia = bool(self.product.scales) and self.target.compiler == "ptxas"
+        if not self.instruction and (self.product.a.tensor.element is Element.BF8_OCP or has_scales_on_nvidia):
             operands += fragments  # ptxas widens these to fp16 ahead of their FMAs.
         loading = sum(each.data_registers * self.pipeline.prefetch + each.address_registers for each in self.loaders)
         other = self._other_amdgpu_registers(has_wide_fragments) if self.target.compiler == "amdgpu" else 36
