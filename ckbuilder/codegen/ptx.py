@@ -28,12 +28,14 @@ def _cpp_list(kind: str, codes: Sequence[str]) -> str:
     return "{" + ", ".join(f"{kind}({code})" for code in codes) + "}"
 
 
-def wgmma(target: Target, element: Element, n: int, a_is_k_major: bool, b_is_k_major: bool) -> str:
+def wgmma(
+    target: Target, element: Element, n: int, a_is_k_major: bool, b_is_k_major: bool, a_in_registers: bool
+) -> str:
     """An overload of `wgmma`, which multiplies 64 rows of A by `n` of B over 32 bytes of K, given their descriptors.
 
-    An MN-major A that the instruction cannot transpose is given as a fragment of four registers instead.
+    With `a_in_registers`, A is a fragment of four registers instead.
     """
-    count, a_in_registers = n // 2, not a_is_k_major and element.bytes != 2
+    count = n // 2
     a_type = "const int*" if a_in_registers else "u64"
     head = f"static DEVICE void wgmma(Constant<{n}>, Accumulator* acc, {a_type} a, u64 b, bool accumulates)"
     if target.on_host:
@@ -49,7 +51,8 @@ def wgmma(target: Target, element: Element, n: int, a_is_k_major: bool, b_is_k_m
     if not element.is_integer:  # The scales of A and B, which could negate them.
         operands += ["1", "1"]
     if element.bytes == 2:  # Whether A and B are transposed.
-        operands += [str(int(not a_is_k_major)), str(int(not b_is_k_major))]
+        in_shared_memory = [b_is_k_major] if a_in_registers else [a_is_k_major, b_is_k_major]
+        operands += [str(int(not is_k_major)) for is_k_major in in_shared_memory]
     outputs = ", ".join(f'"+{constraint}"(acc[{i}])' for i in range(count))
     return (
         f"{head} {{\n"

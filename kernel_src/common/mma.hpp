@@ -118,7 +118,7 @@ struct MmaOp : Lanes {
     if constexpr (is_same_v<Element, bf8_ocp>) {
       UNROLL for (u32& word : words.word) word = __byte_perm(word, 0, part ? 0x3424 : 0x1404);  // Byte 4 is zero.
     } else if constexpr (!is_same_v<Multiplied, Element>) {
-      UNROLL for (u32& word : words.word) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(u16(word >> 16 * part)));
+      UNROLL for (u32& word : words.word) word = fp8_pair_to_fp16(word >> 16 * part);
     }
     return words;
   }

@@ -1,42 +1,53 @@
-// Takes an MN-major TF32 operand from its stage to registers. wgmma transposes only 16-bit operands in shared memory,
-// but it also takes A as fragments, and the loads that fill those can do the transposing.
+// Takes A from its stage to registers, where wgmma could not use it as it lies in shared memory. The loads of the
+// fragments then transpose it, or convert it.
+//
+// A warp has 16 rows and 32 bytes of K in one wgmma. Lane 4r + c holds word c of rows r and r + 8, and then word c + 4.
 #pragma once
 
 #include "arch/sm90.hpp"
 #include "common/swizzle.hpp"
+#include "core/numbers.hpp"
 
-// A stage is a sequence of panels of 32 rows, with a line for each k. Of the 16 x 8 elements that its warp has in one
-// wgmma, lane 4r + c holds (r, c), (r + 8, c), (r, c + 4) and (r + 8, c + 4).
-template <class A, int m_atoms, int k_steps> struct TransposingReader {
-  using Fragments = int[m_atoms][k_steps][4];
+struct FragmentLane {
+  u32 thread = u32(thread_index()) % warpgroup_threads, row = thread / 32 * 16 + thread % 32 / 4, word = thread % 4;
+};
+
+// For MN-major TF32, since wgmma transposes only 16-bit operands. A stage is panels of 32 rows, with a line for each k.
+template <class A> struct TransposingReader {
   static constexpr int line_bytes = 128, panel_rows = line_bytes / 4;
 
   // The swizzle puts a warp's 8 rows of lines c and c ^ 1 in the same banks, so the odd lanes start with line c + 4.
   bool is_odd;
   u32 first;  // The thread's other elements of a fragment differ from this offset in a few bits.
 
-  DEVICE explicit TransposingReader(int consumer) {
-    const u32 thread = u32(thread_index()) % warpgroup_threads, row = thread / 32 * 16 + thread % 32 / 4, c = thread % 4;
-    const u32 panel_offset = consumer * A::consumer_bytes + row / panel_rows * A::leading_bytes;
-    is_odd = c % 2;
-    first = panel_offset + swizzle<line_bytes>(c + 4 * is_odd, row % panel_rows * 4);
-  }
+  DEVICE explicit TransposingReader(FragmentLane lane = {})
+      : is_odd(lane.word % 2),
+        first(lane.row / panel_rows * A::leading_bytes + swizzle<line_bytes>(lane.word + 4 * is_odd, lane.row % panel_rows * 4)) {}
 
-  DEVICE void read(Fragments& fragments, int stage_offset) const {
+  DEVICE void read(int (&fragment)[4], int atom_offset, int k_step) const {
     static_assert(A::swizzle_bytes == line_bytes);
-    UNROLL for (int m = 0; m < m_atoms; ++m)
-      UNROLL for (int k = 0; k < k_steps; ++k)
-        UNROLL for (int half = 0; half < 2; ++half) {
-          const int offset = stage_offset + m * A::m_atom_bytes + k * 8 * line_bytes;
-          const int x = load_shared<4>(offset + (first ^ swizzle<line_bytes>(0, half * 8 * 4))).word[0];
-          const int y = load_shared<4>(offset + (first ^ swizzle<line_bytes>(4, half * 8 * 4))).word[0];
-          fragments[m][k][half] = is_odd ? y : x;
-          fragments[m][k][half + 2] = is_odd ? x : y;
-        }
+    const int offset = atom_offset + k_step * 8 * line_bytes;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int x = load_shared<4>(offset + (first ^ swizzle<line_bytes>(0, half * 8 * 4))).word[0];
+      const int y = load_shared<4>(offset + (first ^ swizzle<line_bytes>(4, half * 8 * 4))).word[0];
+      fragment[half] = is_odd ? y : x;
+      fragment[half + 2] = is_odd ? x : y;
+    }
+  }
+};
 
-    // The registers have to be written before the wgmma.fence that follows.
-    UNROLL for (auto& atom : fragments)
-      UNROLL for (auto& k_step : atom)
-        UNROLL for (int& value : k_step) warpgroup_fence_operand(value);
+// For K-major fp8 that is to be summed in fp32, which only fp16's wgmma does. A k-tile is one line for each row.
+template <class A> struct WideningReader {
+  static constexpr int line_bytes = 64;
+  u32 first;
+
+  DEVICE explicit WideningReader(FragmentLane lane = {}) : first(swizzle<line_bytes>(lane.row, 2 * lane.word)) {}
+
+  DEVICE void read(int (&fragment)[4], int atom_offset, int k_step) const {
+    static_assert(A::swizzle_bytes == line_bytes);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int distance = i % 2 * 8 * line_bytes + i / 2 * 8;
+      fragment[i] = fp8_pair_to_fp16(load_shared<2>(atom_offset + distance + (first ^ k_step * 16)).word[0]);
+    }
   }
 };

@@ -13,7 +13,7 @@
 //   resident  The stages hold all k-tiles of the weights. They are loaded once, and serve every tile of the block.
 //
 // An expert layer may gather one operand (sm90/gather.hpp), and have block scales (sm90/block_scales.hpp).
-// A channels-first TF32 activation reaches wgmma through registers (sm90/fragments.hpp).
+// An activation that has to be transposed or converted reaches wgmma through registers (sm90/fragments.hpp).
 //
 // With open sizes a launch may narrow its tiles along N, so that they fill its last wave. The main loop then exists once
 // for each width from `wgmma_n` down to `min_wgmma_n`, and the epilogue leaves out the boxes past the width.
@@ -112,7 +112,7 @@ template <class Config> struct Sm90Gemm {
   using Accumulator = typename Config::Accumulator;
   using Atom = Accumulator[Config::wgmma_n / 2];
   using Accumulators = Atom[Config::m_atoms];
-  using ReaderA = TransposingReader<A, Config::m_atoms, k_steps>;
+  using ReaderA = conditional_t<Config::widens_a, WideningReader<A>, TransposingReader<A>>;
 
   struct Tile : Config::Tile {
     index_t first_k_tile, k_tiles;
@@ -224,8 +224,13 @@ template <class Config> struct Sm90Gemm {
 
   // The next k-tile reuses the fragments' registers, so this one's MMAs have to end. The other consumer's fill the gap.
   static DEVICE void mma_from_registers(Accumulators& acc, const ReaderA& reader, int offset_a, u64 descriptor_b, bool accumulates) {
-    typename ReaderA::Fragments a;
-    reader.read(a, offset_a);
+    int a[Config::m_atoms][k_steps][4];
+    UNROLL for (int m = 0; m < Config::m_atoms; ++m)
+      UNROLL for (int k = 0; k < k_steps; ++k) reader.read(a[m][k], offset_a + m * A::m_atom_bytes, k);
+    // The registers have to be written before the wgmma.fence.
+    UNROLL for (auto& atom : a)
+      UNROLL for (auto& fragment : atom)
+        UNROLL for (int& word : fragment) warpgroup_fence_operand(word);
     warpgroup_arrive();
     UNROLL for (int k = 0; k < k_steps; ++k)
       UNROLL for (int m = 0; m < Config::m_atoms; ++m)
@@ -240,7 +245,7 @@ template <class Config> struct Sm90Gemm {
   static DEVICE void main_loop(index_t k_tiles, int part_m, int part_n, Pipeline<A>& a, Pipeline<B>& b, const Scales& scales,
                                Accumulators& acc, Callback after_last_issue) {
     int finished_a = a.no_stage, finished_b = b.no_stage, tap = 0;
-    [[maybe_unused]] const ReaderA reader_a(part_m);
+    [[maybe_unused]] const ReaderA reader_a;
     NO_UNROLL for (index_t k_tile = 0; k_tile < k_tiles; ++k_tile) {
       // These loads come before the waits, past which the compiler cannot sink them in among the MMAs.
       const typename Scales::Factors factors = scales.load(k_tile);
@@ -250,7 +255,7 @@ template <class Config> struct Sm90Gemm {
 
       if constexpr (Config::promotes || Config::a_in_registers) {
         if constexpr (Config::promotes) mma_and_promote(acc, descriptor_a, descriptor_b, factors);
-        else mma_from_registers(acc, reader_a, a.offset(), descriptor_b, k_tile > 0);
+        else mma_from_registers(acc, reader_a, a.offset() + part_m * A::consumer_bytes, descriptor_b, k_tile > 0);
         a.release(a.finish_k_tile(tap));
         b.release(b.finish_k_tile(tap));
       } else {

@@ -88,7 +88,12 @@ TRAITS = {
         {"tile_n": 192, "multicast": "b"},
     ),
     "a thinned batch-minor copy": (STRIDED | WEIGHT | TF32, {"tile_k": 8}),
-    "fp8 as fp16": (THREE | {"dtype": "fp8"}, {"tile_k": 64}),
+    "fp8 as fp16": (THREE | {"dtype": "fp8"}, {"halo": "patch", "tile_k": 64}),
+    "fp8 widened in registers": (THREE | {"dtype": "fp8", "out_dtype": "bf16"}, {"a_in_registers": True, "parts_m": 3}),
+    "two widened atoms, in phases": (
+        THREE | DATA | {"dtype": "fp8", "stride": 2, "out_channels": 128},
+        {"a_in_registers": True, "blocks_m": 2},
+    ),
     "fp8 with fast sums": (THREE | DEEP | FAST, {"tile_k": 128}),
     "fp8 experts": (EXPERTS | FAST | {"sizes": [[m, 4096, 1024] for m in (700, 0, 1301, 77)]}, {"tile_k": 128}),
     "ragged K with a residual": (
@@ -156,6 +161,7 @@ MODEL_SAMPLE = (
     "int8, requantised",
     "TF32",
     "TF32 through registers",
+    "fp8 widened in registers",
     "batch-minor copies",
     "fp8 with fast sums",
     "ragged K",
@@ -292,10 +298,11 @@ def test_drawn_problems_match_float64(target, number):
     assert check(*reaching_trial(number, target))
 
 
-@pytest.mark.parametrize(("target", "number"), on_both_targets(range(30), []), indirect=["target"])
-def test_drawn_problems_in_tf32_with_channels_first(target, number):
-    random = Random(number)
-    direction = ("forward", "backward_data", "backward_weight")[number % 3]
+@pytest.mark.parametrize(("target", "number"), on_both_targets(range(40), []), indirect=["target"])
+def test_drawn_operands_that_wgmma_cannot_take_as_they_are(target, number):
+    """TF32 with channels first in each direction, and fp8 with exact sums in the two that widen it in registers."""
+    random, is_tf32 = Random(number), number % 5 < 3
+    direction = ("forward", "backward_data", "backward_weight")[number % 5 % 3]
 
     def is_wanted(candidate):
         is_wgrad = direction == "backward_weight"
@@ -303,8 +310,10 @@ def test_drawn_problems_in_tf32_with_channels_first(target, number):
 
     def draw():
         trial = drawn_trial(1, random)
-        changes = TF32 | {"direction": direction, "layout": "NC" + "DHW"[-len(trial.problem["input_size"]) :]}
-        trial = replace(trial, problem=trial.problem | changes | {"out_dtype": random.choice([None, None, "bf16"])})
+        axes = "DHW"[-len(trial.problem["input_size"]) :]
+        changes = TF32 | {"layout": f"NC{axes}"} if is_tf32 else {"dtype": "fp8", "implementation": {}}
+        changes |= {"direction": direction, "out_dtype": random.choice([None, None, "bf16"])}
+        trial = replace(trial, problem=trial.problem | changes)
         return replace(trial, target=target.name, library="numpy") if target.on_host else trial
 
     assert check(next(trial for trial in (draw() for _ in range(200)) if reaches(trial, is_wanted)), is_wanted)

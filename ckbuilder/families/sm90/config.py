@@ -135,7 +135,7 @@ class Sm90Config(NamedTuple):
     promotes: bool = False
     """Whether each k-tile is accumulated apart and then added in fp32, since fp8's wgmma keeps too few bits."""
     a_in_registers: bool = False
-    """Whether consumers load A as fragments, which transposes it, since wgmma cannot do so for TF32."""
+    """Whether consumers load A as fragments, which transposes it in TF32, and in fp16 widens it from fp8."""
 
     m_atoms: int = 1
     wgmma_n: int = 0
@@ -170,6 +170,11 @@ class Sm90Config(NamedTuple):
     @property
     def tile_k_bytes(self) -> int:
         return self.tile_k * self.element_bytes
+
+    @property
+    def widens_a(self) -> bool:
+        """Whether A is fp8 in memory, though wgmma multiplies fp16."""
+        return self.a_in_registers and self.element_bytes == 2
 
     @property
     def accumulators(self) -> int:
@@ -232,7 +237,9 @@ class Sm90Config(NamedTuple):
     def stage_bytes(self) -> tuple[int, int]:
         m, n = self.tile
         a_bytes, b_bytes = swizzle_aligned(m * self.tile_k_bytes), swizzle_aligned(n * self.tile_k_bytes)
-        if self.halo and self.wgrad_channels:  # The patch is B, and its pixels are K.
+        if self.widens_a:
+            a_bytes //= 2
+        elif self.halo and self.wgrad_channels:  # The patch is B, and its pixels are K.
             lines = math.prod(self.halo.boxes(self.tile_k))
             b_bytes = swizzle_aligned(lines * self.wgrad_channels * self.element_bytes)
         elif self.halo:  # The patch is A, and comes once for each line's worth of channels.

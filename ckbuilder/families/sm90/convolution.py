@@ -46,8 +46,8 @@ class ConvTensors:
 
     work: Convolution
     packings: tuple[Packing, ...] = ()
-    transposes_in_registers: bool = False
-    """Whether the kernel may read a channels-first activation as fragments, whatever its element."""
+    a_in_registers: bool = False
+    """Whether the kernel reads the activation as fragments. It may then be channels-first TF32, or unconverted fp8."""
     is_batch_minor: bool = False
     """Whether both activations are copies whose images are adjacent in memory, as in CHWN."""
 
@@ -133,10 +133,14 @@ class ConvTensors:
 
     def is_channels_first(self, activation: Activation) -> bool:
         """Whether it is channels-first, with aligned planes, and the kernel can read it as such."""
-        if activation.operand.tensor.element.bytes != 2 and not (self.is_wgrad or self.transposes_in_registers):
+        size = activation.operand.tensor.element.bytes
+        if size != 2 and not (size == 4 and (self.is_wgrad or self.a_in_registers)):
             return False
         planes = if_addressable(lambda: self.by_planes(activation))
         return planes is not None and not planes.lines_along_cols
+
+    def is_copied(self, activation: Activation) -> bool:
+        return any(each.tensor is activation.operand.tensor for each in self.packings)
 
     def is_dense(self, activation: Activation, axes: str) -> bool:
         """Whether these axes can merge into one, both in the array and in every input of its elementwise op."""
@@ -253,13 +257,13 @@ def _patch_axes(activation: Activation, halo: Halo) -> str:
     return activation.spatial[-2:] + ("n" if halo.form == "stack" else "")
 
 
-def pack_where_needed(work: Convolution, element: Element, transposes_in_registers: bool = False) -> ConvTensors:
+def pack_where_needed(work: Convolution, element: Element, a_in_registers: bool = False) -> ConvTensors:
     """Gives a copy to each array that the kernel cannot use in place. Raises `Decline` if copies would not help.
 
     Operands go from TMA to wgmma untouched, so one with a prologue op or another type than `element` is copied too.
     """
     window, vector = work.window, VECTOR_BYTES // element.bytes
-    tensors = ConvTensors(work, transposes_in_registers=transposes_in_registers)
+    tensors = ConvTensors(work, a_in_registers=a_in_registers)
     if window.groups > 1 and (window.c % vector or window.k % vector):
         raise Decline(f"TMA takes a group's channels in multiples of {vector}; got {window.c} and {window.k}")
 
@@ -269,7 +273,8 @@ def pack_where_needed(work: Convolution, element: Element, transposes_in_registe
         tensors = _pack_activation(tensors, tensors.fixed, work.image.tensor.element, is_result=True)
 
     for activation in tensors.inputs:
-        if not (_is_ready(activation.operand, element) and _is_readable_in_place(tensors, activation)):
+        wanted = activation.operand.tensor.element if a_in_registers else element
+        if not (_is_ready(activation.operand, wanted) and _is_readable_in_place(tensors, activation)):
             tensors = _pack_activation(tensors, activation, element, is_result=False)
     if not tensors.is_gemm_per_image:
         _ = tensors.by_windows  # This declines a filter that is past im2col's limits.

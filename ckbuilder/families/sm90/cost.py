@@ -141,6 +141,8 @@ class TmaTraffic(NamedTuple):
             width = swizzle_bytes((consumer_side if along_side else config.tile_k) * config.element_bytes)
             line_bytes.append(width)
             boxes.append((tile_side if along_side else config.tile_k) * config.element_bytes // width)
+        if config.widens_a:
+            line_bytes[0] //= 2
         return TmaTraffic((line_bytes[0], line_bytes[1]), (boxes[0], boxes[1]))
 
 
@@ -203,7 +205,7 @@ class Sm90Cost(NamedTuple):
 
         mma, waiting_consumer = _mma_cycles(config, model), 0.0
         if config.promotes or config.a_in_registers:
-            # Loading and swapping a fragment's register counts like adding two accumulators.
+            # Loading a fragment's register and rearranging it counts like adding two accumulators.
             registers = config.wgmma_n / 2 if config.promotes else 2 * config.fragment_registers / config.m_atoms
             per_atom = model.promotion_cycles_per_atom + registers * model.promotion_cycles_per_accumulator
             waiting_consumer = mma / config.consumers_m / config.consumers_n + config.m_atoms * per_atom

@@ -73,7 +73,7 @@ class Sm90Search(ABC):
         self.unpacks = PackingLaunch.group([each for each in packings if each.is_result])
         self._packed_bytes = packings[-1].end if packings else 0
 
-        element = product.a.tensor.element
+        element = product.b.tensor.element  # A may still have to be widened to it.
         self.element_bytes = element.bytes
         self._promotes = element is Element.FP8_OCP and value_range(product.a.cols.extent)[1] > _MAX_UNPROMOTED_K
         self._promotes |= bool(product.scales)

@@ -6,7 +6,6 @@ The activation, which is A, is loaded in one of three ways:
     im2col  A box is a run of pixels for one tap. This serves any stride and padding.
     halo    A box is a patch with its border, and serves all taps. This needs a stride of 1.
     planes  A 1x1 filter reads a channels-first activation in place, as one GEMM for each image.
-            In TF32 the consumers transpose it in registers.
 """
 
 import math
@@ -19,7 +18,7 @@ from ckbuilder.families.base import Decline
 from ckbuilder.families.common.cost import GemmSizes, size_class
 from ckbuilder.families.common.tma import MAX_BOX_EXTENT, if_storable, logical_coordinates
 from ckbuilder.families.sm90.config import MAX_WGMMA_N, PATCH_WIDTH, WGMMA_M, Halo, Sm90Config, with_each_tile
-from ckbuilder.families.sm90.convolution import in_chunks, pack_where_needed
+from ckbuilder.families.sm90.convolution import ConvTensors, in_chunks, pack_where_needed
 from ckbuilder.families.sm90.cost import Sm90Cost, TmaTraffic, width_times
 from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
 from ckbuilder.families.sm90.plan import SECTOR_ELEMENTS, TmaGemm
@@ -33,6 +32,7 @@ _MAX_RESIDENT_BYTES = 160_000
 _MIN_MULTICAST_TILES = 64
 _MAX_OPEN_BOXES = 7
 _TF32_LINE_PIXELS = 32
+_WIDENED_TILE_K = 64
 _MAX_SPLIT_GROWTH = 2
 """A size class reaches down to half its own size, where twice the splits fill the same SMs."""
 _K_TILE_OVERHEAD_BYTES = 48
@@ -40,21 +40,22 @@ _K_TILE_OVERHEAD_BYTES = 48
 
 
 class ForwardSearch(Sm90Search):
-    def __init__(
-        self, work: Convolution, element: Element, target: Target, transposes_in_registers: bool = False
-    ) -> None:
+    def __init__(self, work: Convolution, element: Element, target: Target, a_in_registers: bool = False) -> None:
         self._work, self._element = work, element
-        self.tensors = tensors = pack_where_needed(work, element, transposes_in_registers)
+        self.tensors = tensors = pack_where_needed(work, element, a_in_registers)
         super().__init__(tensors.product, tensors.packings, target)
         self.groups, self.channels = work.window.groups, tensors.extents[tensors.sliding.channel]
         self.tile_k = self._choose_tile_k()
         self._result_runs = cache(self._find_result_runs)
 
     def with_alternatives(self) -> list[Sm90Search]:
-        """Under a 1x1 filter, a channels-first TF32 activation may pass through registers instead of being copied."""
-        if self._element is Element.FP32 and self.tensors.is_pointwise and self.packs:
-            in_place = ForwardSearch(self._work, self._element, self.target, transposes_in_registers=True)
-            if in_place.tensors.is_gemm_per_image:
+        """Instead of being copied, channels-first TF32 or fp8 that is summed in fp32 may pass through registers."""
+        work, element = self._work, self._element
+        transposes = element is Element.FP32 and self.tensors.is_pointwise
+        widens = element is Element.FP16 and ConvTensors(work).sliding.operand.tensor.element is Element.FP8_OCP
+        if self.tensors.is_copied(self.tensors.sliding) and (transposes or (widens and self.tile_k == _WIDENED_TILE_K)):
+            in_place = ForwardSearch(work, element, self.target, a_in_registers=True)
+            if not in_place.tensors.is_copied(in_place.tensors.sliding):
                 return [self, in_place]
         return [self]
 
@@ -76,7 +77,7 @@ class ForwardSearch(Sm90Search):
         k_tiles = math.prod(axis.taps for axis in axes) * chunks
         longest_phase = math.prod(ceil_div(axis.taps, axis.stride) for axis in axes) * chunks
 
-        base = self.base_config(self.tile_k)._replace(a_in_registers=self.tensors.transposes_in_registers)
+        base = self.base_config(self.tile_k)._replace(a_in_registers=self.tensors.a_in_registers)
         for tiled in with_each_tile(base, sizes.m, sizes.n):
             # A tile that can narrow needs no odd widths, whose many small boxes are slow to compile.
             if (
@@ -107,14 +108,15 @@ class ForwardSearch(Sm90Search):
         """The configuration with each way to load its pixels, and the count of tiles along M that this makes."""
         tensors, pixels, halo = self.tensors, config.tile[0], self.tensors.halo
         height, width, planes = self._typical_image(sizes.m)
+        if config.a_in_registers and config.swap_ab:  # Only wgmma's own A can come from registers.
+            return
         if tensors.is_gemm_per_image:
-            # The pixels have to be whole lines of 128 bytes, and only wgmma's A can come from registers.
-            if pixels % 64 == 0 and not (config.a_in_registers and config.swap_ab):
+            if pixels % 64 == 0:  # The pixels are then whole lines of 128 bytes.
                 yield config, ceil_div(round_up(height * width, self._plane_step(config)) * planes, pixels)
             return
         config = config._replace(narrows=sizes.is_open and config.swap_ab and not config.promotes)
         yield config, ceil_div(sizes.m, pixels)
-        if halo is None or not tensors.has_unit_stride:
+        if halo is None or not tensors.has_unit_stride or config.a_in_registers:
             return
         # A channels-first result is stored far faster in long runs than in a patch's rows of 8 pixels.
         if halo.form == "line" or (self._is_result_channels_first and halo.taps_x > 1):

@@ -167,10 +167,13 @@ def plan_gemm(
     first_row = _device_index("t.col" if config.swap_ab else "t.row", product.a.rows)
     first_useful, end_useful = gemm.useful_k_tiles(first_row) if gemm.useful_k_tiles else (0, k_tiles)
     k_range = {"k_tiles": k_tiles, "first_useful_k_tile": first_useful, "end_useful_k_tile": end_useful}
-    is_k_major = [operand.is_k_major for operand in operands]
+    element, (a_is_k_major, b_is_k_major) = product.b.tensor.element, (operand.is_k_major for operand in operands)
     members = [
         *(_function("index_t", name, "", f"return {program.index(value)};") for name, value in k_range.items()),
-        *(ptx.wgmma(target, product.a.tensor.element, n, *is_k_major) for n in config.launch_widths),
+        *(
+            ptx.wgmma(target, element, n, a_is_k_major, b_is_k_major, config.a_in_registers)
+            for n in config.launch_widths
+        ),
         *epilogue.members,
     ]
     producer_registers, consumer_registers = _reallocated_registers(
@@ -191,6 +194,7 @@ def plan_gemm(
         "stride_phases": config.stride_phases,
         "promotes": config.promotes,
         "a_in_registers": config.a_in_registers,
+        "widens_a": config.widens_a,
         "block_scales": bool(product.scales),
         "scale_run": config.wgmma_n // (2 if product.gate and product.gate.run != 1 else 1),
         "takes_moments": moments is not None,
@@ -314,14 +318,14 @@ class TmaOperand:
     def _line_bytes(self) -> int:
         config = self.config
         if self.is_k_major:
-            return swizzle_bytes(config.tile_k_bytes)
+            return swizzle_bytes(config.tile_k * self.view.tensor.element.bytes)
         # A line must not span two consumers, nor two taps of backward weight's image.
         line_elements = config.wgrad_channels if self._is_wgrad_image else self.consumer_rows
         return swizzle_bytes(line_elements * config.element_bytes)
 
     @property
     def _line_elements(self) -> int:
-        return self._line_bytes // self.config.element_bytes
+        return self._line_bytes // self.view.tensor.element.bytes
 
     @property
     def _lines(self) -> int:

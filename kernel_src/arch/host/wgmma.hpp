@@ -1,4 +1,4 @@
-// The host's model of wgmma, whose operands are in shared memory. A TF32 A may be in registers instead.
+// The host's model of wgmma, whose operands are in shared memory. A may be in registers instead.
 //
 // A wgmma reads its operands and writes its accumulators only in the wait that covers its group. Each warp does its own
 // 16 rows then, because wgmma.wait_group says nothing about the warpgroup's other warps.
@@ -51,14 +51,17 @@ template <class Element, bool is_k_major> struct SharedMatrix {
 };
 
 template <class Element, int cols, bool a_is_k_major, bool b_is_k_major> void execute_wgmma(const Wgmma& wgmma, int first_row) {
-  constexpr int depth = 32 / sizeof(Element);
+  constexpr int depth = 32 / sizeof(Element), per_word = 4 / sizeof(Element);
   struct Operands { float a[depth][16], b[depth][cols]; };
   static_assert(sizeof(Operands) <= sizeof(Wave::in));
   Operands& in = *reinterpret_cast<Operands*>(this_wave().in);
   if (wgmma.fragments[0]) {
     for (int lane = 0; lane < 32; ++lane)
       for (int i = 0; i < 4; ++i)
-        in.a[lane % 4 + i / 2 * 4][lane / 4 + i % 2 * 8] = bit_cast<float>(wgmma.fragments[lane][i] & ~0x1fff);
+        for (int e = 0; e < per_word; ++e) {
+          const char* element = reinterpret_cast<const char*>(wgmma.fragments[lane] + i) + e * sizeof(Element);
+          in.a[(lane % 4 + i / 2 * 4) * per_word + e][lane / 4 + i % 2 * 8] = SharedMatrix<Element, true>::value(element);
+        }
   } else {
     SharedMatrix<Element, a_is_k_major>(wgmma.a).read(first_row, in.a);
   }
@@ -109,7 +112,6 @@ MODEL void wgmma_async(AccumulatorOf<Element>* accumulators, u64 a, u64 b, bool 
 
 template <class Element, int cols, bool a_is_k_major, bool b_is_k_major>
 DEVICE void wgmma_async(AccumulatorOf<Element>* accumulators, const int* fragment, u64 b, bool accumulates) {
-  static_assert(is_same_v<Element, float>, "only TF32's fragments are modelled");
   wgmma_async<Element, cols, true, b_is_k_major>(accumulators, 0, b, accumulates, fragment);
 }
 
