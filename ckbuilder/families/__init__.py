@@ -93,6 +93,11 @@ def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]
     return sorted(candidates, key=lambda each: math.inf if each.refusal or each.cost is None else each.cost)
 
 
+def meets_every_request(work: Work, target: Target) -> bool:
+    """Whether some kernel does all that `implementation` asks for, which includes making use of `fast_sums`."""
+    return any(not each.refusal and _EXACT not in each.settings for each in rank(work, target))
+
+
 def _candidates(work: Work, target: Target, only: str | None) -> list[Candidate]:
     how, views = requests_of(work), _seen(work, target)
     candidates: list[Candidate] = []

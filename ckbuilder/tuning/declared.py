@@ -12,7 +12,7 @@ from ckbuilder.binding.groups import TYPICAL_GROUPS, packed_stand_ins
 from ckbuilder.binding.stand_ins import Role, stand_ins
 from ckbuilder.binding.storage import Storage
 from ckbuilder.errors import ArgumentError
-from ckbuilder.families import rank
+from ckbuilder.families import meets_every_request
 from ckbuilder.index.causal import CausalConvolution
 from ckbuilder.index.values import Expr
 from ckbuilder.index.work import ExpertStep, Groups, Normalization
@@ -75,7 +75,7 @@ def bind_expected(problem: Problem, target: Target) -> Bound:
     """What a builder lists and compiles for. Groups are lists, unless `implementation` asks for what lists lack."""
     bound = bind(problem, target.fp8)
     is_particular = isinstance(problem, GroupedGemmDescriptor) and problem.implementation and not problem.expert_fields
-    if is_particular and rank(bound.work, target)[0].refusal:
+    if is_particular and not meets_every_request(bound.work, target):
         sized = problem if bound.is_declared else problem.model_copy(update={"sizes": TYPICAL_GROUPS})
         with suppress(ArgumentError):  # The declared sizes may be such that only lists can have them.
             arguments = dense_arguments(sized, target, "ragged" if problem.layout[0] == "C" else "packed")

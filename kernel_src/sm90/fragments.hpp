@@ -38,13 +38,12 @@ template <class A> struct TransposingReader {
 
 // For K-major fp8 that is to be summed in fp32, which only fp16's wgmma does. A k-tile is one line for each row.
 template <class A> struct WideningReader {
-  static constexpr int line_bytes = 64;
+  static constexpr int line_bytes = A::swizzle_bytes;
   u32 first;
 
   DEVICE explicit WideningReader(FragmentLane lane = {}) : first(swizzle<line_bytes>(lane.row, 2 * lane.word)) {}
 
   DEVICE void read(int (&fragment)[4], int atom_offset, int k_step) const {
-    static_assert(A::swizzle_bytes == line_bytes);
     UNROLL for (int i = 0; i < 4; ++i) {
       const int distance = i % 2 * 8 * line_bytes + i / 2 * 8;
       fragment[i] = fp8_pair_to_fp16(load_shared<2>(atom_offset + distance + (first ^ k_step * 16)).word[0]);

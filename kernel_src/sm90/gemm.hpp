@@ -13,7 +13,7 @@
 //   resident  The stages hold all k-tiles of the weights. They are loaded once, and serve every tile of the block.
 //
 // An expert layer may gather one operand (sm90/gather.hpp), and have block scales (sm90/block_scales.hpp).
-// An activation that has to be transposed or converted reaches wgmma through registers (sm90/fragments.hpp).
+// An operand that has to be transposed or converted reaches wgmma through registers (sm90/fragments.hpp).
 //
 // With open sizes a launch may narrow its tiles along N, so that they fill its last wave. The main loop then exists once
 // for each width from `wgmma_n` down to `min_wgmma_n`, and the epilogue leaves out the boxes past the width.

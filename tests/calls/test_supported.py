@@ -25,7 +25,7 @@ JOBS = {
     "forward": LAYER,
     "backward data": LAYER | {"direction": "backward_data"},
     "backward weight": LAYER | {"direction": "backward_weight"},
-    "grouped GEMM": {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[256, 64, 64]] * 2},
+    "grouped GEMM": {"op": "grouped_gemm", "layout": "RCR", "dtype": "fp16", "sizes": [[256, 128, 64]] * 2},
     "column to image": WINDOW | {"op": "column_to_image", "channels": 64},
     "image to column": WINDOW | {"op": "image_to_column", "channels": 64},
     "norm": NORM,
@@ -66,7 +66,8 @@ def usable(fields, target, **changes):
         parsed = parse_target(target)
         element = listing.problem.dtype.element(parsed.fp8)
         rows = (512, 64) if listing.problem.layout[0] == "R" else (64, 512)
-        operands = Given.dense("a", rows, element, 0), Given.dense("b", (2, 64, 64), element, 1)
+        weights = (2, 128, 64) if listing.problem.layout[1] == "C" else (2, 64, 128)
+        operands = Given.dense("a", rows, element, 0), Given.dense("b", weights, element, 1)
         packed = Arguments(operands, {}, 3, offsets=Given.dense("offsets", (2,), Element.INT32, 2))
         candidates += rank(bind(listing.problem, parsed.fp8, packed).work, parsed)
     return {each.family for each in candidates if each.refusal is None}

@@ -96,6 +96,14 @@ TRAITS = {
     ),
     "fp8 with fast sums": (THREE | DEEP | FAST, {"tile_k": 128}),
     "fp8 experts": (EXPERTS | FAST | {"sizes": [[m, 4096, 1024] for m in (700, 0, 1301, 77)]}, {"tile_k": 128}),
+    "widened experts": (
+        EXPERTS | {"dtype": "fp8", "sizes": [[m, 4096, 1024] for m in (700, 0, 1301, 77)]},
+        {"a_in_registers": True, "tile_k": 64},
+    ),
+    "widened experts with few tokens": (
+        EXPERTS | {"dtype": "fp8", "out_dtype": "bf16", "sizes": [[m, 4096, 1024] for m in (5, 0, 17, 1) * 2]},
+        {"a_in_registers": True, "tile_k": 128},
+    ),
     "ragged K with a residual": (
         EXPERTS | {"layout": "CRR", "epilogue": "acc + residual", "sizes": [[128, 136, k] for k in (64, 600, 333)]},
         {"multicast": "a"},
@@ -132,6 +140,8 @@ MODEL_SIZES = {
     "int8 backward": {"batch": 5, "in_channels": 128, "out_channels": 256},
     "fp8 with fast sums": {"batch": 16, "in_channels": 256, "out_channels": 128},
     "fp8 experts": {"sizes": [[m, 256, 512] for m in (170, 0, 301, 77)]},
+    "widened experts": {"sizes": [[m, 256, 208] for m in (170, 0, 301, 77)]},
+    "widened experts with few tokens": {"sizes": [[m, 256, 272] for m in (5, 0, 17, 1) * 3]},
     "ragged K with a residual": {},
     "ragged K": {"sizes": [[136, 256, k] for k in (200, 0, 301, 7)]},
     "few tokens": {"sizes": [[m, 256, 256] for m in (5, 0, 17, 1) * 9]},

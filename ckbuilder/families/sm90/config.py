@@ -135,7 +135,7 @@ class Sm90Config(NamedTuple):
     promotes: bool = False
     """Whether each k-tile is accumulated apart and then added in fp32, since fp8's wgmma keeps too few bits."""
     a_in_registers: bool = False
-    """Whether consumers load A as fragments, which transposes it in TF32, and in fp16 widens it from fp8."""
+    """Whether consumers load wgmma's A as fragments, which transposes it in TF32, and in fp16 widens it from fp8."""
 
     m_atoms: int = 1
     wgmma_n: int = 0
@@ -173,7 +173,7 @@ class Sm90Config(NamedTuple):
 
     @property
     def widens_a(self) -> bool:
-        """Whether A is fp8 in memory, though wgmma multiplies fp16."""
+        """Whether wgmma's A is fp8 in memory, though wgmma multiplies fp16."""
         return self.a_in_registers and self.element_bytes == 2
 
     @property
@@ -238,7 +238,7 @@ class Sm90Config(NamedTuple):
         m, n = self.tile
         a_bytes, b_bytes = swizzle_aligned(m * self.tile_k_bytes), swizzle_aligned(n * self.tile_k_bytes)
         if self.widens_a:
-            a_bytes //= 2
+            a_bytes, b_bytes = (a_bytes, b_bytes // 2) if self.swap_ab else (a_bytes // 2, b_bytes)
         elif self.halo and self.wgrad_channels:  # The patch is B, and its pixels are K.
             lines = math.prod(self.halo.boxes(self.tile_k))
             b_bytes = swizzle_aligned(lines * self.wgrad_channels * self.element_bytes)

@@ -142,7 +142,7 @@ class TmaTraffic(NamedTuple):
             line_bytes.append(width)
             boxes.append((tile_side if along_side else config.tile_k) * config.element_bytes // width)
         if config.widens_a:
-            line_bytes[0] //= 2
+            line_bytes[config.swap_ab], boxes[config.swap_ab] = config.tile_k, 1
         return TmaTraffic((line_bytes[0], line_bytes[1]), (boxes[0], boxes[1]))
 
 

@@ -35,7 +35,7 @@ from ckbuilder.families.sm90.cost import (
     width_times,
 )
 from ckbuilder.families.sm90.packing import Packing, PackingLaunch
-from ckbuilder.families.sm90.plan import TmaGemm, large_inputs, plan_gemm
+from ckbuilder.families.sm90.plan import TmaGemm, large_inputs, multiplied_element, plan_gemm
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import ceil_div, value_range
 from ckbuilder.index.work import Convolution, Groups, Work
@@ -73,7 +73,7 @@ class Sm90Search(ABC):
         self.unpacks = PackingLaunch.group([each for each in packings if each.is_result])
         self._packed_bytes = packings[-1].end if packings else 0
 
-        element = product.b.tensor.element  # A may still have to be widened to it.
+        element = multiplied_element(product)
         self.element_bytes = element.bytes
         self._promotes = element is Element.FP8_OCP and value_range(product.a.cols.extent)[1] > _MAX_UNPROMOTED_K
         self._promotes |= bool(product.scales)

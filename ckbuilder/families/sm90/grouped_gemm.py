@@ -1,7 +1,8 @@
 """Packed grouped GEMM as Hopper's GEMM. The groups divide M among them (experts' tokens) or K (their weight gradients).
 
 One tensor map serves all groups of an operand, so the sizes can stay on the device. With few tokens the cheapest
-configurations swap A and B, so that weights fill wgmma's 64 rows.
+configurations swap A and B, so that weights fill wgmma's 64 rows. With exact sums of fp8 they always do: the weights
+are then widened in registers, and only the tokens get a copy in fp16.
 """
 
 import math
@@ -15,9 +16,10 @@ from ckbuilder.families.common.tma import TmaMatrix, TmaTensor, if_storable
 from ckbuilder.families.sm90.config import Sm90Config, with_each_tile
 from ckbuilder.families.sm90.cost import TmaTraffic
 from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
+from ckbuilder.families.sm90.packing import Packing
 from ckbuilder.families.sm90.plan import GATED_VECTOR, TmaGemm
 from ckbuilder.index.products import Product, in_runs, multiply
-from ckbuilder.index.tensors import Tensor
+from ckbuilder.index.tensors import Operand, Tensor
 from ckbuilder.index.values import ceil_div, upper_bound
 from ckbuilder.index.views import View
 from ckbuilder.index.work import Groups
@@ -45,10 +47,15 @@ class GroupedGemmSearch(Sm90Search):
             raise Decline("its tensor maps cover packed arrays: pass those, with offsets=")
         if work.a.op or work.b.op:
             raise Decline("operands go from memory to the matrix cores untouched: leave out a_op and b_op")
-        if work.a.tensor.element is not element:
-            raise Decline("fp8's wgmma sums in less than fp32: allow that with implementation.fast_sums")
-        super().__init__(multiply(work), (), target)
         self._extents = {axis: upper_bound(extent) for axis, extent in work.extents.items()}
+        self._widens = work.a.tensor.element is not element
+        packings: tuple[Packing, ...] = ()
+        if self._widens:
+            if work.form != "ragged_m" or work.gather or work.gated or work.scales:
+                raise Decline("fp8's wgmma sums in less than fp32: allow that with implementation.fast_sums")
+            packings = (Packing(work.a, False, "m", "k", self._extents, {}, element, work.signature, 0),)
+            work = replace(work, a=Operand(packings[0].tensor))
+        super().__init__(multiply(work), packings, target)
         self._is_ragged_m, self._gathered = work.form == "ragged_m", work.problem.gather
         self._gemm = self._with_width(_GATED_WIDTH_STEP)
         self._check_expert_fields()
@@ -91,7 +98,9 @@ class GroupedGemmSearch(Sm90Search):
         n_step = _GATED_WIDTH_STEP if is_unswapped else 32
         # With few tiles and no swap, only a lone consumer suits a few tokens.
         consumer_counts = (1, 2) if is_unswapped else (2,)
-        tiles = [*with_each_tile(self.base_config(tile_k), m, sizes.n, m_step=32, n_step=n_step)]
+        base = self.base_config(tile_k)._replace(a_in_registers=self._widens)
+        every_tile = with_each_tile(base, m, sizes.n, m_step=32, n_step=n_step)
+        tiles = [each for each in every_tile if each.swap_ab or not self._widens]
         if self.product.scales:  # Promotion leaves a consumer 128 columns, so a wider tile takes two side by side.
             tiles += [each._replace(consumers_m=1, consumers_n=2) for each in tiles if each.consumers_m == 2]
         for tiled in tiles:

@@ -83,6 +83,11 @@ class TmaGemm:
         return replace(self.e, source=mapped) if mapped else None
 
 
+def multiplied_element(product: Product) -> Element:
+    """What wgmma multiplies. If one operand is narrower, the consumers widen it."""
+    return max(product.a.tensor.element, product.b.tensor.element, key=lambda element: element.bytes)
+
+
 def large_inputs(result: View) -> list[int]:
     """The indices of the epilogue's inputs that vary along both M and N, as a residual does and a bias does not."""
     row_steps, col_steps = result.row_modes[-1].steps, result.col_modes[-1].steps
@@ -167,7 +172,7 @@ def plan_gemm(
     first_row = _device_index("t.col" if config.swap_ab else "t.row", product.a.rows)
     first_useful, end_useful = gemm.useful_k_tiles(first_row) if gemm.useful_k_tiles else (0, k_tiles)
     k_range = {"k_tiles": k_tiles, "first_useful_k_tile": first_useful, "end_useful_k_tile": end_useful}
-    element, (a_is_k_major, b_is_k_major) = product.b.tensor.element, (operand.is_k_major for operand in operands)
+    element, (a_is_k_major, b_is_k_major) = multiplied_element(product), (operand.is_k_major for operand in operands)
     members = [
         *(_function("index_t", name, "", f"return {program.index(value)};") for name, value in k_range.items()),
         *(
