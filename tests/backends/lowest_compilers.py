@@ -4,6 +4,7 @@
 """
 
 import pytest
+from kernels.test_hopper import SM_90, candidate_for
 
 from backends import tiny
 from ckbuilder.backends import compile_kernels, cuda_versions, hiprtc, nvrtc
@@ -33,6 +34,14 @@ def test_nvrtc(name, monkeypatch):
     assert nvrtc.find(target).version == cuda_versions.MIN_NVRTC
     codes = compile_every_family(target)
     assert set(codes) == {family.name for family in FAMILIES if name == "sm_90" or "Wgmma" not in family.name}
+
+
+@pytest.mark.parametrize("trait", ["TF32 through registers", "fp8 widened in registers"])
+def test_nvrtc_with_wgmma_from_registers(trait, monkeypatch):
+    monkeypatch.setattr(nvrtc, "_library_folders", lambda: [str(TOOLS / "nvrtc12/nvidia/cuda_nvrtc/lib")])
+    monkeypatch.setattr("ckbuilder.families.sm90.family.MAX_CANDIDATES", 1000)
+    kernels = [launch.kernel for launch in candidate_for(trait, SM_90)[1]._plan().launches]
+    assert [code.resources.spills for code in compile_kernels(kernels, SM_90)] == [0] * len(kernels)
 
 
 @pytest.mark.parametrize("name", ["gfx942", "gfx90a", "gfx1100"])
