@@ -26,7 +26,13 @@ from ckbuilder.families.sm90.config import (
     swizzle_bytes,
     with_each_tile,
 )
-from ckbuilder.families.sm90.convolution import WGRAD_TILE_K_BYTES, in_chunks, pack_k_major, pack_where_needed
+from ckbuilder.families.sm90.convolution import (
+    WGRAD_TILE_K_BYTES,
+    best_chunk,
+    in_chunks,
+    pack_k_major,
+    pack_where_needed,
+)
 from ckbuilder.families.sm90.cost import TmaTraffic
 from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
 from ckbuilder.families.sm90.plan import RASTER_GROUP, TmaGemm
@@ -46,11 +52,7 @@ _LISTED_OPEN_HALOS = {("line", 128), ("patch", 64), ("stack", 112)}
 
 _HALO_CONSUMER_GRIDS = ((1, 3), (1, 2), (2, 1), (3, 1), (1, 1))
 _CHUNK_OVERHEAD = 8
-
-
-def _best_chunk(extent: int, sizes: tuple[int, ...]) -> int:
-    """The chunk that pads an extent least. Each counts as a little longer, so that fewer and longer ones win."""
-    return min(sizes, key=lambda size: ceil_div(extent, size) * (size + _CHUNK_OVERHEAD))
+"""In channels, or in images."""
 
 
 class BackwardWeightSearch(Sm90Search):
@@ -62,10 +64,11 @@ class BackwardWeightSearch(Sm90Search):
         self.tensors = tensors = (pack_where_needed if element.bytes == 2 else pack_k_major)(work, element)
         super().__init__(tensors.product, tensors.packings, target)
         self.channels, self.filters = work.window.c, work.window.k
-        self.chunk = _best_chunk(self.channels, (64, 32, 16))
+        self.chunk = best_chunk(self.channels, (64, 32, 16), _CHUNK_OVERHEAD)
         self.tile_k = WGRAD_TILE_K_BYTES // element.bytes
         if tensors.is_batch_minor:
-            self.tile_k = _best_chunk(tensors.extents["n"], (self.tile_k, self.tile_k // 2, self.tile_k // 4))
+            line_lengths = self.tile_k, self.tile_k // 2, self.tile_k // 4
+            self.tile_k = best_chunk(tensors.extents["n"], line_lengths, _CHUNK_OVERHEAD)
         self._is_gradient_k_major = tensors.is_batch_minor or tensors.is_channels_first(tensors.fixed)
         self._is_image_k_major = tensors.is_batch_minor or tensors.is_channels_first(tensors.sliding)
 

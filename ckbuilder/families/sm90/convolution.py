@@ -4,7 +4,7 @@ Of the two activations, the filter *slides* over one: the image, or in backward 
 is *fixed*: each of its pixels belongs to one position of the filter. `index/tensors.py` lists the axes' letters.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -29,6 +29,11 @@ _MAX_STRIDE_PHASES = 8
 def in_chunks(axis: str, extent: int, size: int) -> tuple[Side, Side]:
     """An axis padded to whole chunks, as the chunk's number and the index in it. TMA fills the padding with zeros."""
     return Side((Dim(ceil_div(extent, size), {axis: size}),)), along(axis, size)
+
+
+def best_chunk(extent: int, sizes: Iterable[int], overhead: int) -> int:
+    """The size that pads an extent least. Each chunk counts as `overhead` longer, so that fewer and longer ones win."""
+    return min(sizes, key=lambda size: ceil_div(extent, size) * (size + overhead))
 
 
 class Activation(NamedTuple):

@@ -18,7 +18,7 @@ from ckbuilder.families.base import Decline
 from ckbuilder.families.common.cost import GemmSizes, size_class
 from ckbuilder.families.common.tma import MAX_BOX_EXTENT, if_storable, logical_coordinates
 from ckbuilder.families.sm90.config import MAX_WGMMA_N, PATCH_WIDTH, WGMMA_M, Halo, Sm90Config, with_each_tile
-from ckbuilder.families.sm90.convolution import ConvTensors, in_chunks, pack_where_needed
+from ckbuilder.families.sm90.convolution import ConvTensors, best_chunk, in_chunks, pack_where_needed
 from ckbuilder.families.sm90.cost import Sm90Cost, TmaTraffic, width_times
 from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
 from ckbuilder.families.sm90.plan import SECTOR_ELEMENTS, TmaGemm
@@ -68,8 +68,7 @@ class ForwardSearch(Sm90Search):
         if not allowed:
             unit = 32 // self.element_bytes
             raise Decline(f"wgmma takes a group's channels in multiples of {unit}; got {self.channels}")
-        best = min(allowed, key=lambda size: ceil_div(channel_bytes, size) * (size + _K_TILE_OVERHEAD_BYTES))
-        return best // self.element_bytes
+        return best_chunk(channel_bytes, allowed, _K_TILE_OVERHEAD_BYTES) // self.element_bytes
 
     def options(self, sizes: GemmSizes, with_unlisted: bool) -> Iterator[Option]:
         axes, phases = self.tensors.axes, sizes.batches // self.groups

@@ -172,7 +172,8 @@ def plan_gemm(
     first_row = _device_index("t.col" if config.swap_ab else "t.row", product.a.rows)
     first_useful, end_useful = gemm.useful_k_tiles(first_row) if gemm.useful_k_tiles else (0, k_tiles)
     k_range = {"k_tiles": k_tiles, "first_useful_k_tile": first_useful, "end_useful_k_tile": end_useful}
-    element, (a_is_k_major, b_is_k_major) = multiplied_element(product), (operand.is_k_major for operand in operands)
+    element = multiplied_element(product)
+    a_is_k_major, b_is_k_major = (operand.is_k_major for operand in operands)
     members = [
         *(_function("index_t", name, "", f"return {program.index(value)};") for name, value in k_range.items()),
         *(
