@@ -162,7 +162,6 @@ template <class T, class Value> DEVICE u32 narrow_pair(Value low, Value high) {
 
 template <class T> DEVICE u32 narrow_pair(double low, double high) { return narrow_pair<T>(round_to_odd(low), round_to_odd(high)); }
 
-// `count` elements in registers. Indices must be known at compile time, or the pack moves to memory.
 // Two E4M3 numbers as two fp16 numbers, which hold them exactly.
 DEVICE u32 fp8_pair_to_fp16(u16 pair) {
 #if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 890
@@ -174,6 +173,7 @@ DEVICE u32 fp8_pair_to_fp16(u16 pair) {
 #endif
 }
 
+// `count` elements in registers. Indices must be known at compile time, or the pack moves to memory.
 template <class T, int count> struct Pack : Words<sizeof(T) * count> {
   static constexpr int bytes = sizeof(T) * count, width = 8 * sizeof(T), per_word = math::max(int(4 / sizeof(T)), 1);
 

@@ -125,14 +125,6 @@ template <class Config, bool is_b> struct Loader {
     }
   }
 
-  static DEVICE void copy_async(int to, const Element* from, bool valid) {
-#if defined(__CUDACC_RTC__)
-    cp_async<Vector::bytes, fetch_bytes>(to, from, valid);
-#else
-    cp_async<Vector::bytes>(to, from, valid);
-#endif
-  }
-
   // Starts the global loads of the k-tile at `first_k`: with cp.async into `stage`, or else into `registers`.
   // They may be cut into several `parts`, of which this starts one.
   template <class Parameters, class Tile>
@@ -157,12 +149,12 @@ template <class Config, bool is_b> struct Loader {
           const int to = k_major ? advance(write_offset, i * thread_lines, j * View::vector)
                                  : advance(write_offset, i * vector_stride, j * thread_lines);
           if constexpr (line_stride == 0) {
-            copy_async(stage + to, reader.data + coord.offset[0], valid);
+            cp_async<Vector::bytes, fetch_bytes>(stage + to, reader.data + coord.offset[0], valid);
           } else {
             const Coord first = k_major ? row_coords[0] + within_tap + tap : row_coords[i] + View::run(p, t, k_of(0)) + tap;
             const int lines_on = (k_major ? i : j) * thread_lines;
             const bool is_past_end = k_major && has_row_residue && lines_on >= rows_left;
-            copy_async(stage + to, reader.data + first.offset[0] + lines_on * line_stride, k_valid & !is_past_end);
+            cp_async<Vector::bytes, fetch_bytes>(stage + to, reader.data + first.offset[0] + lines_on * line_stride, k_valid & !is_past_end);
           }
         } else {
           registers.vector[k_major ? i : j][k_major ? j : i] = load_operand<View>(p, t, reader, coord, valid);
