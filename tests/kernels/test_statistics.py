@@ -121,6 +121,14 @@ IN_THE_EPILOGUE = {
 }
 
 
+def ranked_for_a_call(fields, is_open, target):
+    """The problem, a case of it, and the candidates for that case's arrays."""
+    problem = parse_problem(fields | ({"input_size": None} if is_open else {}))
+    case, planned = make_case(parse_problem(fields), target), Instance(problem, parse_target(target), None)
+    planned.check(*case.operands, **case.arguments, out=case.blank())
+    return problem, case, rank(planned._latest.bound.work, parse_target(target))
+
+
 @pytest.mark.parametrize("is_open", [False, pytest.param(True, marks=pytest.mark.full)], ids=["declared", "open"])
 @pytest.mark.parametrize(
     ("target", "family"),
@@ -136,11 +144,9 @@ def test_the_gemms_epilogue_takes_the_moments(name, target, family, is_open):
     fields, target = CONV | WIDE | IN_THE_EPILOGUE[name], target or current_device().target.name
     if family == "Wgmma" and not parse_target(target).has_wgmma:
         pytest.skip("needs a Hopper GPU")
-    problem = parse_problem(fields | ({"input_size": None} if is_open else {}))
-    case, kinds = make_case(parse_problem(fields), target), {}
-    planned = Instance(problem, parse_target(target), None)
-    planned.check(*case.operands, **case.arguments, out=case.blank())
-    for candidate in rank(planned._latest.bound.work, parse_target(target)):
+    problem, case, candidates = ranked_for_a_call(fields, is_open, target)
+    kinds = {}
+    for candidate in candidates:
         if family in candidate.family and candidate.settings.get("split_k") == 1 and len(kinds) < 3:
             kinds.setdefault((candidate.settings.get("swapped"), candidate.settings.get("halo")), candidate)
     instances = [Instance(problem, parse_target(target), candidate) for candidate in kinds.values()]
@@ -166,11 +172,9 @@ def test_a_persistent_block_keeps_its_moments_from_tile_to_tile(name, is_open, t
     fields, target = CONV | WIDE | SPANNING[name], target or current_device().target.name
     if not parse_target(target).has_wgmma:
         pytest.skip("needs a Hopper GPU")
-    problem = parse_problem(fields | ({"input_size": None} if is_open else {}))
-    case, kinds = make_case(parse_problem(fields), target), {}
-    planned = Instance(problem, parse_target(target), None)
-    planned.check(*case.operands, **case.arguments, out=case.blank())
-    for candidate in rank(planned._latest.bound.work, parse_target(target)):
+    problem, case, candidates = ranked_for_a_call(fields, is_open, target)
+    kinds = {}
+    for candidate in candidates:
         if "Wgmma" in candidate.family and "moments_span_tiles = true" in candidate._plan().launches[-2].kernel.source:
             kinds.setdefault(tuple(candidate.settings[key] for key in ("swapped", "in_turn", "multicast")), candidate)
     assert kinds
