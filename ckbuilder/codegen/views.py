@@ -171,6 +171,7 @@ def write_view(program: Program, name: str, view: View, along_rows: bool, vector
             "vector": vector,
             "along_rows": along_rows,
             "col_run": column_run(view),
+            "inner_cols": inner.extent if type(inner.extent) is int else 0,
             "under_2gb": tensor.span * tensor.element.bytes < 2**31 - 1,
             "has_op": view.operand.op is not None,
             "gathers_rows": view.gathers(view.rows),

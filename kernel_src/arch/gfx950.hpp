@@ -45,20 +45,26 @@ template <class T, int count> struct DmaLoads<T, true, count> {
   static constexpr u32 end = GlobalReader<T, true>::end;
   u64 base, size_and_flags;
   u32 from[count];
+  u32 __attribute__((ext_vector_type(4))) descriptor;
 
   DEVICE explicit DmaLoads(const T* data) : base(to_scalar(u64(data))) {}
   DEVICE void begin(bool wave_valid) { size_and_flags = u64(CK_BUFFER_FLAGS) << 32 | (wave_valid ? end - 1 : 0); }
   DEVICE void aim(int i, offset_t offset, bool valid) { from[i] = valid ? u32(offset) * u32(sizeof(T)) : end; }
   DEVICE void pin() {
     UNROLL for (u32& each : from) ::pin(each);
-    pin_scalar(size_and_flags);
   }
-  // The scalar copy of the descriptor covers both hazards, wherever the compiler has kept the original.
-  DEVICE void start(int i, int wave_to) const {
-    asm volatile("s_mov_b64 s[48:49], %1\n s_mov_b64 s[50:51], %2\n buffer_load_dwordx4 %0, s[48:51], 0 offen lds"
-                 :
-                 : "v"(from[i]), "s"(base), "s"(size_and_flags), "{m0}"(shared_pointer(wave_to))
-                 : "memory", "s48", "s49", "s50", "s51");
+  // The first load makes a scalar copy of the descriptor, which covers both hazards wherever the compiler has kept the
+  // original. The others follow it closely, and use the same copy.
+  DEVICE void start(int i, int wave_to) {
+    if (i == 0) {
+      asm volatile("s_mov_b64 s[48:49], %2\n s_mov_b64 s[50:51], %3\n buffer_load_dwordx4 %1, %0, 0 offen lds"
+                   : "=&{s[48:51]}"(descriptor)
+                   : "v"(from[i]), "s"(base), "s"(size_and_flags), "{m0}"(shared_pointer(wave_to))
+                   : "memory");
+    } else {
+      asm volatile("s_nop 0\n buffer_load_dwordx4 %0, %1, 0 offen lds" ::"v"(from[i]), "{s[48:51]}"(descriptor), "{m0}"(shared_pointer(wave_to))
+                   : "memory");
+    }
   }
 };
 

@@ -17,10 +17,16 @@ template <class Config, bool is_b, int stages, int stage_bytes, int offset_in_st
   using Coord = typename View::Coord;
   static constexpr int lead = stages - 1, loads = Loader::loads, reads = Loader::reads;  // Loads run `lead` k-tiles ahead.
 
+  // Tests of bounds are shared where they can be. If each k-tile lies within one of the filter's `masked_taps`, a row is
+  // tested for all of them before the loop. If the rows of `loads_per_tap` adjacent loads do, those share one test.
+  static constexpr int masked_taps = is_b ? Config::masked_taps_b : Config::masked_taps_a;
+  static constexpr int loads_per_tap = is_b ? Config::loads_per_tap_b : Config::loads_per_tap_a;
+
   Loader loader;
   Coord taps[Loader::k_count];
+  u32 tap_bit, inside_taps[Loader::row_count] = {};
   DmaLoads<typename View::Element, View::under_2gb, loads> next;
-  int read_stage = 0;  // as a byte offset
+  int read_stage = 0, step = -stage_bytes;  // as a byte offset, and how far the latest turn moved it
   // Where the wave's first load goes: in the first stage, and in the one that is being refilled.
   int first_write, write_offset;
   // The swizzle puts each read of a k-tile at a constant distance from one of these. Those that none needs take no register.
@@ -28,9 +34,15 @@ template <class Config, bool is_b, int stages, int stage_bytes, int offset_in_st
 
   DEVICE DmaOperand(const Parameters& p, const Tile& t, index_t first_row, int wave_row)
       : loader(p, t, first_row, wave_row), next(loader.reader.data) {
-    if constexpr (is_b ? Config::uniform_guards_b : Config::uniform_guards_a) {
-      UNROLL for (Coord& coord : loader.row_coords)
-        UNROLL for (uindex_t& at : coord.at) at = wave_uniform(at);
+    UNROLL for (int i = 0; i < Loader::row_count; ++i) {
+      Coord& row = loader.row_coords[i];
+      UNROLL for (int tap = 0; tap < masked_taps; ++tap)
+        inside_taps[i] |= u32(View::inside(p, t, row + View::col(p, t, tap * View::inner_cols))) << tap;
+      if constexpr (masked_taps > 0) pin(inside_taps[i]);
+      if constexpr (loads_per_tap > 0) {
+        UNROLL for (int axis = 0; axis < int(sizeof(row.at) / sizeof(uindex_t)); ++axis)
+          row.at[axis] = wave_uniform(loader.row_coords[i - i % loads_per_tap].at[axis]);
+      }
     }
     first_write = to_scalar(offset_in_stage + int(loader.write_offset));
     write_offset = first_write + lead * stage_bytes;
@@ -43,6 +55,7 @@ template <class Config, bool is_b, int stages, int stage_bytes, int offset_in_st
       taps[j] = View::col(p, t, first_k + (Loader::uniform_k_tiles ? 0 : loader.k_of(j)));
       if constexpr (Loader::uniform_k_tiles) taps[j].offset[0] = wave_uniform(taps[j].offset[0]);
     }
+    if constexpr (masked_taps > 0) tap_bit = 1u << divide(first_k, View::inner_cols) % 32u;
   }
   // A k-tile past the end loads zeros, so that the count of loads in flight is always the same.
   DEVICE void aim(const Parameters& p, const Tile& t, index_t k_left) {
@@ -50,10 +63,11 @@ template <class Config, bool is_b, int stages, int stage_bytes, int offset_in_st
     UNROLL for (int load = 0; load < loads; ++load) {
       const int i = load % Loader::row_count, j = load / Loader::row_count;
       const Coord coord = loader.row_coords[i] + View::run(p, t, Loader::uniform_k_tiles ? loader.k_of(j) : 0) + taps[j];
-      next.aim(load, View::mapped(p, t, coord).offset[0], (!Config::has_k_residue || loader.k_of(j) < k_left) & View::inside(p, t, coord));
+      const bool is_inside = masked_taps > 0 ? inside_taps[i] & tap_bit : View::inside(p, t, coord);
+      next.aim(load, View::mapped(p, t, coord).offset[0], (!Config::has_k_residue || loader.k_of(j) < k_left) & is_inside);
     }
   }
-  DEVICE void start(int load, int first) const {
+  DEVICE void start(int load, int first) {
     const int i = load % Loader::row_count, j = load / Loader::row_count;
     next.start(load, first + Loader::offset_of(i * (Loader::k_major ? Loader::thread_lines : Loader::vector_stride), j * Loader::thread_lines));
   }
@@ -66,9 +80,14 @@ template <class Config, bool is_b, int stages, int stage_bytes, int offset_in_st
   }
 
   DEVICE void turn() {
-    const int step = read_stage == lead * stage_bytes ? -lead * stage_bytes : stage_bytes;
-    write_offset = first_write + read_stage;
-    read_stage += step;
+    if constexpr (stages == 2) {  // The two stages change places.
+      step = -step;
+      write_offset -= step;
+    } else {
+      step = read_stage == lead * stage_bytes ? -lead * stage_bytes : stage_bytes;
+      write_offset = first_write + read_stage;
+      read_stage += step;
+    }
     UNROLL for (int& offset : read_offsets) offset += step;
   }
 };
@@ -111,7 +130,7 @@ template <class Config, class Gemm> struct DmaLoop {
   }
 
   // A step's loads are cut into `parts`, and this starts one of those.
-  DEVICE void start_loads(int step, int part, int parts) const {
+  DEVICE void start_loads(int step, int part, int parts) {
     const int loads = step < half ? B::loads : A::loads, first = step % half * parts + part;
     UNROLL for (int load = first * loads / (half * parts); load < (first + 1) * loads / (half * parts); ++load) {
       if (step < half) b.start(load, b.write_offset);
@@ -140,7 +159,7 @@ template <class Config, class Gemm> struct DmaLoop {
     pin_scalar(a.write_offset);
     pin_scalar(b.write_offset);
     pin_scalar(a.read_stage);
-    if constexpr (A::lead != B::lead) pin_scalar(b.read_stage);
+    if constexpr (A::lead != B::lead) pin_scalar(b.step);
   }
 
   static DEVICE void multiply_atom(Accumulators& acc, const Fragments& f, int i) { Op::multiply(acc[i / n][i % n], f.a[i / n], f.b[i % n]); }

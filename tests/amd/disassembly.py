@@ -34,14 +34,21 @@ def loads_left(instruction):
 
 
 def cycles(code, arch, mca):
-    """What llvm-mca's model of one wave, alone on its SIMD, takes for these instructions in a loop."""
-    text, iterations = "\n".join(each for each in code if kind(each) != "branch"), 20
+    """What llvm-mca's model of one wave, alone on its SIMD, takes for each further pass through these instructions.
+
+    Its total also has the wait for the very last load, so this is the difference between two totals.
+    """
+    text, iterations = "\n".join(each for each in code if kind(each) != "branch"), 10
     # It never ends on a 64-bit multiply-add, so the two halves of such a product stand in for it.
     halves = r"v_mul_lo_u32 v\1, v\1, v\1\nv_mul_hi_u32 v\2, v\2, v\2"
     text = re.sub(r"v_mad_[ui]64_[ui]32 v\[(\d+):(\d+)\].*", halves, text)
-    command = [mca, "-mtriple=amdgcn", f"-mcpu={arch}", f"-iterations={iterations}"]
-    report = subprocess.run(command, input=text, capture_output=True, text=True, check=True, timeout=60).stdout
-    return int(re.search(r"Total Cycles: +(\d+)", report)[1]) / iterations
+
+    def total(count):
+        command = [mca, "-mtriple=amdgcn", f"-mcpu={arch}", f"-iterations={count}"]
+        report = subprocess.run(command, input=text, capture_output=True, text=True, check=True, timeout=60).stdout
+        return int(re.search(r"Total Cycles: +(\d+)", report)[1])
+
+    return (total(2 * iterations) - total(iterations)) / iterations
 
 
 class Loop:
@@ -67,6 +74,16 @@ class Loop:
     def matrix_share(self, arch, mca):
         """The share of its cycles that its matrix instructions would take by themselves."""
         return cycles([each for each in self.code if kind(each) == "matrix"], arch, mca) / cycles(self.code, arch, mca)
+
+    @property
+    def minds_dma_hazards(self):
+        """Whether no load to the LDS comes straight after a write of M0, or within five of a vector write of SGPRs."""
+        code = self.code * 2
+        before = [code[i - 5 : i] for i in range(len(self.code), len(code)) if kind(code[i]) == "load"]
+        return not any(
+            re.match(r"s_\w+ m0,", five[-1]) or any(re.match(r"v_\w+ s\[?(48|49|50|51)\b", each) for each in five)
+            for five in before
+        )
 
     @property
     def has_only_wide_loads(self):

@@ -257,8 +257,11 @@ def assert_loads_to_the_lds(choice, loop, mca):
     )
     assert not any(each.startswith("v_perm") for each in loop.code)
     assert loop.count("barrier") == 1
+    assert loop.minds_dma_hazards
     assert 0 not in map(loads_left, loop.code)
-    if choice.tiling.wave_tile == (128, 64):  # Smaller tiles have more loads for each MFMA than one wave can hide.
+    # Smaller tiles have more instructions for each MFMA than one wave can hide, and so have transposed reads.
+    tiling, has_transposed_reads = choice.tiling, any(each.startswith("ds_read_b64_tr") for each in loop.code)
+    if tiling.wave_tile == (128, 64) or (tiling.wave_tile == (64, 64) and not has_transposed_reads):
         assert loop.matrix_share("gfx950", mca) >= 0.9
 
 

@@ -1,5 +1,6 @@
 """One configuration of `kernel_src/tiled/gemm.hpp` for one product: its waves, loaders, shared memory and registers."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from ckbuilder.codegen.views import column_run
 from ckbuilder.elements import Element
 from ckbuilder.families.common.cost import SIMDS, occupancy
 from ckbuilder.index.products import Product
-from ckbuilder.index.values import Expr, ceil_div, is_constant, round_up
+from ckbuilder.index.values import Expr, ceil_div, is_constant, round_up, value_range
 from ckbuilder.index.views import View
 from ckbuilder.problem.expert_steps import SCALE_BLOCK
 from ckbuilder.targets import MatrixInstruction, Target
@@ -57,8 +58,10 @@ class Loader(NamedTuple):
     """Whether the threads transpose the tile in registers, to make K contiguous."""
     is_async: bool
     """Whether it uses cp.async or LDS DMA, which need no registers."""
-    uniform_guards: bool
-    """Whether all threads' rows in a panel lie within one filter tap, so that scalar registers hold their guards."""
+    masked_taps: int
+    """For LDS DMA, the filter's taps if each row keeps a bit mask of those that are not padding. Otherwise 0."""
+    loads_per_tap: int
+    """For LDS DMA, how many of a thread's adjacent panels lie within one tap. Scalar registers then hold the guards."""
     loads: int
     data_registers: int
     address_registers: int
@@ -71,12 +74,21 @@ def result_vector(product: Product) -> int:
     return min(vector, product.gate.result.vector(False), 8) if product.gate else vector
 
 
-def _panels_lie_within_taps(view: View) -> bool:
-    """Whether the guarded coordinates stay the same within each aligned run of rows that fills a panel."""
+def _panels_per_tap(view: View) -> int:
+    """The 128-byte runs of rows within which the guarded coordinates stay the same, or 0 unless they are whole."""
     extent, steps = view.row_modes[-1]
     if view.rows.window or not all(is_constant(step, 0) for step in steps[len(view.operand.tensors) :]):
-        return False
-    return type(extent) is int and extent * view.tensor.element.bytes % PANEL_BYTES == 0
+        return 0
+    panels, rest = divmod(extent * view.tensor.element.bytes, PANEL_BYTES) if type(extent) is int else (0, 0)
+    return 0 if rest else panels
+
+
+def _masked_taps(view: View) -> int:
+    """The taps along K, if a word has a bit for each and no k-tile straddles two. Otherwise 0."""
+    if view.along_rows or view.maps or not view.guards or not _panels_per_tap(view.transposed()):
+        return 0
+    taps = math.prod(value_range(mode.extent)[1] for mode in view.col_modes[:-1])
+    return taps if taps <= 32 else 0
 
 
 @dataclass(frozen=True)
@@ -283,7 +295,9 @@ class TiledConfig:
         loads = lines * vectors
         row_coords, k_coords = (vectors, lines) if view.along_rows else (lines, vectors)
 
-        uniform_guards = self.pipeline.dma and in_panels and _panels_lie_within_taps(view)
+        masked_taps = _masked_taps(view) if self.pipeline.dma else 0
+        panels = _panels_per_tap(view) if self.pipeline.dma and in_panels else 0
+        loads_per_tap = panels and math.gcd(panels, vectors)
         offset_registers = 1 if view.tensor.span <= 2**32 else 2
         coord_registers = len(view.guards) + len(view.operand.tensors) * offset_registers
 
@@ -291,7 +305,7 @@ class TiledConfig:
         dividing = 6 * (len(view.col_modes) - 1) if divides_k else 0
         if transposes:
             k_coords //= min(max(column_run(view), 1), lines)
-        address_registers = row_coords * (coord_registers - uniform_guards * len(view.guards))
+        address_registers = row_coords * (coord_registers - bool(panels) * len(view.guards))
         if view.gathers(view.cols):
             address_registers += k_coords
         if self.pipeline.dma and dividing:  # The results of divisions wait in registers, as do their temporaries.
@@ -301,7 +315,8 @@ class TiledConfig:
         return Loader(
             transposes,
             is_async,
-            uniform_guards,
+            masked_taps,
+            loads_per_tap,
             loads,
             data_registers=0 if is_async else loads * ceil_div(vector_bytes, 4),
             address_registers=address_registers,
