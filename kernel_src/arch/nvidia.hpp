@@ -27,6 +27,8 @@ DEVICE void grid_dependency_wait_and_launch() {
 #endif
 }
 
+DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // The type that makes one access of this many bytes.
 template <int bytes>
 using Access = conditional_t<bytes == 1, u8, conditional_t<bytes == 2, u16, conditional_t<bytes == 4, u32, conditional_t<bytes == 8, uint2, uint4>>>>;

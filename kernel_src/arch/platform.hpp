@@ -21,6 +21,8 @@
 #endif
 
 #if !defined(__CUDACC_RTC__)
+DEVICE void prefetch_l2(const void*) {}
+
 template <int bytes> DEVICE void store_global_if(bool valid, void* to, const Words<bytes>& v) {
   if (valid) store_global<bytes>(to, v);
 }

@@ -33,7 +33,6 @@ DEVICE u64 advance_descriptor(u64 descriptor, int bytes) { return descriptor >> 
 #else
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
-DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE u32 cluster_rank() {
   u32 rank;

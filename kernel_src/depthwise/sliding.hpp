@@ -76,6 +76,16 @@ template <class Config, class Layout> struct Activation {
     else return load_operand<View>(p, t, reader, coord, valid);
   }
 
+  // Prefetches `columns` adjacent pixels of a row, from column `first` on, into L2. The threads whose channels lie in one
+  // 32-byte sector take turns at those.
+  template <int first, int columns, class Mask> DEVICE void prefetch_row(const Coord& row, Mask column_mask) const {
+    constexpr int sharing = math::min(math::max(32 / Vector::bytes, 1), Config::channel_vectors);
+    const int own = first + u32(ChannelThreads<Config>::channel_vector()) % sharing % columns;
+    const Mask valid = row_inside(row) ? column_mask >> own : 0;
+    UNROLL for (int i = 0; i < columns; i += sharing)
+      if (valid >> i & 1) prefetch_l2(reader.data + row.offset[0] + View::run(p, t, own + i).offset[0]);
+  }
+
   template <class Accumulator>
   DEVICE void store(Epilogue<typename Config::Visitor>& epilogue, const Coord& coord, const typename View::Inputs& inputs,
                     const Accumulator* acc) const {
@@ -294,10 +304,18 @@ template <class Config> struct SlidingWindow {
       }
     };
 
+    // Registers hold too few loads to cover DRAM's latency, so the new row of a step further `ahead` is prefetched into L2.
+    // A strip takes the columns in the middle of its window, and its neighbours take the rest.
+    const auto prefetch_to_l2 = [&](index_t step, int ahead) CK_INLINE {
+      const auto row = input_corner + InputView::col(p, t, ahead * window_pixels + kept_rows * Cols::span);
+      input.template prefetch_row<(Cols::span - Cols::advance) / 2, Cols::advance>(row, step + ahead < steps ? input_mask : 0);
+    };
+
     // The prologue loads the rows that every later window inherits from the one before, and fills the pipeline.
     LoadedRows<math::max(kept_rows, 1)> top_rows;
     if constexpr (kept_rows > 0) load_rows<kept_rows>(input, input_corner, 0, input_mask, top_rows);
     UNROLL for (int i = 0; i < prefetch; ++i) load(i, i, steps);
+    UNROLL for (int ahead = 0; ahead < Config::l2_prefetch; ++ahead) prefetch_to_l2(prefetch, ahead);
     if constexpr (kept_rows > 0) push_rows<kept_rows>(window, top_rows);
 
     const auto advance = [&](index_t step, int set) CK_INLINE {
@@ -322,6 +340,7 @@ template <class Config> struct SlidingWindow {
       constexpr int sign_bit = 8 * sizeof(index_t) - 1;
       const u32 arrived = prefetched[set][outer_taps - 1][0][first_loaded].word[0];
       load(step + prefetch, set, Config::pins_loads ? steps | (steps >> sign_bit & arrived) : steps);
+      if constexpr (Config::l2_prefetch > 0) prefetch_to_l2(step + prefetch + 1, Config::l2_prefetch - 1);
     };
 
     const auto multiply = [&]() CK_INLINE {

@@ -25,6 +25,8 @@ from ckbuilder.targets import Target
 
 INPUT, OUTPUT = 0, 1
 """The indices of every pair that has one entry for each activation."""
+ODD_STRIP = 7
+"""Images of 224 pixels are so common that open sizes have kernels for what halving makes of them."""
 
 
 class StripAxis:
@@ -238,6 +240,12 @@ class DepthwiseGeometry:
             return 1
         return math.gcd(self._vector(INPUT, "g"), self._vector(OUTPUT, "g"))
 
+    @cached_property
+    def has_odd_strips(self) -> bool:
+        """Whether the width is open, and is a few `ODD_STRIP`s. Strips of a power of two would waste much of it."""
+        width = self.window.axes[-1].output_size
+        return isinstance(width, Dynamic) and width < 32 and width % ODD_STRIP == 0
+
     def call_sizes(self) -> StripSizes:
         """The sizes of the call at hand, which set the launch arguments. Open ones stay `Dynamic`."""
         return self._sizes(self.window)
@@ -247,6 +255,8 @@ class DepthwiseGeometry:
         axes = []
         for axis in self.window.axes:
             output_size = size_class(axis.output_size, target, 8)
+            if axis is self.window.axes[-1] and self.has_odd_strips:
+                output_size = output_size * ODD_STRIP // 8
             size = axis.size if type(axis.size) is int else output_size * axis.stride
             axes.append(replace(axis, size=size, output_size=output_size))
         return self._sizes(replace(self.window, batch=max(size_class(self.batch, target, 2), 1), axes=tuple(axes)))

@@ -6,7 +6,7 @@ from copy import copy
 from functools import lru_cache
 
 from ckbuilder.families.common.cost import occupancy
-from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeometry, Strips, StripSizes
+from ckbuilder.families.depthwise.geometry import INPUT, ODD_STRIP, OUTPUT, DepthwiseGeometry, Strips, StripSizes
 from ckbuilder.index.values import ceil_div, is_constant, round_up
 from ckbuilder.targets import Target
 
@@ -27,6 +27,8 @@ _INDEX_REGISTERS = 28
 _OP_TENSOR_INDEX_REGISTERS = 6
 _FP8_DECODING_REGISTERS = 50
 _TYPICAL_TASK_STEPS = 4
+_MAX_LOOP_FMAS = 1400
+_L2_PREFETCH_STEPS = 3
 
 
 class SlidingWindowConfig:
@@ -152,14 +154,32 @@ class SlidingWindowConfig:
         return max(occupancy(self.target, THREADS, round_up(self.registers, 8), self.shared_bytes), 1)
 
     @property
+    def l2_prefetch(self) -> int:
+        """The further steps whose rows are prefetched into L2.
+
+        That pays where a step loads little, and has too few FMAs to hide it. A strided or a wgrad step loads more.
+        """
+        geometry = self.geometry
+        slides_by_rows = geometry.channels_last and not geometry.rows_are_batch and geometry.outer_taps == 1
+        loads_little = self.rows.advance == 1 and not geometry.is_wgrad and self.rows.taps <= 5 and self.width > 1
+        return _L2_PREFETCH_STEPS if self.target.compiler == "ptxas" and slides_by_rows and loads_little else 0
+
+    @property
     def unroll(self) -> int:
         """The steps after which the window's rows and the prefetched loads are back in their first registers.
 
-        A window that keeps no more rows than it loads is not rotated: its rows are copied.
+        A window's rows are copied instead if it keeps no more than it loads, or if the loop would outgrow the
+        instruction cache.
         """
         span, advance = self.rows.span, self.rows.advance
         window_period = ceil_div(span, advance) if span > 2 * advance else 1
-        return math.lcm(self.prefetch, window_period)
+        fitting = max(_MAX_LOOP_FMAS // (self.step_fmas * self.prefetch), 1) * self.prefetch
+        return min(math.lcm(self.prefetch, window_period), fitting)
+
+    @property
+    def step_fmas(self) -> int:
+        plane_fmas = len(self.rows.multiplied_pixels) * len(self.cols.multiplied_pixels)
+        return max(self.window_outer_taps * plane_fmas * self.thread_channels, 1)
 
     def prefetch_variants(self) -> list["SlidingWindowConfig"]:
         """This configuration and, if a step has too little arithmetic to hide a load, one that prefetches further."""
@@ -199,6 +219,8 @@ def fitting_configs(geometry: DepthwiseGeometry, sizes: StripSizes, target: Targ
     can_stage, positions = _can_stage(geometry), geometry.last_axis.steps
     # A width that divides the image wastes no columns, and one that spans it has no products with padding.
     divisors = [width for width in range(3, 17) if positions % width == 0] if type(positions) is int else []
+    if geometry.has_odd_strips:
+        divisors.append(ODD_STRIP)
     for width in sorted({1, 2, 4, 8, 16, *divisors}):
         strips = Strips(geometry, width)
         cols = strips.cols

@@ -10,6 +10,7 @@ from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, StripSizes
 from ckbuilder.families.depthwise.sliding_config import THREADS, SlidingWindowConfig
 from ckbuilder.index.dynamic import maximum
 from ckbuilder.index.values import ceil_div
+from ckbuilder.index.views import VECTOR_BYTES
 
 _CACHE_LINE_BYTES = 128
 _WAVES = (1, 2, 4)
@@ -49,6 +50,8 @@ class SlidingWindowCoefficients(DepthwiseCoefficients):
     """It is divided by the bytes in one access to the output."""
     split_line_penalty: float
     """For channels last, where a channel tile ends within a cache line."""
+    wide_strip_penalty: float
+    """For channels first, where a thread's outputs take several stores, each to a part of a sector."""
     short_row_penalty: float
     """For channels first. It is divided by the bytes in a row of the output."""
     short_row_penalty_wgrad: float
@@ -105,6 +108,8 @@ class SlidingWindowCost:
             if not geometry.channels_last:
                 penalty = model.short_row_penalty_wgrad if geometry.is_wgrad else model.short_row_penalty
                 plane_bytes *= 1 + penalty / (sizes.output_width * config.element_bytes)
+                if not geometry.is_wgrad and config.cols.outputs * geometry.output_element.bytes > VECTOR_BYTES:
+                    plane_bytes *= 1 + model.wide_strip_penalty
 
         dram_bytes = model.dram_passes * plane_bytes * sizes.batch * geometry.channel_count
         return dram_bytes / target.multiprocessors / target.dram_bytes_per_cycle

@@ -121,6 +121,7 @@ def _plan(entry: str, config: SlidingWindowConfig) -> Plan:
         "filter_taps": geometry.taps,
         "filter_pitch": config.filter_pitch,
         "prefetch": config.prefetch,
+        "l2_prefetch": config.l2_prefetch,
         "unroll": config.unroll,
         "pins_loads": target.compiler == "ptxas" and geometry.channels_last and prefetches_one_step,
         "is_staged": config.is_staged,

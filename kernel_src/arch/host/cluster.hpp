@@ -43,7 +43,6 @@ DEVICE bool elect_one() {
 
 // These affect only speed and the allocation of registers.
 DEVICE void prefetch_tensor_map(const TensorMap&) {}
-DEVICE void prefetch_l2(const void*) {}
 template <int count> DEVICE void warpgroup_reg_dealloc() { static_assert(count >= 24 && count <= 256 && count % 8 == 0); }
 template <int count> DEVICE void warpgroup_reg_alloc() { static_assert(count >= 24 && count <= 256 && count % 8 == 0); }
 
