@@ -8,13 +8,14 @@ from ckbuilder.families.base import Launch, printed
 from ckbuilder.families.common.cost import size_class
 from ckbuilder.index.sums import GatherSum
 from ckbuilder.index.tensors import Signature
-from ckbuilder.index.values import ceil_div, is_constant, upper_bound
+from ckbuilder.index.values import Dynamic, ceil_div, is_constant, upper_bound
 from ckbuilder.targets import Target
 
 IMAGE_TO_COLUMN = "DeviceImageToColumn"
 THREADS = 256
 _PARTIALS_VECTOR = 4
 _MAX_LOADS_IN_FLIGHT = 16
+_TYPICAL_TILE_ELEMENTS = 128 * 128
 _MAX_DISCARDED_BYTES = 10 << 20
 """On an H100, discarding more partials from L2 takes longer than it saves."""
 
@@ -55,6 +56,9 @@ class GatherConfig:
         width, extent = max(source_vector, result_vector), job.source.cols.extent
         loads_per_term, terms = width // source_vector, size_class(upper_bound(extent), target, smallest=4)
         results = size_class(upper_bound(job.result.rows.extent), target) * size_class(job.batches, target, 1)
+        if job.of_partials and isinstance(extent, Dynamic) and type(job.result.rows.extent) is int:
+            # A weight gradient's splits follow its open sizes. All counts get the kernel for one that fills the chip.
+            terms = max(target.multiprocessors * _TYPICAL_TILE_ELEMENTS // results, 4)
         vectors = results // width
         threads_per_sum = _threads_per_sum(vectors, terms, target)
 

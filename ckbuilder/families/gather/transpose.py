@@ -1,6 +1,6 @@
 """Configures and launches `kernel_src/gather/transpose.hpp`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,8 +10,8 @@ from ckbuilder.elements import Element
 from ckbuilder.families.base import Launch
 from ckbuilder.families.gather.plan import THREADS
 from ckbuilder.index.tensors import Signature
-from ckbuilder.index.values import ceil_div, round_up, upper_bound
-from ckbuilder.index.views import View
+from ckbuilder.index.values import Dynamic, ceil_div, is_constant, round_up, upper_bound
+from ckbuilder.index.views import VECTOR_BYTES, View
 from ckbuilder.targets import Target
 
 _TILE_BYTES = 16384
@@ -46,33 +46,58 @@ class Transpose:
                 pixels = round_up(pixels, plane)
         return pixels, channels
 
-    def write(self, program: Program, name: str) -> tuple[int, int]:
-        """Adds its `Config`, and returns its blocks and their shared bytes."""
-        first, last, (pixels, channels) = self.channels_first, self.channels_last, self.tile
-        source, result = (last.transposed(), first.transposed()) if self.to_channels_first else (first, last)
-        rows, cols = (channels, pixels) if self.to_channels_first else (pixels, channels)
-        channel_tiles = ceil_div(upper_bound(last.cols.extent), channels)
-        blocks = ceil_div(upper_bound(last.rows.extent), pixels) * channel_tiles
-        views = {
-            "Source": write_view(program, f"{name}Source", source, True, source.vector(True), Element.FP32),
-            "Result": write_view(program, f"{name}Result", result, False, result.vector(False), Element.FP32),
-        }
-        program.struct(
-            name,
-            types={"Parameters": "::Parameters", "Tile": "::Tile", **views},
-            constants={"tile_rows": rows, "tile_cols": cols, "channels_are_rows": self.to_channels_first},
-            sizes={"blocks": blocks, "channel_tiles": channel_tiles},
-        )
-        return blocks, rows * (cols * self._element_bytes + 4)
+    @property
+    def _channel_tiles(self) -> int:
+        return ceil_div(upper_bound(self.channels_last.cols.extent), self.tile[1])
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(upper_bound(self.channels_last.rows.extent), self.tile[0]) * self._channel_tiles
+
+    @property
+    def shared_bytes(self) -> int:
+        rows, cols = self.tile[::-1] if self.to_channels_first else self.tile
+        return rows * (cols * self._element_bytes + 4)
+
+    def _blocks_by_width(self, name: str) -> dict[int, int]:
+        """The kernel's forms, by the pixels in a vector, and the blocks that this launch gives each.
+
+        An open size decides how planes are aligned. The kernel then has every width, so that all sizes share it.
+        """
+        first = self.channels_first
+        (plane, (step, *_)), width = first.row_modes[-1], first.vector(True)
+        if not (isinstance(plane, Dynamic) and is_constant(step, 1)) or first.operand.op:
+            return {width: self.blocks}
+        widest = VECTOR_BYTES // first.tensor.element.bytes
+        widths = sorted({1, max(widest // 2, 1), widest})
+        used = max(each for each in widths if each <= width)
+        return {each: Dynamic(self.blocks if each == used else 0, f"{name}_blocks_by_{each}") for each in widths}
+
+    def write(self, program: Program, name: str) -> Iterator[str]:
+        """Adds a `Config` for each of its forms, and gives their names."""
+        first, last, is_reversed = self.channels_first, self.channels_last, self.to_channels_first
+        source, result = (last.transposed(), first.transposed()) if is_reversed else (first, last)
+        rows, cols = self.tile[::-1] if is_reversed else self.tile
+        for width, blocks in self._blocks_by_width(name).items():
+            form = f"{name}By{width}"
+            loaded, stored = (last.vector(False), width) if is_reversed else (width, last.vector(False))
+            views = {
+                "Source": write_view(program, f"{form}Source", source, True, loaded, Element.FP32),
+                "Result": write_view(program, f"{form}Result", result, False, stored, Element.FP32),
+            }
+            yield program.struct(
+                form,
+                types={"Parameters": "::Parameters", "Tile": "::Tile", **views},
+                constants={"tile_rows": rows, "tile_cols": cols, "channels_are_rows": is_reversed},
+                sizes={"blocks": blocks, "channel_tiles": self._channel_tiles},
+            )
 
 
 def transposes_launch(entry: str, transposes: Sequence[Transpose], signature: Signature, target: Target) -> Launch:
     """One launch that makes all these copies."""
-    program, names = Program(signature, target), [f"Copy{number}" for number in range(len(transposes))]
-    blocks, shared_bytes = 0, 0
-    for name, transpose in zip(names, transposes, strict=True):
-        own_blocks, own_shared_bytes = transpose.write(program, name)
-        blocks, shared_bytes = blocks + own_blocks, max(shared_bytes, own_shared_bytes)
+    program = Program(signature, target)
+    names = [name for number, each in enumerate(transposes) for name in each.write(program, f"Copy{number}")]
+    blocks, shared_bytes = sum(each.blocks for each in transposes), max(each.shared_bytes for each in transposes)
     body = f"Transposes<{', '.join(names)}>"
     kernel, parameters = program.finish(
         entry, body, ["gather/transpose.hpp"], blocks, threads=THREADS, shared_bytes=shared_bytes
