@@ -6,7 +6,8 @@
 //             They leave it by a TMA store or, where TMA cannot, as wide vectors. A residual may come in by TMA to the
 //             same buffer, where each result then replaces its own input.
 //   shuffled  The accumulators themselves pass through the buffer, as in CK's CShuffle, so that a thread gets adjacent
-//             elements. 8-bit results, and large inputs that TMA cannot bring, then move as wide vectors.
+//             elements. 8-bit results, and large inputs that TMA cannot bring, then move as wide vectors. 32-bit results
+//             may go this way too, so that a warp stores whole cache lines.
 //
 // A gate takes the staged path. Each two boxes of E, which is stored only if it is kept, make one box of its result.
 // The functions that store a box take their `Output`'s views and TMA store from `Config`, or from its `Gate`.
@@ -101,8 +102,8 @@ template <class Config> struct Sm90Epilogue {
     return {p, t, (along_m ? col : row) + line, (along_m ? row : col) + element};
   }
 
-  // Before the main loop, prefetches into L2 what the epilogue will read. That includes the result if stores will fill
-  // only parts of its 32-byte sectors, since L2 has to read those first.
+  // Before the main loop, prefetches into L2 what the epilogue will read. That includes a result that has no runs
+  // as long as a 32-byte sector, since L2 has to read each sector that is filled only in part.
   static DEVICE void prefetch_inputs(const Parameters& p, const Tile& t, index_t row, index_t col) {
     if constexpr (Config::prefetch_step > 0) {
       constexpr int height = 64 * Config::m_atoms, lines = along_m ? Config::wgmma_n : height;
@@ -142,6 +143,26 @@ template <class Config> struct Sm90Epilogue {
       }
   }
 
+  // The same where lines are evenly spaced, as with channels first. A thread then needs only its first vector's position.
+  static DEVICE void store_even_lines(const Parameters& p, const Tile& t, index_t row, index_t col, int offset) {
+    // A batch is the whole box or a multiple of eight lines, so the swizzle repeats in each.
+    constexpr int bytes = 2 * Lines::vector, batch = math::min(vectors_per_thread, bytes == 2 ? 8 : 4);
+    const u32 thread = opaque(thread_in_warpgroup());
+    const auto first = line_position(p, t, row, col, vector_line(thread, 0), vector_element(thread));
+    const i64 line_stride = Lines::row(p, t, 1).offset[0];
+    auto* to = Lines::data(p, t) + first.coord.offset[0];
+    index_t lines_left = first.valid ? Lines::rows(p, t) - (along_m ? col : row) - vector_line(thread, 0) : 0;
+    NO_UNROLL for (int done = 0; done < vectors_per_thread; done += batch) {
+      Words<bytes> loaded[batch];
+      UNROLL for (int i = 0; i < batch; ++i)
+        loaded[i] = load_shared<bytes>(offset + swizzle<line_bytes>(vector_line(thread, i), 2 * vector_element(thread)));
+      UNROLL for (int i = 0; i < batch; ++i) store_global_if<bytes>(vector_line(0, i) < lines_left, to + vector_line(0, i) * line_stride, loaded[i]);
+      offset += vector_line(0, batch) * line_bytes;
+      to += vector_line(0, batch) * line_stride;
+      lines_left -= vector_line(0, batch);
+    }
+  }
+
   // Sends a staged box from its buffer to global memory.
   template <class Output> DEVICE void store_staged_box(const Parameters& p, const Tile& t, index_t row, index_t col, int offset) const {
     if constexpr (Config::stores_by_tma) {
@@ -153,7 +174,8 @@ template <class Config> struct Sm90Epilogue {
 
     // TMA clips a box at the end of the array, but not at the end of a group within it.
     const bool by_tma = Config::stores_by_tma && (!Config::ragged_m || (along_m ? col + box_n : row + 64) <= t.count);
-    if (!by_tma) store_box_by_vectors<Output>(p, t, row, col, offset);
+    if constexpr (Config::has_even_lines) store_even_lines(p, t, row, col, offset);
+    else if (!by_tma) store_box_by_vectors<Output>(p, t, row, col, offset);
     if (Config::stores_by_tma && thread_in_warpgroup() == 0) {
       if (by_tma) Output::store_box(p, t, row, col, shared_address(offset));
       // Every box commits a group, if only an empty one, because the wait above counts groups as boxes.
@@ -273,8 +295,7 @@ template <class Config> struct Sm90Epilogue {
 
   // The shuffled path, for the whole tile. A box's large inputs are loaded `prefetch` boxes early, which hides L2's latency.
   DEVICE void store_shuffled(const Parameters& p, const Tile& t, index_t row, index_t col, const Accumulators& acc, Callbacks& callbacks) {
-    static_assert(Lines::vector % 4 == 0);
-    constexpr int prefetch = vectors_per_thread > 2 ? 1 : 2;
+    constexpr int prefetch = !Lines::has_op || Lines::vector < 4 ? 0 : vectors_per_thread > 2 ? 1 : 2, read = math::min(Lines::vector, 4);
     Position<Lines> positions[boxes][vectors_per_thread];
     typename Lines::Inputs early_inputs[boxes][vectors_per_thread] = {};
     const u32 thread = opaque(thread_in_warpgroup());
@@ -301,9 +322,9 @@ template <class Config> struct Sm90Epilogue {
 
       UNROLL for (int i = 0; i < vectors_per_thread; ++i) {
         Pack<Accumulator, Lines::vector> values;
-        UNROLL for (int e = 0; e < Lines::vector; e += 4) {
+        UNROLL for (int e = 0; e < Lines::vector; e += read) {
           const int at = offset + swizzle<line_bytes>(vector_line(thread, i), 4 * (vector_element(thread) + e));
-          values.put(e, Pack<Accumulator, 4>{load_shared<16>(at)});
+          values.put(e, Pack<Accumulator, read>{load_shared<4 * read>(at)});
         }
         const auto& [coord, valid] = positions[box][i];
         if (valid) {

@@ -60,7 +60,14 @@ TRAITS = {
     "weight gradient by patches": (THREE | WEIGHT, {"halo": "patch", "two_stage": True}),
     "weight gradient by im2col": (THREE | WEIGHT | DEEP, {"halo": None}),
     "channels first in place": (ONE | {"layout": "NCHW"}, {}),
-    "channels first by rows": (THREE | {"layout": "NCHW", "batch": 2, "input_size": 256}, {"halo": "line"}),
+    "channels first by lines": (THREE | {"layout": "NCHW", "batch": 2, "input_size": 256}, {"halo": "line"}),
+    "channels first by rows": (THREE | {"layout": "NCHW", "epilogue": "acc + residual"}, {"halo": "rows"}),
+    "rows of odd length, backward": (
+        THREE | DATA | {"layout": "NCDHW", "batch": 2, "out_channels": 96, "input_size": [3, 19, 125]},
+        {"halo": "rows", "blocks_m": 2, "parts_m": 2},
+    ),
+    "odd planes in fp32": (ONE | DEEP | TF32 | {"layout": "NCHW"}, {"shuffles": True, "swapped": False}),
+    "fp32 in whole lines": (THREE | TF32 | {"epilogue": "acc + bias"}, {"shuffles": True, "swapped": True}),
     "weight gradient by stacks": (THREE | WEIGHT | {"input_size": 28}, {"halo": "stack", "tile_k": 112}),
     "strided stacks, the last one short": (
         THREE | WEIGHT | {"batch": 60, "input_size": 14, "stride": 2},
@@ -131,7 +138,10 @@ MODEL_SIZES = {
     "a residual by patches that break its vectors": {"batch": 6},
     "weight gradient by patches": {"batch": 8, "input_size": [32, 24]},
     "weight gradient by im2col": {"batch": 5, "in_channels": 128, "out_channels": 128},
-    "channels first by rows": {"batch": 1, "input_size": [5, 256]},
+    "channels first by lines": {"batch": 1, "input_size": [5, 256]},
+    "channels first by rows": {"batch": 1, "input_size": [7, 72]},
+    "rows of odd length, backward": {"batch": 1, "input_size": [2, 5, 67]},
+    "odd planes in fp32": {"batch": 7, "in_channels": 64, "out_channels": 72},
     "weight gradient by stacks": {"batch": 8, "input_size": [5, 28]},
     "strided stacks, the last one short": {"batch": 15},
     "TF32 through registers": {"batch": 5, "input_size": 14},
@@ -164,7 +174,9 @@ MODEL_SAMPLE = (
     "a residual",
     "two large arrays",
     "channels first in place",
+    "channels first by lines",
     "channels first by rows",
+    "odd planes in fp32",
     "weight gradient by patches",
     "strided stacks, the last one short",
     "a thinned result",
@@ -246,7 +258,7 @@ def test_the_sample_has_every_family_and_trait():
     reached = {item for each in sample for item in each.settings.items()}
     flags = ("in_turn", "swapped", "resident", "shuffles", "two_stage")
     wanted = {(flag, value) for flag in flags for value in (False, True)}
-    wanted |= {("halo", form) for form in (None, "line", "patch", "stack")}
+    wanted |= {("halo", form) for form in (None, "line", "patch", "rows", "stack")}
     assert wanted | {("multicast", "a"), ("multicast", "b"), ("phases", 4)} <= reached
 
 

@@ -22,10 +22,9 @@ _SLICE_BYTES = (64, 128)
 _MIN_CHANNELS = 32
 """Of the source. With fewer, the other direct families' filters fit on chip."""
 _MAX_TAPS = 64
-_UNFITTED_HANDICAP = 1.25
-"""They have to win by this margin on AMD, where none was timed, and in backward weight, whose model is too hopeful."""
-_HOPPER_HANDICAP = 2.4
-"""They lack `wgmma`, and there they compete with kernels whose costs were fitted to timings."""
+_HANDICAP = 1.25
+"""They have to win by this margin unless their model was fitted beside their rivals', as it was for NVIDIA's tiled
+kernel in the forward pass and backward data."""
 
 
 class Halo(DirectFamily):
@@ -58,8 +57,8 @@ class Halo(DirectFamily):
         found.sort(key=lambda each: each.cost or 0)
         # A request for a scheduler leaves only the portable kernels, as on any other target.
         faces_wgmma = target.has_wgmma and requests_of(work).scheduler is None
-        is_fitted = target.compiler == "ptxas" and not stencils[0].is_wgrad
-        handicap = _HOPPER_HANDICAP if faces_wgmma else 1 if is_fitted else _UNFITTED_HANDICAP
+        is_fitted = target.compiler == "ptxas" and not stencils[0].is_wgrad and not faces_wgmma
+        handicap = 1 if is_fitted else _HANDICAP
         return (replace(each, cost=each.cost and each.cost * handicap) for each in found)
 
     def _sliced_candidate(self, config: SlicedConfig, sizes: DirectSizes) -> Candidate:

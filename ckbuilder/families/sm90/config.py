@@ -61,15 +61,16 @@ class Halo(NamedTuple):
     """A tile of pixels that is loaded once with its border, so that each tap of the filter reads it in place.
 
     Im2col would load every pixel once for each tap. In shared memory a pixel is one line, and a wgmma descriptor takes
-    lines in evenly spaced sets of 8. That leaves three forms for the tile:
+    lines in evenly spaced sets of 8. That leaves these forms for the tile:
 
     line   A run of pixels in one row.
     patch  Several rows of 8 pixels, each of which is one set.
+    rows   Several rows of 64 pixels, each of which is one atom. A channels-first result then has runs of 128 bytes.
     stack  A short run of pixels in one row of 8 or 16 images, with the image as the fastest axis. A set is then one
            pixel of 8 images, so this form fits any width and stride.
     """
 
-    form: Literal["line", "patch", "stack"]
+    form: Literal["line", "patch", "rows", "stack"]
     taps_x: int
     taps_y: int
     dilation_x: int
@@ -85,9 +86,10 @@ class Halo(NamedTuple):
         """The extents of a tile of so many pixels: (width), (height, width) or (height, width, images)."""
         if self.form == "line":
             return (pixels,)
-        if self.form == "patch":
-            return pixels // PATCH_WIDTH, PATCH_WIDTH
-        return 1, pixels // self.images, self.images
+        if self.form == "stack":
+            return 1, pixels // self.images, self.images
+        width = PATCH_WIDTH if self.form == "patch" else WGMMA_M
+        return pixels // width, width
 
     def box_extents(self, pixels: int) -> tuple[int, ...]:
         """The same with the border."""
@@ -108,7 +110,7 @@ class Halo(NamedTuple):
     def line_distances(self, pixels: int) -> tuple[int, int, int, int]:
         """The lines from a tile's first pixel to its 9th, to its 17th, to the next tap along x, and along y."""
         row = math.prod(self.box_extents(pixels)[1:])
-        if self.form == "line":
+        if self.form in ("line", "rows"):
             next_8, next_16 = 8, 16
         elif self.form == "patch":
             next_8, next_16 = row, 2 * row

@@ -203,7 +203,7 @@ class ConvTensors:
     def result_by_patches(self, halo: Halo) -> TmaMatrix:
         """The same for the result. Groups have their own axis, so that a store stops at the group's last channel."""
         _, operand, channel, spatial = result = self.fixed
-        if halo.form == "line" and operand.tensor.strides[channel] != 1:
+        if halo.form != "patch" and operand.tensor.strides[channel] != 1:
             return TmaMatrix(self._map(result, [*reversed(spatial), channel, "n", "g"]), False, channel)
         return TmaMatrix(self._map(result, [channel, *reversed(spatial), "n", "g"]), True, _patch_axes(result, halo))
 

@@ -29,6 +29,8 @@ class Sm90Coefficients(Coefficients):
     shared_bytes_per_cycle: float
     l2_bytes_per_cycle: float
     """What one SM gets while all are loading."""
+    split_sector_penalty: float
+    """The share of its bytes that an operand adds if its lines start within 32-byte sectors."""
     tma_cycles_per_line: float
     tma_cycles_per_stacked_line: float
     """The lines of a halo stack lie in different images, which slows TMA."""
@@ -44,9 +46,12 @@ class Sm90Coefficients(Coefficients):
     direct_elements_per_cycle: float
     staged_elements_per_cycle: float
     staged_cycles_per_box: float
-    """The staged figures also serve the shuffled path."""
+    """It also serves the shuffled path."""
+    shuffled_elements_per_cycle: float
     partial_sector_cycles: float
-    """A store that fills only a part of a 32-byte sector makes L2 read, merge and write it."""
+    """A TMA store that fills only a part of a 32-byte sector makes L2 read, merge and write it."""
+    partial_sector_wait_cycles: float
+    """For how long any such store holds up its consumer."""
     strided_partial_sectors: float
     """How many such stores an element counts as, where the result has no contiguous axis."""
 
@@ -57,6 +62,10 @@ class Sm90Coefficients(Coefficients):
     dram_bytes_per_cycle: float
     """What one SM gets."""
     stacked_dram_slowdown: float
+    l2_interference: float
+    """The share of the time of the loads from L2 by which they hold up DRAM."""
+    hot_line_cycles: float
+    """L2 serves any one line only this often, and every row of tiles loads the same lines of B."""
     l2_kept_bytes: float
     """How much of the result L2 can keep from DRAM while it evicts A first."""
     kept_bytes_per_saved_cycle: float
@@ -174,23 +183,36 @@ class Sm90Cost(NamedTuple):
     target: Target
     packing_launches: int
     packing_bytes: int
+    splits_sectors: tuple[bool, bool]
+    """Whether the lines of A, and of B, start within 32-byte sectors."""
 
     @property
     def _is_stacked(self) -> bool:
         return self.config.halo is not None and self.config.halo.form == "stack"
+
+    @property
+    def _stages_per_k_tile(self) -> tuple[float, float]:
+        return 1 / self.config.k_tiles_per_stage, 0 if self.config.resident_b else 1
+
+    def _l2_cycles(self, model: Sm90Coefficients) -> float:
+        """For the loads of one k-tile. Under multicast the cluster's other block requests half of an operand."""
+        l2_bytes = 0.0
+        for i, operand in enumerate("ab"):
+            share = (0.5 if self.config.multicast == operand else 1) * self._stages_per_k_tile[i]
+            l2_bytes += self.memory.stage_bytes[i] * share * (1 + model.split_sector_penalty * self.splits_sectors[i])
+        return l2_bytes / model.l2_bytes_per_cycle * self.counts.blocks / self.target.multiprocessors
 
     def k_tile_cycles(self, model: Sm90Coefficients) -> float:
         """The tensor cores, shared memory, L2 and TMA work side by side, and the slowest sets the pace."""
         config, memory, counts, traffic = self.config, self.memory, self.counts, self.traffic
         m, n = config.tile
 
-        loaded_bytes = l2_bytes = lines = im2col_lines = boxes = latency = 0.0
-        stages_per_k_tile = (1 / config.k_tiles_per_stage, 0 if config.resident_b else 1)
+        loaded_bytes = lines = im2col_lines = boxes = latency = 0.0
+        stages_per_k_tile = self._stages_per_k_tile
         for i, operand in enumerate("ab"):
             operand_bytes = memory.stage_bytes[i] * stages_per_k_tile[i]
-            own_share = 0.5 if config.multicast == operand else 1  # The cluster's other block requests the rest.
+            own_share = 0.5 if config.multicast == operand else 1
             loaded_bytes += operand_bytes
-            l2_bytes += operand_bytes * own_share
             lines += operand_bytes / traffic.line_bytes[i]
             if traffic.is_im2col[i]:
                 im2col_lines += operand_bytes * own_share / traffic.line_bytes[i]
@@ -214,7 +236,7 @@ class Sm90Cost(NamedTuple):
             mma + (model.lone_consumer_cycles if config.consumers == 1 else 0),
             waiting_consumer,
             (read_bytes + loaded_bytes) / model.shared_bytes_per_cycle,
-            l2_bytes / model.l2_bytes_per_cycle * counts.blocks / self.target.multiprocessors,
+            self._l2_cycles(model),
             lines * (model.tma_cycles_per_stacked_line if self._is_stacked else model.tma_cycles_per_line),
             boxes * model.tma_issue_cycles_per_box,
             im2col_lines * model.tma_cycles_per_im2col_line,
@@ -222,25 +244,34 @@ class Sm90Cost(NamedTuple):
             model.min_k_tile_cycles,
         )
 
+    def _partial_sectors(self, model: Sm90Coefficients) -> float:
+        """The stores to parts of sectors in one tile of the result."""
+        per_element = model.strided_partial_sectors if self.traffic.is_result_strided else self.traffic.partial_sectors
+        return 0 if self.config.stores_partials else math.prod(self.config.tile) * per_element
+
     def epilogue_cycles(self, model: Sm90Coefficients) -> float:
-        m, n = self.config.tile
+        config, elements = self.config, math.prod(self.config.tile)
+        cycles = model.epilogue_cycles + self._partial_sectors(model) * model.partial_sector_wait_cycles
         if not self.memory.epilogue_buffers:
-            return model.epilogue_cycles + m * n / model.direct_elements_per_cycle
-        box_cycles = self.config.epilogue_boxes * model.staged_cycles_per_box
-        return model.epilogue_cycles + m * n / model.staged_elements_per_cycle + box_cycles
+            return cycles + elements / model.direct_elements_per_cycle
+        rate = model.shuffled_elements_per_cycle if config.shuffle_epilogue else model.staged_elements_per_cycle
+        return cycles + elements / rate + config.epilogue_boxes * model.staged_cycles_per_box
 
     def dram_cycles(self, model: Sm90Coefficients) -> float:
-        sizes, multiprocessors = self.sizes, self.target.multiprocessors
+        sizes, counts, multiprocessors = self.sizes, self.counts, self.target.multiprocessors
         cycles = sizes.least_bytes / multiprocessors / model.dram_bytes_per_cycle
         if self._is_stacked:
             cycles *= model.stacked_dram_slowdown
+        if sizes.k <= sizes.m:  # Long sums, such as a weight gradient's, show no such effect.
+            k_tiles = counts.tiles_per_block * counts.k_tiles_per_tile * counts.useful_share
+            cycles += model.l2_interference * k_tiles * self._l2_cycles(model)
         if self.traffic.evicts_a_first:
             kept_bytes = min(STAGED_ELEMENT_BYTES * sizes.m * sizes.n, model.l2_kept_bytes)
             cycles -= kept_bytes / multiprocessors / model.kept_bytes_per_saved_cycle
         return max(cycles, 0)
 
     def gemm_cycles(self, model: Sm90Coefficients) -> float:
-        """The GEMM with its split-K reduction. It is bound by its blocks, by DRAM, or by partial sectors in L2."""
+        """The GEMM with its split-K reduction. It is bound by its blocks, by DRAM, or by L2."""
         config, counts, traffic = self.config, self.counts, self.traffic
         main_loop = counts.k_tiles_per_tile * counts.useful_share * self.k_tile_cycles(model)
         epilogue = self.epilogue_cycles(model)
@@ -255,18 +286,19 @@ class Sm90Cost(NamedTuple):
         if config.resident_b:
             block += counts.k_tiles_per_tile * self.memory.stage_bytes[1] / model.resident_bytes_per_cycle
 
-        tile_elements = config.tile[0] * config.tile[1] * config.stride_phases
-        reduction = partial_sectors = 0.0
+        reduction = 0.0
         if config.stores_partials:
-            partials = tile_elements * counts.tiles
+            partials = math.prod(config.tile) * config.stride_phases * counts.tiles
             reduction = reduction_cycles(
                 Element.FP32.bytes * partials, self.target, model.reduction_launch_cycles, model.reduction_dram_passes
             )
-        else:
-            per_element = model.strided_partial_sectors if traffic.is_result_strided else traffic.partial_sectors
-            partial_sectors = counts.tiles_per_block * tile_elements * per_element * model.partial_sector_cycles
 
-        busy = overlapped(model.overlap_norm, block, self.dram_cycles(model), partial_sectors)
+        hot_line = 0 if config.resident_b else self.sizes.m / config.cluster_tile[0] * model.hot_line_cycles
+        merges = 0.0
+        if self.memory.epilogue_buffers and not config.shuffle_epilogue:
+            merges = counts.tiles_per_block * config.stride_phases * self._partial_sectors(model)
+        in_l2 = max(hot_line, merges * model.partial_sector_cycles)
+        busy = overlapped(model.overlap_norm, block, self.dram_cycles(model), in_l2)
         if traffic.lockstep:
             is_pointwise = traffic.lockstep == "pointwise"
             busy *= model.lockstep_slowdown_pointwise if is_pointwise else model.lockstep_slowdown_spatial

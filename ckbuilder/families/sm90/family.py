@@ -35,9 +35,10 @@ from ckbuilder.families.sm90.cost import (
     width_times,
 )
 from ckbuilder.families.sm90.packing import Packing, PackingLaunch
-from ckbuilder.families.sm90.plan import TmaGemm, large_inputs, multiplied_element, plan_gemm
+from ckbuilder.families.sm90.plan import TmaGemm, large_inputs, multiplied_element, plan_gemm, sector_elements
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import ceil_div, value_range
+from ckbuilder.index.views import View
 from ckbuilder.index.work import Convolution, Groups, Work
 from ckbuilder.problem import Implementation
 from ckbuilder.targets import Target
@@ -48,6 +49,7 @@ MIN_MULTICAST_TILE = 128 * 128
 """The elements in the smallest tile that is worth a cluster."""
 
 _MAX_SPLITS = 1024
+_MAX_SHUFFLED_ACCUMULATORS = 128
 _MAX_UNPROMOTED_K = 128
 """The longest sum that fp8's wgmma may accumulate by itself."""
 
@@ -87,6 +89,8 @@ class Sm90Search(ABC):
         self._needs_vectors = not self.is_wgrad and (result_bytes == 1 or (self._is_staged and has_large_inputs))
         has_several_inputs = len(result.operand.tensors) > 2
         self._has_heavy_epilogue = has_several_inputs or has_large_inputs or self._needs_vectors
+        # A warp's 32-bit accumulators have runs of one sector at most, and the shuffle makes those longer.
+        self._may_shuffle = result_bytes == 4 and not (self.is_wgrad or product.groups or self._has_heavy_epilogue)
         self._vector_paths: dict[Halo | None, tuple[bool, bool]] = {}
 
     @abstractmethod
@@ -126,6 +130,8 @@ class Sm90Search(ABC):
         target, model = self.target, self.model
         sizes, launches = GemmSizes.of(self.product, target), self.packs + self.unpacks
         packing_bytes = sum(each.dram_bytes(target) for each in launches)
+        splits_sectors = _splits_sectors(self.product.a), _splits_sectors(self.product.b)
+        common = sizes, target, len(launches), packing_bytes, splits_sectors
         bounded = [
             (min_cycles(config, counts, model), config, counts)
             for option in self.options(sizes, with_unlisted=stored is not None)
@@ -140,9 +146,7 @@ class Sm90Search(ABC):
             block_k_tiles = math.ceil(counts.k_tiles_per_tile * counts.tiles_per_block)
             has_buffers = config.shuffle_epilogue or (self._is_staged and not config.stores_partials)
             if memory := config.shared_memory(counts.k_tiles_per_tile, block_k_tiles, has_buffers, target):
-                cost = Sm90Cost(
-                    config, memory, counts, self.traffic(config), sizes, target, len(launches), packing_bytes
-                )
+                cost = Sm90Cost(config, memory, counts, self.traffic(config), *common)
                 bisect.insort(best, (cost.gemm_cycles(model), cost), key=lambda each: each[0])
                 del best[MAX_CANDIDATES:]
         return [cost for _, cost in best]
@@ -169,34 +173,33 @@ class Sm90Search(ABC):
             if blocks == 0 or (needs_several_tiles and tiles * config.stride_phases <= blocks):
                 continue
             k_tiles = ceil_div(option.k_tiles // config.k_tiles_per_stage, splits) * config.k_tiles_per_stage
-            complete = self._with_epilogue(config, splits)
-            if complete is None:
-                continue
-            tiles_per_block: float = math.ceil(tiles / blocks)
-            if sizes.is_open and splits == 1 and self.product.groups is None:
-                times = width_times(complete, self.model)
-                tiles_per_block = expected_waves(round(tiles / multiprocessors, 2) or 0.01, times)
-            elif sizes.is_open and splits > 1:  # A launch rounds its splits down, by half a split on average.
-                tiles_per_block *= splits / (splits - 0.5)
-            elif sizes.is_open and tiles > blocks:  # The last wave is half full on average.
-                tiles_per_block = tiles / blocks + 0.5
-            yield complete, TileCounts(tiles, blocks, tiles_per_block, k_tiles, option.useful_share)
+            for complete in self._with_each_epilogue(config, splits):
+                tiles_per_block: float = math.ceil(tiles / blocks)
+                if sizes.is_open and splits == 1 and self.product.groups is None:
+                    times = width_times(complete, self.model)
+                    tiles_per_block = expected_waves(round(tiles / multiprocessors, 2) or 0.01, times)
+                elif sizes.is_open and splits > 1:  # A launch rounds its splits down, by half a split on average.
+                    tiles_per_block *= splits / (splits - 0.5)
+                elif sizes.is_open and tiles > blocks:  # The last wave is half full on average.
+                    tiles_per_block = tiles / blocks + 0.5
+                yield complete, TileCounts(tiles, blocks, tiles_per_block, k_tiles, option.useful_share)
 
-    def _with_epilogue(self, config: Sm90Config, splits: int) -> Sm90Config | None:
-        """The configuration with its path through the epilogue, or None if that would spill registers."""
+    def _with_each_epilogue(self, config: Sm90Config, splits: int) -> list[Sm90Config]:
+        """The configuration with each path through the epilogue that suits it, and that spills no registers."""
         if splits > 1 or self._always_stores_partials:
-            return config._replace(splits=splits, stores_partials=True, narrows=False)
+            return [config._replace(splits=splits, stores_partials=True, narrows=False)]
         max_columns = 192 if config.a_in_registers else 256
         if self._has_heavy_epilogue and (config.consumers == 3 or config.m_atoms * config.wgmma_n > max_columns):
-            return None
+            return []
         if not self._needs_vectors:
-            return config
+            may_shuffle = self._may_shuffle and config.accumulators <= _MAX_SHUFFLED_ACCUMULATORS
+            return [config, config._replace(shuffle_epilogue=True)] if may_shuffle else [config]
         if config.halo not in self._vector_paths:  # Only the halo changes the order of a tile's pixels.
             gemm = self.gemm(config)
             stages_residual = self._is_staged and gemm.residual() is not None
             self._vector_paths[config.halo] = stages_residual, not stages_residual and gemm.product.e.width >= 4
         stages_residual, shuffles = self._vector_paths[config.halo]
-        return config._replace(stages_residual=stages_residual, shuffle_epilogue=shuffles)
+        return [config._replace(stages_residual=stages_residual, shuffle_epilogue=shuffles)]
 
     def plan(self, entry: str, cost: Sm90Cost, how: Implementation, work: Work) -> Plan:
         gemm = self.launched(cost, adapts_splits=how.split_k is None)
@@ -270,6 +273,13 @@ class Wgmma(Family):
             yield Candidate(self.name, name, None, estimate(search.model), _settings(config), kernels, plan, estimate)
 
 
+def _splits_sectors(operand: View) -> bool:
+    """Whether its contiguous runs start within sectors. Open strides are left out, so that they split no size class."""
+    run = value_range((operand.row_modes if operand.along_rows else operand.col_modes)[-1].extent)[0]
+    strides = (stride for stride in operand.tensor.strides.values() if type(stride) is int and stride >= max(run, 2))
+    return min(strides, default=0) % sector_elements(operand.tensor) != 0
+
+
 def _printed_traits(config: Sm90Config) -> list[str]:
     """The words that end a kernel's name, which docs/kernel-names.md explains."""
     flags = {"in_turn": config.pingpong, "swapped": config.swap_ab, "halo": config.halo, "resident": config.resident_b}
@@ -278,6 +288,10 @@ def _printed_traits(config: Sm90Config) -> list[str]:
         traits.append("registers")
     if config.halo and config.halo.form == "stack":
         traits.append(f"{config.halo.images} images")
+    if config.halo and config.halo.form == "rows":
+        traits.append("rows")
+    if config.shuffle_epilogue and config.element_bytes == 4:
+        traits.append("shuffled")
     if config.multicast:
         traits.append(f"multicast {config.multicast}")
     if config.stride_phases > 1:

@@ -21,7 +21,7 @@ from ckbuilder.families.sm90.config import MAX_WGMMA_N, PATCH_WIDTH, WGMMA_M, Ha
 from ckbuilder.families.sm90.convolution import ConvTensors, best_chunk, in_chunks, pack_where_needed
 from ckbuilder.families.sm90.cost import Sm90Cost, TmaTraffic, width_times
 from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
-from ckbuilder.families.sm90.plan import SECTOR_ELEMENTS, TmaGemm
+from ckbuilder.families.sm90.plan import TmaGemm, sector_elements
 from ckbuilder.index.dynamic import maximum, minimum
 from ckbuilder.index.values import Dynamic, Value, ceil_div, multiple, round_up, upper_bound
 from ckbuilder.index.views import Dim, Side, View
@@ -122,14 +122,22 @@ class ForwardSearch(Sm90Search):
             line = halo._replace(form="line", taps_y=1)
             narrows = config.narrows and line.boxes(pixels)[0] == 1
             yield config._replace(halo=line, narrows=narrows), ceil_div(width, pixels) * height * planes
-        patch_height = pixels // PATCH_WIDTH
-        if halo.form == "patch" and max(halo.box_extents(pixels)) <= MAX_BOX_EXTENT and patch_height < 2 * height:
-            patches: float = ceil_div(height, patch_height) * ceil_div(width, PATCH_WIDTH)
-            if isinstance(tensors.axes[-1].size, Dynamic):
-                # An open side ends within a patch, of which a third is wasted on average: many images are multiples.
-                last_patch_rows = config.box_n / PATCH_WIDTH if config.narrows else patch_height
-                patches = max((height + last_patch_rows / 3) / patch_height, 1) * (width / PATCH_WIDTH + 1 / 3)
-            yield config._replace(halo=halo), math.ceil(patches * planes)
+        if halo.form == "line":
+            return
+        has_rows = self._is_result_channels_first and not config.swap_ab and pixels > WGMMA_M
+        for form in (halo, halo._replace(form="rows")) if has_rows else (halo,):
+            if max(form.box_extents(pixels)) <= MAX_BOX_EXTENT and form.tile_extents(pixels)[0] < 2 * height:
+                yield config._replace(halo=form), self._patches(form, config, sizes)
+
+    def _patches(self, halo: Halo, config: Sm90Config, sizes: GemmSizes) -> int:
+        """How many tiles of this form cover the result."""
+        height, width, planes = self._typical_image(sizes.m)
+        tile_height, tile_width = halo.tile_extents(config.tile[0])
+        if not isinstance(self.tensors.axes[-1].size, Dynamic):
+            return ceil_div(height, tile_height) * ceil_div(width, tile_width) * planes
+        # An open side ends within a patch, of which a third is wasted on average: many images are multiples.
+        last_rows = config.box_n / tile_width if config.narrows else tile_height
+        return math.ceil(max((height + last_rows / 3) / tile_height, 1) * max(width / tile_width + 1 / 3, 1) * planes)
 
     def _plane_step(self, config: Sm90Config) -> int:
         """Each plane is padded to a multiple of this. A tile may span images if no box of its result has to."""
@@ -165,21 +173,26 @@ class ForwardSearch(Sm90Search):
 
     def _partial_sectors(self, config: Sm90Config) -> float:
         """The stores to parts of sectors for each element of the result."""
-        per_line, run = self._result_runs(config.halo and config.halo.form)
-        line_length = WGMMA_M if config.swap_ab != self._is_result_channels_first else config.box_n
-        return per_line / min(run, line_length)
+        per_line, run, vector = self._result_runs(config.halo and config.halo.form)
+        along_m = config.swap_ab != self._is_result_channels_first
+        if self._is_staged or config.shuffle_epilogue:
+            return per_line / min(run, WGMMA_M if along_m else config.box_n, 32 * vector)
+        # A warp's accumulators have runs of 8. Along N a thread has two of each, which may take a store apiece.
+        return per_line * (1 if along_m or vector > 1 else 2) / min(run, 8)
 
-    def _find_result_runs(self, halo_form: str | None) -> tuple[int, int]:
-        """The partial sectors in each line of a stored box, and the elements in a contiguous run of the result."""
+    def _find_result_runs(self, halo_form: str | None) -> tuple[int, int, int]:
+        """The partial sectors in each stored line, and the elements in a contiguous run of the result and a vector."""
         result, along_pixels = self.product.e, self._is_result_channels_first
+        sector = sector_elements(result.tensor)
         run = (result.row_modes if along_pixels else result.col_modes)[-1].extent
         if halo_form and along_pixels:
-            run = self.tensors.extents[self.tensors.fixed.spatial[-1]] if halo_form == "line" else PATCH_WIDTH
-        has_short_dense_rows = not along_pixels and len(result.col_modes) == 1 and upper_bound(run) < SECTOR_ELEMENTS
-        if multiple(run) % SECTOR_ELEMENTS == 0 or has_short_dense_rows:
-            return 0, 1
+            run = self.tensors.extents[self.tensors.fixed.spatial[-1]] if halo_form != "patch" else PATCH_WIDTH
+        has_short_dense_rows = not along_pixels and len(result.col_modes) == 1 and upper_bound(run) < sector
+        if multiple(run) % sector == 0 or has_short_dense_rows:
+            return 0, 1, 1
         # A line has a partial sector at both ends, or on average at one if runs are whole half sectors.
-        return 1 if multiple(run) % (SECTOR_ELEMENTS // 2) == 0 else 2, size_class(upper_bound(run), self.target, 4)
+        per_line = 1 if multiple(run) % (sector // 2) == 0 else 2
+        return per_line, size_class(upper_bound(run), self.target, 4), result.width
 
     def launched(self, cost: Sm90Cost, adapts_splits: bool) -> TmaGemm:
         """Evens out the last wave of tiles. The arithmetic is traced, so it is done again for each new size."""

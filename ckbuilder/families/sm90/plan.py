@@ -28,15 +28,13 @@ from ckbuilder.families.sm90.config import (
 from ckbuilder.index.dynamic import maximum, minimum
 from ckbuilder.index.products import Product
 from ckbuilder.index.tensors import Tensor
-from ckbuilder.index.values import Expr, Value, ceil_div, multiple, upper_bound, value_range, variable
+from ckbuilder.index.values import Expr, Value, ceil_div, is_constant, upper_bound, value_range, variable
 from ckbuilder.index.views import Side, View, along
 from ckbuilder.index.work import Work
 from ckbuilder.kernel import TensorMap
 from ckbuilder.targets import Target
 
 RASTER_GROUP = 8
-SECTOR_ELEMENTS = 16
-"""The 16-bit elements in a 32-byte sector, which is the least that L2 and DRAM exchange."""
 
 _OPERAND_MAPS = 2
 """The operands' tensor maps come first."""
@@ -86,6 +84,11 @@ class TmaGemm:
 def multiplied_element(product: Product) -> Element:
     """What wgmma multiplies. If one operand is narrower, the consumers widen it."""
     return max(product.a.tensor.element, product.b.tensor.element, key=lambda element: element.bytes)
+
+
+def sector_elements(tensor: Tensor) -> int:
+    """The elements in a 32-byte sector, which is the least that L2 and DRAM exchange."""
+    return 32 // tensor.element.bytes
 
 
 def large_inputs(result: View) -> list[int]:
@@ -429,7 +432,9 @@ class TmaOperand:
             # K-steps of 32 bytes go along a line and then to the next panel. The hardware ignores the leading offset.
             leading_bytes, k_steps_per_panel, k_panel_bytes = 16, line_bytes // 32, self._panel_bytes
             m_atom_bytes = WGMMA_M * (next_8_bytes // 8)
-            consumer_bytes = self.consumer_rows * (next_8_bytes // 8)
+            if halo and halo.form == "rows":
+                m_atom_bytes = halo.box_extents(self._lines)[-1] * line_bytes
+            consumer_bytes = self.consumer_rows * m_atom_bytes // WGMMA_M
         else:
             # A k-step is 16 lines, and rows go from panel to panel. In a halo the next panel is the same patch one tap
             # further along x, and the next consumer reads it one tap further along y.
@@ -547,6 +552,7 @@ def _write_epilogue(
         "stores_by_tma": stored is not None,
         "clamps_inputs": all(each.strides.get(axis, 0) == 0 for each in loaded_inputs for axis in padded_axes),
         "prefetch_step": prefetch_step,
+        "has_even_lines": not (stored or gate) and _has_even_lines(lines),
     }
     # The compiler drops the load from global memory whose value this overwrites.
     set_residual = " ".join(f"inputs.v{i}.word[0] = bits;" for i in staged_inputs)
@@ -560,19 +566,26 @@ def _write_epilogue(
     return _EpilogueParts(types, constants, members, maps)
 
 
+def _has_even_lines(lines: View) -> bool:
+    """Whether each line lies the same distance after the one before, and only the last can be out of bounds."""
+    (_, (step, *other_steps)), *outer = lines.row_modes[::-1]
+    guard_steps = other_steps[len(lines.operand.tensors) - 1 :]
+    is_plain = not (outer or lines.rows.window) and all(is_constant(each, 0) for each in guard_steps)
+    return is_plain and value_range(step)[0] > 0
+
+
 def _write_prefetches(
     program: Program, lines: View, is_staged: bool, staged_inputs: list[int]
 ) -> tuple[list[str], int]:
     """The statements that prefetch at a coordinate, and the elements from one such to the next, or 0 if none is due."""
-    innermost = lines.col_modes[-1]
-    is_long_run = innermost.steps[0] == 1 and value_range(innermost.extent)[1] >= SECTOR_ELEMENTS
-    stores_partial_sectors = is_staged and (multiple(innermost.extent) % SECTOR_ELEMENTS != 0 or not is_long_run)
+    innermost, sector = lines.col_modes[-1], min(sector_elements(lines.tensor), 16)
+    is_long_run = innermost.steps[0] == 1 and value_range(innermost.extent)[1] >= sector
     statements = []
     for i, tensor in enumerate(lines.operand.tensors):
-        is_read = stores_partial_sectors if i == 0 else i not in staged_inputs
+        is_read = is_staged and not is_long_run if i == 0 else i not in staged_inputs
         if is_read and tensor.span * tensor.element.bytes > _MAX_UNPREFETCHED_BYTES:
             statements.append(f"prefetch_l2({write_pointer(program, tensor)} + coord.offset[{i}]);")
-    step = SECTOR_ELEMENTS if is_long_run else SECTOR_ELEMENTS // 2
+    step = sector if is_long_run else sector // 2
     return statements, step if statements else 0
 
 
