@@ -86,8 +86,14 @@ def _classifier_training(name: str, **options: Any) -> Workload:
     return Workload(model, trainer(model, model, torch.randn(128, 224, 224, 3).movedim(3, 1)))
 
 
+def resnet50_training_defaults() -> Workload:
+    """As PyTorch comes: fp32 with TF32 convolutions, channels first."""
+    model = import_module("torchvision.models").resnet50()
+    return Workload(model, trainer(model, model, torch.randn(128, 3, 224, 224), autocast=False))
+
+
 def efficientnet_v2_training() -> Workload:
-    """The same for timm's EfficientNetV2-S on 64 images, whose many small layers make the host the limit."""
+    """timm's EfficientNetV2-S on 64 images, channels last. Its many small layers make the host the limit."""
     model = import_module("timm").create_model("tf_efficientnetv2_s").to(memory_format=torch.channels_last)
     return Workload(model, trainer(model, model, torch.randn(64, 224, 224, 3).movedim(3, 1)))
 
@@ -128,12 +134,14 @@ def unet3d_training() -> Workload:
     return Workload(model, trainer(model, model, torch.randn(2, 1, 96, 96, 96)))
 
 
-def trainer(model: nn.Module, forward: Callable[[Tensor], Tensor], images: Tensor) -> Callable[[], Tensor]:
-    """A classifier's step of SGD on fp32 weights under bf16 autocast. It returns the logits."""
+def trainer(
+    model: nn.Module, forward: Callable[[Tensor], Tensor], images: Tensor, autocast: bool = True
+) -> Callable[[], Tensor]:
+    """A classifier's step of SGD on fp32 weights, by default under bf16 autocast. It returns the logits."""
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
 
     def step() -> Tensor:
-        with torch.autocast(images.device.type, torch.bfloat16):
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=autocast):
             logits = forward(images)
         optimizer.zero_grad()
         labels = logits.new_zeros(logits[:, 0].shape, dtype=torch.long)
@@ -151,6 +159,7 @@ JOBS: dict[str, Factory] = {
     "hunyuan_vae": hunyuan_vae,
     "wan_vae": wan_vae,
     "resnet50_training": partial(_classifier_training, "resnet50"),
+    "resnet50_training_defaults": resnet50_training_defaults,
     "mobilenet_v2_training": partial(_classifier_training, "mobilenet_v2", dropout=0),
     "efficientnet_v2_training": efficientnet_v2_training,
     "unet3d_training": unet3d_training,
