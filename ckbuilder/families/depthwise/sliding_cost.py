@@ -80,13 +80,11 @@ class SlidingWindowCost:
 
         # A thread's instructions for each step, for each task, and once for its block.
         window_row = config.window_outer_taps * (model.load_instructions * config.row_loads + config.row_elements)
-        plane_fmas = len(rows.multiplied_pixels) * len(cols.multiplied_pixels)
-        fmas = config.window_outer_taps * plane_fmas * config.thread_channels
         if geometry.loops_over_outer_taps:
             other_accesses = model.filter_reread_instructions * config.filter_values
         else:
             other_accesses = model.output_access_instructions * config.output_accesses + config.step_outputs
-        self.step_instructions = fmas + rows.advance * window_row + other_accesses + model.step_instructions
+        self.step_instructions = config.step_fmas + rows.advance * window_row + other_accesses + model.step_instructions
         self.task_instructions = (rows.span - rows.advance) * window_row + model.task_instructions
         copied_taps = ceil_div(config.tile_channels * geometry.taps, THREADS)
         self.block_instructions = model.filter_read_instructions * config.filter_values
