@@ -67,6 +67,14 @@ class Call:
         """Whether its kernels are on the device."""
         return bool(self._functions)
 
+    @property
+    def allocators(self) -> list[Callable[[], Any]]:
+        """Each makes a new array for one of the results."""
+        if not self._allocators:
+            pairs = zip(self._shapes, self._elements, strict=True)
+            self._allocators = [self.library.allocator(shape, element, self.device) for shape, element in pairs]
+        return self._allocators
+
     def _arrays(self) -> list[Given]:
         sizes = iter(self._sizes)
         return [given.with_sizes(sizes) for given in self._first_arrays]
@@ -106,10 +114,7 @@ class Call:
         given = () if out is None else out if isinstance(out, (list, tuple)) else (out,)
         results = [*given]
         if len(given) < len(self._shapes):
-            if not self._allocators:
-                pairs = zip(self._shapes, self._elements, strict=True)
-                self._allocators = [self.library.allocator(shape, element, self.device) for shape, element in pairs]
-            for allocate in self._allocators[len(given) :]:
+            for allocate in self.allocators[len(given) :]:
                 results.append(array := allocate())
                 addresses.append(self.library.address(array))
         self.launch(addresses, numbers, workspace, stream)

@@ -1,6 +1,8 @@
 """From an operator's tensors and constants to an instance and the arguments of its `run`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
@@ -21,8 +23,10 @@ Tensors: TypeAlias = Sequence[Any]
 """An operator's, in the order in which its instance counts them. An absent bias is None."""
 Request: TypeAlias = tuple[Instance, tuple[Tensor, ...], dict[str, Tensor]]
 """An instance, its operands, and its keywords apart from `out`."""
-Visitor: TypeAlias = Callable[[Request, Tensor], None]
-"""In a rehearsal, it is shown each request with its result."""
+Visitor: TypeAlias = Callable[[Request, Any], None]
+"""In a rehearsal, it is shown each request with its result, or with None if the instance allocates that."""
+
+VISITOR: ContextVar[Visitor | None] = ContextVar("visitor", default=None)
 
 LAYOUTS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
 _FOLDED = Implementation(fold_upsample=True)
@@ -156,7 +160,29 @@ def with_fixed_sizes(request: Request, out: Tensor) -> Request:
     return known.get(sizes, instance), operands, named
 
 
-def start_compiling(request: Request, out: Tensor) -> Choice:
+@contextmanager
+def rehearsing(visit: Visitor) -> Iterator[None]:
+    """Meanwhile, this thread's calls that our kernels would take only show `visit` their requests, and give zeros."""
+    token = VISITOR.set(visit)
+    try:
+        yield
+    finally:
+        VISITOR.reset(token)
+
+
+def run(instance: Instance, *operands: Tensor, out: Tensor | None = None, **named: Tensor) -> Any:
+    """`Instance.run`, for the operators that make several calls or write several tensors. It heeds a rehearsal."""
+    visit = VISITOR.get()
+    if visit is None:
+        return instance.run(*operands, out=out, **named)
+    visit((instance, operands, named), out)
+    results = [out] if out is not None else [each() for each in instance._prepare(operands, out, named)[0].allocators]
+    for written in (*results, *(named[name] for name in instance._reader.written)):
+        written.zero_()
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def start_compiling(request: Request, out: Tensor | None) -> Choice:
     """Plans the call, which its instance then keeps for the real one, and starts its kernels in the background."""
     instance, operands, named = request
     choice = instance._prepare(operands, out, named)[0].choice

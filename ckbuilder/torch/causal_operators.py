@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ckbuilder.errors import ArgumentError
-from ckbuilder.torch.calls import build
+from ckbuilder.torch.calls import build, run
 from ckbuilder.torch.operators import arranged, empty_image
 from ckbuilder.torch.registration import LIBRARY, define
 
@@ -19,7 +19,7 @@ def _launch(operands: Sequence[Tensor], out: Tensor, silu: bool, **optional: Ten
     x, named = operands[0], {name: tensor for name, tensor in optional.items() if tensor is not None}
     fields = {"direction": "backward" if len(operands) == 3 else "forward", "activation": "silu" if silu else None}
     instance = build(x.device, False, op="causal_conv", layout="NCW", dtype=x.dtype, arrays=tuple(named), **fields)
-    instance.run(*operands, out=out, **named)
+    run(instance, *operands, out=out, **named)
 
 
 def _is_channels_last(x: Tensor) -> bool:

@@ -6,9 +6,6 @@ So all of those see PyTorch's operators as ever, and need nothing from us.
 
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -19,15 +16,13 @@ from ckbuilder.backends import torch_private as private
 from ckbuilder.backends.torch_private import is_benchmarking, is_cudnn_enabled, is_mkldnn_enabled
 from ckbuilder.errors import ArgumentError, CkBuilderError
 from ckbuilder.torch import aten, usage
-from ckbuilder.torch.calls import Tensors, Visitor
+from ckbuilder.torch.calls import VISITOR, Tensors, Visitor
 from ckbuilder.torch.kinds import PLAIN_TYPES, Kinds, Launcher
 
 _POLL_SECONDS = 0.25
 """Asking whether a kernel is ready costs as much as ten of PyTorch's calls, so a kind of call asks only this often."""
 _NOT_READY = "our kernel was still being compiled"
 _UNREPORTED = ("bias_sizes", "benchmark", "deterministic", "cudnn_enabled", "allow_tf32")
-
-_visitor: ContextVar[Visitor | None] = ContextVar("visitor", default=None)
 
 
 class _Options(NamedTuple):
@@ -117,7 +112,7 @@ class _Kernel:
         route = self._routes.find(tensors, constants)
         if route is None:
             route, tensors = self._unusual_route(tensors, constants)
-        visit = _visitor.get()
+        visit = VISITOR.get()
         result = route.rehearse(tensors, visit) if visit else route.run(tensors, self._waits)
         if result is None:
             result = self._pytorch.call_boxed(keys, *arguments, **keywords)
@@ -217,13 +212,3 @@ def enable(*, wait: bool = False, cpu: bool = False) -> Enabled:
 def disable() -> None:
     """Give PyTorch's operators their own kernels back. Converted models and `ckbuilder.torch`'s functions keep ours."""
     _switch(None)
-
-
-@contextmanager
-def rehearsing(visit: Visitor) -> Iterator[None]:
-    """Meanwhile, this thread's calls that our kernels would take only show `visit` their requests, and give zeros."""
-    token = _visitor.set(visit)
-    try:
-        yield
-    finally:
-        _visitor.reset(token)

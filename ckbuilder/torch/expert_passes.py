@@ -46,12 +46,13 @@ class Kept(NamedTuple):
 
 def _step(step: str, *operands: Tensor, **fields: Any) -> Any:
     dtype = torch.float32 if step == "sort" else operands[0].dtype
-    return calls.build(operands[0].device, False, op="expert_step", step=step, dtype=dtype, **fields).run(*operands)
+    instance = calls.build(operands[0].device, False, op="expert_step", step=step, dtype=dtype, **fields)
+    return calls.run(instance, *operands)
 
 
 def _multiply(layout: str, a: Tensor, b: Tensor, named: dict[str, Tensor], **fields: Any) -> Any:
     fields |= {"op": "grouped_gemm", "layout": layout, "dtype": a.dtype}
-    return calls.build(a.device, calls.permits_tf32(a)[1], **fields).run(a, b, **named)
+    return calls.run(calls.build(a.device, calls.permits_tf32(a)[1], **fields), a, b, **named)
 
 
 def _project(
@@ -118,8 +119,8 @@ def _from_down_bias(layer: Layer, gradient: Tensor, kept: Kept) -> Tensor:
     assert layer.down_bias is not None
     one_group = {"offsets": kept.offsets.new_full((1,), len(gradient))}
     for_each_expert = _multiply("RCR", gradient, layer.down_bias.to(gradient.dtype)[None], one_group, out_dtype="fp32")
-    is_kept = kept.positions >= 0
-    return torch.where(is_kept, for_each_expert.gather(1, layer.top_k_index.long() * is_kept), 0)
+    experts = layer.top_k_index.long().clamp(0, len(layer.down_bias) - 1)
+    return torch.where(kept.positions >= 0, for_each_expert.gather(1, experts), 0)
 
 
 def backward(layer: Layer, kept: Kept, gradient: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:

@@ -12,8 +12,8 @@ from ckbuilder.errors import ArgumentError, CkBuilderError
 from ckbuilder.kernel import Kernel
 from ckbuilder.problem import GroupedGemmDescriptor, Problem, ProblemDescriptor
 from ckbuilder.targets import Target
-from ckbuilder.torch import enabling, fusion
-from ckbuilder.torch.calls import Request, Visitor, image_shape, start_compiling
+from ckbuilder.torch import fusion
+from ckbuilder.torch.calls import Request, Visitor, image_shape, rehearsing, start_compiling
 from ckbuilder.torch.conversion import check_model, converted
 from ckbuilder.torch.modes import OwnMode
 from ckbuilder.torch.registration import OPERATORS
@@ -31,7 +31,7 @@ class _Rehearsal(OwnMode, private.TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator = OPERATORS.get(func)
         if operator is None:
-            with enabling.rehearsing(self._visit):
+            with rehearsing(self._visit):
                 return func(*args, **kwargs or {})
         request, out = operator.rehearse(*operator.split(args))
         for result in _tensors_in(out):
@@ -71,7 +71,7 @@ def precompile(model: Callable[..., Any], example_input: Any = (), *more_example
         return
     needed: dict[Target, list[Kernel]] = {}
 
-    def visit(request: Request, out: Tensor) -> None:
+    def visit(request: Request, out: Tensor | None) -> None:
         choice = start_compiling(request, out)
         needed.setdefault(choice.target, []).extend(choice.kernels)
 
@@ -110,6 +110,12 @@ def problems(model: nn.Module, example_input: Any, *, backward: bool = False) ->
     if not private.CAN_REHEARSE:
         raise CkBuilderError(f"PyTorch {torch.__version__} lacks the dispatch modes with which calls are listed")
     found: list[Problem] = []
+
+    def visit(request: Request, out: Tensor | None) -> None:
+        """The calls inside an expert layer, which come with no result, and causal convolutions are not listed."""
+        if out is not None and request[0].problem.op != "causal_conv":
+            found.append(_declared(request, out))
+
     with converted(model), fusion.suspended(), torch.enable_grad():
-        _rehearse(model, example_input, {}, backward, lambda *call: found.append(_declared(*call)))
+        _rehearse(model, example_input, {}, backward, visit)
     return found

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import ckbuilder.torch as ck
 from ckbuilder import ArgumentError
+from ckbuilder.torch import calls
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SLOW_DEVICES = [pytest.param("cpu", marks=pytest.mark.full), DEVICES[1]]
@@ -199,7 +200,11 @@ def test_bad_arguments_are_named():
 
 
 @pytest.mark.full
-def test_precompile_leaves_the_state_as_it_was():
-    x, weight, state = torch.randn(2, 8), torch.randn(8, 4), torch.zeros(2, 8, 3)
+def test_precompile_runs_no_kernel_and_leaves_the_state_as_it_was(launches, empty_cache):
+    calls.build.cache_clear()
+    x, weight, state = torch.randn(2, 8), torch.randn(8, 4), torch.ones(2, 8, 3)
     ck.precompile(lambda: ck.causal_conv1d_update(x, state, weight))
-    assert not state.any()
+    compiled = set(empty_cache.rglob("*"))
+    assert compiled and not launches and (state == 1).all()
+    ck.causal_conv1d_update(x, state, weight)
+    assert len(launches) == 1 and set(empty_cache.rglob("*")) == compiled

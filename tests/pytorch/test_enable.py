@@ -116,7 +116,7 @@ def test_drawn_calls_have_stocks_shapes_and_strides(device, count):
         with suppress(RuntimeError):  # The filter is larger than the image.
             expected[call] = list(map(layout_of, call()))
     in_this_thread = torch.autograd.set_multithreading_enabled(False)
-    with in_this_thread, ck.enable(cpu=True), enabling.rehearsing(lambda *_: requests.append(None)):
+    with in_this_thread, ck.enable(cpu=True), calls.rehearsing(lambda *_: requests.append(None)):
         got = {call: list(map(layout_of, call())) for call in expected}
     assert [(got[call], expected[call]) for call in got if got[call] != expected[call]] == []
     assert len(requests) > 1.5 * count

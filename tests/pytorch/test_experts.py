@@ -304,3 +304,27 @@ def test_a_graph_follows_new_routing():
     tensors["top_k_index"].random_(8)
     graph.replay()
     assert all(map(torch.equal, captured, step()))
+
+
+@pytest.mark.parametrize("bias", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_precompile_covers_both_passes_and_runs_no_kernel(launches, empty_cache, bias):
+    calls.build.cache_clear()
+    tensors = layer(bias=bias)
+    ck.precompile(ck.experts, **tensors)
+    compiled = set(empty_cache.rglob("*"))
+    assert compiled and not launches
+    out = ck.experts(**tensors)
+    out.backward(torch.ones_like(out))
+    assert launches and set(empty_cache.rglob("*")) == compiled
+    assert (out - by_loop(**tensors)).norm() < TOLERANCE[torch.float32] * out.norm()
+
+
+def test_listing_problems_passes_through_the_layer_and_compiles_nothing(launches, empty_cache):
+    class Model(torch.nn.Conv1d):
+        def forward(self, x):
+            return super().forward(ck.experts(**tensors | {"x": x}).T[None])
+
+    calls.build.cache_clear()
+    tensors = layer()
+    assert [each.op for each in ck.problems(Model(32, 4, 3), tensors["x"])] == ["conv"]
+    assert not launches and not list(empty_cache.rglob("*.ckb"))
