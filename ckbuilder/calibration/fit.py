@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ckbuilder.calibration.sampling import model_of
 from ckbuilder.calibration.timings import TimedProblem
-from ckbuilder.families import FAMILIES, rank
+from ckbuilder.families import FAMILIES, rank, stored_candidate
 from ckbuilder.families.common.coefficients import Coefficients, shipped_sections
 from ckbuilder.targets import Target
 from ckbuilder.tuning.declared import bind_usual
@@ -83,15 +83,15 @@ def shipped_models(target: Target) -> Models:
 
 
 def observe(problems: Iterable[TimedProblem], target: Target) -> list[Observation]:
-    """Find each timing's candidate. One that this release does not list is left out."""
+    """Find each timing's candidate. One that this release cannot make is left out."""
     in_force = {name: type(model).calibrated(target) for name, model in shipped_models(target).items()}
     observations = []
     for timed in problems:
-        listed = [each for each in rank(bind_usual(timed.problem, target).work, target) if not each.refusal]
-        points = []
+        work = bind_usual(timed.problem, target).work
+        ranked, points = rank(work, target), []
         for timing in timed.timings:
-            own = (each for each in listed if each.family == timing.family and each.has_settings(timing.settings))
-            if (found := next(own, None)) and found._estimate and found.cost:
+            found = stored_candidate(work, target, ranked, timing.family, timing.settings)
+            if found and found._estimate and found.cost:
                 handicap = found.cost / found._estimate(in_force[model_of(found)])
                 points.append(Point(model_of(found), found._estimate, round(handicap, 6), timing.microseconds))
         # A layer's directions, types and layouts share a fold, so that none is judged by a fit to its near twin.

@@ -78,7 +78,7 @@ def calibrate(
         raise ArgumentError(f"timings: {file.path} has none to fit")
     unlisted = sum(len(x.timings) for x in file.problems.values()) - sum(len(x.points) for x in observations)
     if unlisted:
-        complain(f"warning: left out {unlisted} timings of configurations that this release does not list")
+        complain(f"warning: left out {unlisted} timings of configurations that this release cannot make")
     models, reports = fit(observations, shipped_models(file.target))
     out = out or user_file(file.target)
     _write(out, models)

@@ -41,5 +41,4 @@ def test_the_h100s_timings_can_still_be_fitted(empty_cache):
     timings = [timing for each in file.problems.values() for timing in each.timings]
     assert {timing.family for timing in timings} == {family.name for family in FAMILIES} - NOT_TIMED
     points = [point for each in observe(file.problems.values(), file.target) for point in each.points]
-    # Three have split-K counts that filled the chip only while the kernel took fewer registers.
-    assert len(points) == len(timings) - 3
+    assert len(points) == len(timings)
