@@ -118,9 +118,9 @@ def test_operands_are_rounded_to_the_nearest_tf32(layout, direction):
 def test_pytorchs_defaults_get_the_direct_kernels(target, direction):
     for family, fields in ((STEM, layer(1, 3, 64, [224, 224], 7, 2)), (GROUPS, layer(32, 4, 4, [56, 56], 3))):
         fields |= {"batch": 128, "direction": direction, "dtype": "fp32", "layout": "NCHW"}
-        # This stem's filters leave an A100 room for one block, and the halo kernel keeps them out of shared memory.
-        expected = (STEM, HALO) if (target, family) == ("sm_80", STEM) else (family,)
-        assert ConvolutionBuilder(implemented(fields, tf32=True), target).candidates()[0].family in expected
+        # In backward data this stem's filters fill shared memory, and the halo kernel keeps them out of it.
+        expected = HALO if (direction, family) == ("backward_data", STEM) else family
+        assert ConvolutionBuilder(implemented(fields, tf32=True), target).candidates()[0].family == expected
 
 
 def check_a_random_layer(draw, target, on_gpu, number, random, monkeypatch):
