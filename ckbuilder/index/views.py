@@ -204,6 +204,17 @@ class View:
 
         return merit(True) > merit(False)
 
+    @property
+    def inner_mode(self) -> Mode:
+        """The innermost mode of the side that memory runs along."""
+        return (self.row_modes if self.along_rows else self.col_modes)[-1]
+
+    @property
+    def inner_rows_share_guards(self) -> bool:
+        """Whether the guarded coordinates stay the same along the innermost mode of the rows."""
+        guard_steps = self.row_modes[-1].steps[len(self.operand.tensors) :]
+        return not self.rows.window and all(is_constant(step, 0) for step in guard_steps)
+
     @cached_property
     def width(self) -> int:
         """The elements in each vector by which it is read or written."""

@@ -93,6 +93,11 @@ class TileCounts(NamedTuple):
     useful_share: float
     """The share of the k-tiles that are not skipped as padding."""
 
+    @property
+    def k_tiles_per_block(self) -> float:
+        """Those that the busiest block multiplies."""
+        return self.tiles_per_block * self.k_tiles_per_tile * self.useful_share
+
 
 _ROUGH_OVERLAP_NORM = 3
 _CLASS_SAMPLES = tuple(2 ** ((i + 0.5) / 6 - 1) for i in range(12))
@@ -167,9 +172,7 @@ def _launch_cycles(config: Sm90Config, model: Sm90Coefficients) -> float:
 def min_cycles(config: Sm90Config, counts: TileCounts, model: Sm90Coefficients) -> float:
     """A cheap lower bound on `Sm90Cost.gemm_cycles`, from the MMAs alone."""
     k_tile = max(_mma_cycles(config, model), model.min_k_tile_cycles)
-    return (
-        _launch_cycles(config, model) + counts.tiles_per_block * counts.k_tiles_per_tile * counts.useful_share * k_tile
-    )
+    return _launch_cycles(config, model) + counts.k_tiles_per_block * k_tile
 
 
 class Sm90Cost(NamedTuple):
@@ -218,7 +221,7 @@ class Sm90Cost(NamedTuple):
                 im2col_lines += operand_bytes * own_share / traffic.line_bytes[i]
             boxes += max(traffic.boxes[i] * own_share, 1) * stages_per_k_tile[i]
             latency = max(latency, model.load_latency * stages_per_k_tile[i] / max(memory.stages[i] - 1, 1))
-        if counts.k_tiles_per_tile * counts.useful_share * counts.tiles_per_block <= min(memory.stages):
+        if counts.k_tiles_per_block <= min(memory.stages):
             latency = 0  # All of the block's loads are in flight at once.
 
         # Each atom reads its own 64 rows of one operand and all its columns of the other.
@@ -263,8 +266,7 @@ class Sm90Cost(NamedTuple):
         if self._is_stacked:
             cycles *= model.stacked_dram_slowdown
         if sizes.k <= sizes.m:  # Long sums, such as a weight gradient's, show no such effect.
-            k_tiles = counts.tiles_per_block * counts.k_tiles_per_tile * counts.useful_share
-            cycles += model.l2_interference * k_tiles * self._l2_cycles(model)
+            cycles += model.l2_interference * counts.k_tiles_per_block * self._l2_cycles(model)
         if self.traffic.evicts_a_first:
             kept_bytes = min(STAGED_ELEMENT_BYTES * sizes.m * sizes.n, model.l2_kept_bytes)
             cycles -= kept_bytes / multiprocessors / model.kept_bytes_per_saved_cycle

@@ -275,7 +275,7 @@ class Wgmma(Family):
 
 def _splits_sectors(operand: View) -> bool:
     """Whether its contiguous runs start within sectors. Open strides are left out, so that they split no size class."""
-    run = value_range((operand.row_modes if operand.along_rows else operand.col_modes)[-1].extent)[0]
+    run = value_range(operand.inner_mode.extent)[0]
     strides = (stride for stride in operand.tensor.strides.values() if type(stride) is int and stride >= max(run, 2))
     return min(strides, default=0) % sector_elements(operand.tensor) != 0
 

@@ -163,11 +163,10 @@ class ForwardSearch(Sm90Search):
     def traffic(self, config: Sm90Config) -> TmaTraffic:
         tensors, result = self.tensors, self.product.e
         is_mn_major = (tensors.is_gemm_per_image, tensors.is_backward_data and not tensors.transposes_weight)
-        innermost = (result.row_modes if self._is_result_channels_first else result.col_modes)[-1]
         return TmaTraffic.of(config, is_mn_major)._replace(
             is_im2col=(config.halo is None and not tensors.is_gemm, False),
             partial_sectors=self._partial_sectors(config),
-            is_result_strided=innermost.steps[0] != 1,
+            is_result_strided=result.inner_mode.steps[0] != 1,
             evicts_a_first=self._evicts_a_first(config),
         )
 
@@ -184,7 +183,7 @@ class ForwardSearch(Sm90Search):
         """The partial sectors in each stored line, and the elements in a contiguous run of the result and a vector."""
         result, along_pixels = self.product.e, self._is_result_channels_first
         sector = sector_elements(result.tensor)
-        run = (result.row_modes if along_pixels else result.col_modes)[-1].extent
+        run = result.inner_mode.extent
         if halo_form and along_pixels:
             run = self.tensors.extents[self.tensors.fixed.spatial[-1]] if halo_form != "patch" else PATCH_WIDTH
         has_short_dense_rows = not along_pixels and len(result.col_modes) == 1 and upper_bound(run) < sector

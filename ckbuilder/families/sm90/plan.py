@@ -28,7 +28,7 @@ from ckbuilder.families.sm90.config import (
 from ckbuilder.index.dynamic import maximum, minimum
 from ckbuilder.index.products import Product
 from ckbuilder.index.tensors import Tensor
-from ckbuilder.index.values import Expr, Value, ceil_div, is_constant, upper_bound, value_range, variable
+from ckbuilder.index.values import Expr, Value, ceil_div, upper_bound, value_range, variable
 from ckbuilder.index.views import Side, View, along
 from ckbuilder.index.work import Work
 from ckbuilder.kernel import TensorMap
@@ -568,10 +568,8 @@ def _write_epilogue(
 
 def _has_even_lines(lines: View) -> bool:
     """Whether each line lies the same distance after the one before, and only the last can be out of bounds."""
-    (_, (step, *other_steps)), *outer = lines.row_modes[::-1]
-    guard_steps = other_steps[len(lines.operand.tensors) - 1 :]
-    is_plain = not (outer or lines.rows.window) and all(is_constant(each, 0) for each in guard_steps)
-    return is_plain and value_range(step)[0] > 0
+    *outer, inner = lines.row_modes
+    return not outer and lines.inner_rows_share_guards and value_range(inner.steps[0])[0] > 0
 
 
 def _write_prefetches(

@@ -9,7 +9,7 @@ from ckbuilder.codegen.views import column_run
 from ckbuilder.elements import Element
 from ckbuilder.families.common.cost import SIMDS, occupancy
 from ckbuilder.index.products import Product
-from ckbuilder.index.values import Expr, ceil_div, is_constant, round_up, value_range
+from ckbuilder.index.values import Expr, ceil_div, round_up, value_range
 from ckbuilder.index.views import View
 from ckbuilder.problem.expert_steps import SCALE_BLOCK
 from ckbuilder.targets import MatrixInstruction, Target
@@ -76,10 +76,10 @@ def result_vector(product: Product) -> int:
 
 def _panels_per_tap(view: View) -> int:
     """The 128-byte runs of rows within which the guarded coordinates stay the same, or 0 unless they are whole."""
-    extent, steps = view.row_modes[-1]
-    if view.rows.window or not all(is_constant(step, 0) for step in steps[len(view.operand.tensors) :]):
+    extent = view.row_modes[-1].extent
+    if not view.inner_rows_share_guards or type(extent) is not int:
         return 0
-    panels, rest = divmod(extent * view.tensor.element.bytes, PANEL_BYTES) if type(extent) is int else (0, 0)
+    panels, rest = divmod(extent * view.tensor.element.bytes, PANEL_BYTES)
     return 0 if rest else panels
 
 
