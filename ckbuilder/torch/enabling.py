@@ -4,8 +4,8 @@ They are registered for the device's dispatch key, which lies below autograd, au
 So all of those see PyTorch's operators as ever, and need nothing from us.
 """
 
-import time
 import warnings
+from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -18,9 +18,10 @@ from ckbuilder.errors import ArgumentError, CkBuilderError
 from ckbuilder.torch import aten, usage
 from ckbuilder.torch.calls import VISITOR, Tensors, Visitor
 from ckbuilder.torch.kinds import PLAIN_TYPES, Kinds, Launcher
+from ckbuilder.torch.rate_limit import RateLimit
 
-_POLL_SECONDS = 0.25
-"""Asking whether a kernel is ready costs as much as ten of PyTorch's calls, so a kind of call asks only this often."""
+_POLLING = RateLimit()
+"""Starting a kernel, or asking whether it is ready, costs as much as tens of PyTorch's calls."""
 _NOT_READY = "our kernel was still being compiled"
 _UNREPORTED = ("bias_sizes", "benchmark", "deterministic", "cudnn_enabled", "allow_tf32")
 
@@ -33,25 +34,20 @@ class _Options(NamedTuple):
 class _Route:
     """One kind of call, and whose kernel serves it."""
 
-    __slots__ = ("is_ready", "lowered", "next_poll", "row")
+    __slots__ = ("is_ready", "lowered", "row")
 
     def __init__(self, row: usage.Served, lowered: aten.Lowered | None) -> None:
-        self.row, self.lowered, self.is_ready, self.next_poll = row, lowered, False, 0.0
+        self.row, self.lowered, self.is_ready = row, lowered, False
 
     def run(self, tensors: Tensors, waits: bool) -> Any:
         """The call's result, or None if PyTorch's kernel is to make it. The row then has the reason."""
         lowered, row, is_first = self.lowered, self.row, not self.is_ready
         if lowered is None:
             return None
-        if is_first:
-            waits = waits or _must_wait(tensors[0])
-            if not waits and not self._is_time_to_poll():
-                return None
         launchers, find_operands, find_result = lowered
         operands = find_operands(tensors)
         try:
-            # A list, so that all launchers start before any is waited for.
-            if is_first and not all([*map(Launcher.start, launchers, operands, repeat(waits))]):
+            if is_first and not _start(launchers, operands, waits or _must_wait(tensors[0])):
                 row.reason = _NOT_READY
                 return None
             outputs = [*map(Launcher.run, launchers, operands)]
@@ -76,12 +72,15 @@ class _Route:
             outputs.append(out.zero_())
         return self.lowered.result(tensors, outputs)
 
-    def _is_time_to_poll(self) -> bool:
-        now = time.monotonic()
-        if now < self.next_poll:
-            return False
-        self.next_poll = now + _POLL_SECONDS
-        return True
+
+def _start(launchers: Sequence[Launcher], operands: Sequence[Tensors], waits: bool) -> bool:
+    """Starts a call's kernels in the background, and says whether to go on and run them."""
+
+    def start() -> bool:
+        # A list, so that all launchers start before any is waited for.
+        return all([*map(Launcher.start, launchers, operands, repeat(waits))])
+
+    return start() if waits else _POLLING.attempt(start)
 
 
 def _must_wait(tensor: Tensor) -> bool:

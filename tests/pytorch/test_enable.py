@@ -17,6 +17,7 @@ from ckbuilder import ArgumentError, ConvolutionBuilder, DeviceError, tune
 from ckbuilder.backends import cache_info
 from ckbuilder.backends.torch_arrays import PyTorch
 from ckbuilder.torch import calls, enabling, usage
+from ckbuilder.torch.rate_limit import RateLimit
 
 from .nets import DEVICES, assert_close, layout_of
 
@@ -266,7 +267,7 @@ def test_disabling_and_nesting():
 
 
 def test_pytorch_serves_until_our_kernel_is_ready(empty_cache, monkeypatch):
-    monkeypatch.setattr(enabling, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(enabling._POLLING, "attempt", lambda start: start())
     monkeypatch.setattr("ckbuilder.selection.plan_cache._plan_class", None)  # Only a worker may plan.
     conv, x = nn.Conv1d(3, 6, 2), torch.randn(1, 3, 9)
     expected, deadline = conv(x), time.monotonic() + 120
@@ -279,6 +280,22 @@ def test_pytorch_serves_until_our_kernel_is_ready(empty_cache, monkeypatch):
         assert_same(got, expected)
         conv(torch.randn(1, 3, 17))  # A new size of the same class waits for nothing.
     assert [(row.ours, bool(row.pytorch)) for row in ck.report()] == [(1, True), (1, False)]
+
+
+@pytest.mark.parametrize("is_ready", [False, True])
+def test_kernels_that_are_not_ready_take_a_third_of_the_time(is_ready):
+    now, attempts = [0.0], []
+    limit = RateLimit(lambda: now[0])
+
+    def start():
+        now[0] += 0.01
+        attempts.append(now[0])
+        return is_ready
+
+    while now[0] < 10:
+        limit.attempt(start)
+        now[0] += 0.001
+    assert len(attempts) * 0.01 == pytest.approx(10 * (10 / 11 if is_ready else 1 / 3), rel=0.02)
 
 
 def test_a_deterministic_program_waits():
