@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from ckbuilder.families.base import CONVOLUTIONS, Candidate, Decline, Family, Settings, requests_of
 from ckbuilder.families.calibrated import with_calibrated_costs
@@ -21,10 +20,9 @@ from ckbuilder.families.sm90.backward_weight import BackwardWeightSearch
 from ckbuilder.families.sm90.family import Wgmma
 from ckbuilder.families.sm90.forward import ForwardSearch
 from ckbuilder.families.sm90.grouped_gemm import GroupedGemmSearch
-from ckbuilder.families.staging import stage, with_sums, without_pixel_maps
+from ckbuilder.families.staging import stage, with_sums, without_float8, without_pixel_maps
 from ckbuilder.families.tiled.family import Dl, PatchEmbedding, Xdl
 from ckbuilder.families.tiled.overlap_add import OverlapAdd
-from ckbuilder.index.resampling import Staged
 from ckbuilder.index.work import Convolution, Groups, Work
 from ckbuilder.problem.spelling import quote, suggest
 from ckbuilder.targets import Target
@@ -64,20 +62,19 @@ _EXACT = "exact_sums"
 """The setting of a candidate that sums in fp32 although `fast_sums` would let it do otherwise."""
 
 
-def _seen(work: Work, target: Target) -> dict[bool, tuple[Work, Callable[[Candidate], Candidate]]]:
-    """By a family's `maps_pixels`: the work that it plans, and what adds the launches around each of its candidates."""
+def _seen_by(family: Family, work: Work, target: Target) -> tuple[Work, Callable[[Candidate], Candidate]]:
+    """The work that a family plans, and what adds the launches around each of its candidates."""
     if not isinstance(work, Convolution):
-        return dict.fromkeys((False, True), (work, lambda candidate: candidate))
+        return work, lambda candidate: candidate
     # A folded upsampling is a transposed convolution, which a forward family that is asked for by name cannot run.
     named = (requests_of(work).family or "").lower()
     may_fold = not any(each.name.lower() == named and "backward_data" not in each.operations for each in FAMILIES)
-    mapped = stage(work, may_fold)
-
-    def complete(staged: Staged, candidate: Candidate) -> Candidate:
-        return with_statistics(with_sums(candidate, staged, target), work, target)
-
-    forms = {True: mapped, False: without_pixel_maps(mapped)}
-    return {maps_pixels: (staged.work, partial(complete, staged)) for maps_pixels, staged in forms.items()}
+    staged = stage(work, may_fold)
+    if not family.maps_pixels:
+        staged = without_pixel_maps(staged)
+    if family.widens_float8:
+        staged = without_float8(staged)
+    return staged.work, lambda candidate: with_statistics(with_sums(candidate, staged, target), work, target)
 
 
 def rank(work: Work, target: Target, only: str | None = None) -> list[Candidate]:
@@ -99,10 +96,10 @@ def meets_every_request(work: Work, target: Target) -> bool:
 
 
 def _candidates(work: Work, target: Target, only: str | None) -> list[Candidate]:
-    how, views = requests_of(work), _seen(work, target)
+    how = requests_of(work)
     candidates: list[Candidate] = []
     for family in FAMILIES:
-        seen, complete = views[family.maps_pixels]
+        seen, complete = _seen_by(family, work, target)
         if only not in (None, family.name) or not family.serves(seen):
             continue
         try:
@@ -163,6 +160,6 @@ def stored_candidate(
         own_settings = {name: value for name, value in settings.items() if name != _EXACT}
         found = stored_candidate(exact, target, rank(exact, target, family_name), family_name, own_settings)
         return found and _marked_exact(found)
-    seen, complete = _seen(work, target)[family.maps_pixels]
+    seen, complete = _seen_by(family, work, target)
     unlisted = family.unlisted(seen, target, settings)
     return unlisted and complete(unlisted)

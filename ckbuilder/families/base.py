@@ -113,6 +113,8 @@ class Family(ABC):
     """Its cost model's."""
     maps_pixels: ClassVar[bool] = False
     """Whether its loads can upsample an image, and pad it with other values than zero."""
+    widens_float8: ClassVar[bool] = False
+    """Whether it takes a convolution's 8-bit floats by way of 16-bit copies."""
 
     def __init__(self, name: str, *operations: str) -> None:
         """An operation is a direction of convolution, or the `op` of another descriptor."""

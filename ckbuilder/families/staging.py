@@ -1,14 +1,26 @@
-"""Lets every family run a convolution whose image is upsampled, or padded with other values than zero."""
+"""Lets a family run a convolution that it cannot take as it is: a resampled image, or operands of 8-bit floats."""
 
 from dataclasses import replace
 
+from pydantic import BaseModel
+
+from ckbuilder.elements import Element
 from ckbuilder.families.base import Candidate, Plan, requests_of
 from ckbuilder.families.gather.family import GatherCoefficients, traffic_of
 from ckbuilder.families.gather.plan import gather_launch
-from ckbuilder.index.resampling import Staged, can_fold, folded_upsampling, image_gradient, padded_image
+from ckbuilder.index.resampling import Staged, can_fold, folded_upsampling, image_gradient, padded_image, reserve
+from ckbuilder.index.sums import GatherSum, in_memory_order
+from ckbuilder.index.tensors import Operand
+from ckbuilder.index.views import Dim, View
 from ckbuilder.index.work import Convolution
-from ckbuilder.problem import Direction
+from ckbuilder.problem import DataType, Direction
 from ckbuilder.targets import Target
+
+_OPERANDS = {
+    Direction.FORWARD: ("image", "weight"),
+    Direction.BACKWARD_DATA: ("output", "weight"),
+    Direction.BACKWARD_WEIGHT: ("image", "output"),
+}
 
 
 def stage(work: Convolution, may_fold: bool) -> Staged:
@@ -25,6 +37,22 @@ def without_pixel_maps(staged: Staged) -> Staged:
     window = staged.work.window
     needs_copy = window.is_resampled and all(axis.upsample == 1 for axis in window.axes)
     return padded_image(staged.work) if needs_copy else staged
+
+
+def without_float8(staged: Staged) -> Staged:
+    """The work on copies in bf16, which holds every 8-bit float exactly. The copies take the prologues."""
+    work, copies = staged.work, []
+    problem, extents = work.problem, work.window.extents
+    for role in _OPERANDS[problem.direction]:
+        operand: Operand = getattr(work, role)
+        if not operand.tensor.element.is_float8:
+            return staged
+        elements = in_memory_order([Dim(extents[axis], {axis: 1}) for axis in operand.tensor.strides], operand.tensor)
+        work, copy = reserve(work, Element.BF16, elements)
+        work = replace(work, **{role: Operand(copy)})  # type: ignore[arg-type]
+        copies.append(("DeviceWidenOperand", GatherSum(View(operand, elements), View(Operand(copy), elements))))
+    problem = BaseModel.model_copy(problem, update={"dtype": DataType.BF16, "out_dtype": problem.result_dtype})
+    return replace(staged, work=replace(work, problem=problem), before=(*staged.before, *copies))
 
 
 def with_sums(candidate: Candidate, staged: Staged, target: Target) -> Candidate:

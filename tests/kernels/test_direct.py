@@ -103,6 +103,30 @@ def test_random_fp32_layers_match_float64(on_gpu, number, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("on_gpu", "number"),
+    [
+        *(pytest.param(False, n, marks=pytest.mark.full if n > 1 else ()) for n in range(int(DRAWS or 24))),
+        *(pytest.param(True, number, marks=pytest.mark.gpu) for number in range(int(DRAWS or 40))),
+    ],
+)
+def test_random_float8_layers_match_float64(on_gpu, number, monkeypatch):
+    random = Random(f"float8 {number}")
+    target = current_device().target.name if on_gpu else random.choice(WITH_MATRIX_CORES)
+
+    def draw(random):
+        results = random.choice([{}, {}, {"out_dtype": "fp8"}, {"out_dtype": "fp16"}])
+        return random_layer(random) | {"dtype": random.choice(["fp8", "bf8"])} | results
+
+    check_a_random_layer(draw, target, on_gpu, number, random, monkeypatch)
+
+
+def test_an_fp8_stem_is_widened_for_the_direct_kernel():
+    fields = layer(1, 3, 64, [224, 224], 7, 2, batch=128, dtype="fp8")
+    names = [name.partition("<")[0] for name in ConvolutionBuilder(fields, "sm_90").kernel_names()]
+    assert names == ["DeviceWidenOperand", "DeviceWidenOperand", STEM]
+
+
+@pytest.mark.parametrize(
     ("layout", "direction"), sampled(list(product(("NHWC", "NCHW"), ("backward_weight", "forward"))), 4)
 )
 def test_operands_are_rounded_to_the_nearest_tf32(layout, direction):

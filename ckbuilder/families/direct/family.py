@@ -21,6 +21,7 @@ _MAX_WINDOW_CHUNKS = 576
 
 class DirectFamily(Family):
     coefficients = DirectCoefficients
+    widens_float8 = True
 
     @property
     def honours(self) -> Honoured:

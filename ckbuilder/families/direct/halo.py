@@ -30,6 +30,8 @@ kernel in the forward pass and backward data."""
 class Halo(DirectFamily):
     """Overlapping windows over many channels, as in a 3x3 layer. A block loads each pixel once for all its taps."""
 
+    widens_float8 = False  # The tiled kernel takes such dense layers as they are, at up to twice the rate.
+
     @property
     def honours(self) -> Honoured:
         """Each wave issues its own loads between its MMAs, which is what `intrawave` means in the tiled kernel."""

@@ -1,5 +1,6 @@
 """Column to image and image to column. Each is one launch, in which every result gathers and sums its own terms."""
 
+import math
 from dataclasses import dataclass
 
 from ckbuilder.families.base import Candidate, Family, Plan, printed
@@ -8,7 +9,7 @@ from ckbuilder.families.common.cost import size_class
 from ckbuilder.families.gather.plan import THREADS, GatherConfig
 from ckbuilder.families.gather.transpose import Transpose, transposes_launch
 from ckbuilder.index.sums import GatherSum, column_to_image, image_to_column
-from ckbuilder.index.values import upper_bound
+from ckbuilder.index.values import ceil_div, upper_bound
 from ckbuilder.index.views import VECTOR_BYTES, Dim, Side, View, along
 from ckbuilder.index.work import Rearrangement, Work
 from ckbuilder.targets import Target
@@ -27,7 +28,10 @@ class GatherCoefficients(Coefficients):
 
 
 def traffic_of(job: GatherSum, target: Target) -> int:
-    return sum(size_class(view.tensor.span, target) * view.tensor.element.bytes for view in (job.source, job.result))
+    """In bytes. Only what the open sizes make of a span takes a size class, as with a convolution's pixels."""
+    fixed = max(math.prod(dim.extent for dim in job.result.rows.dims if type(dim.extent) is int), 1)
+    tensors = job.source.tensor, job.result.tensor
+    return sum(size_class(ceil_div(each.span, fixed), target, 1) * fixed * each.element.bytes for each in tensors)
 
 
 class Rearrange(Family):
