@@ -140,6 +140,26 @@ def test_a_fivefold_range_of_areas_takes_three_kernels(name, target, traces):
     assert 1 <= len(kernels) <= 3
 
 
+def open_choice(fields, batch, sides):
+    problem, target = parse_problem(fields), parse_target("sm_90")
+    return choose(bind(problem, target.fp8, arguments_for(problem, target, batch, sides)), target).candidate
+
+
+@pytest.mark.parametrize(("side", "channels", "stride"), [(56, 64, 1), (28, 256, 2)])
+def test_a_copy_is_costed_for_as_many_pixels_as_its_gemm(side, channels, stride):
+    """A batch of 128 and its planes both round up, while their product rounds down."""
+    fields = conv("NCHW", channels, channels, 3, stride=stride, direction="backward_weight", dtype="fp32")
+    chosen = open_choice(fields | {"implementation": {"tf32": True}}, 128, [side, side])
+    assert chosen.family == "GroupedConvBwdWeightTwoStage_Wgmma"
+
+
+@pytest.mark.parametrize("side", [7, 14, 28])
+def test_tiles_divide_what_halving_makes_of_224_pixels(side):
+    tile = open_choice(conv("NHWC", 256, 256, 3, groups=32), 128, [side, side]).settings["tile"]
+    assert side % int(tile.split("x")[-1]) == 0
+    assert side % open_choice(conv("NHWC", 256, 256, 7, groups=256), 128, [side, side]).settings["columns"] == 0
+
+
 @pytest.mark.parametrize(
     ("name", "target"),
     [

@@ -1,5 +1,6 @@
 """What all cost models share: overlap, occupancy, and the sizes that selection goes by."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckbuilder.index.products import Product
@@ -8,6 +9,8 @@ from ckbuilder.targets import HOST, Target
 
 SIMDS = 4
 """The SIMDs of a CU, or the warp schedulers of an SM."""
+ODD_SIDE = 7
+"""Images of 224 x 224 pixels are so common that open sizes have kernels for what halving makes of them."""
 _MAX_WAVES_PER_SIMD = 8
 _MAX_CLASS_EXPONENT = 10
 
@@ -36,6 +39,15 @@ def size_class(size: int, target: Target, smallest: int = 64) -> int:
         if power >= smallest // 2 and size < 2 * power + is_power_of_16:
             return max(power, smallest)
     return int(4**_MAX_CLASS_EXPONENT)
+
+
+def has_odd_sides(sides: Sequence[int]) -> bool:
+    """Whether an open image is a square of a few `ODD_SIDE`s, which tiles of a power of two would overhang by much."""
+    if len(sides) < 2 or not isinstance(sides[-1], Dynamic):
+        return False
+    *_, height, width = sides
+    # One comparison makes one guard, so all other images stay in one class.
+    return width % ODD_SIDE + (height - width) * (height - width) == 0 and width < 64
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from ckbuilder.families.common.cost import size_class
+from ckbuilder.families.common.cost import ODD_SIDE, has_odd_sides, size_class
 from ckbuilder.index.products import phase_count, phases_of
 from ckbuilder.index.tensors import Operand
 from ckbuilder.index.values import Dynamic, Value, ceil_div, is_constant, named, round_up, upper_bound, variable
@@ -25,8 +25,6 @@ from ckbuilder.targets import Target
 
 INPUT, OUTPUT = 0, 1
 """The indices of every pair that has one entry for each activation."""
-ODD_STRIP = 7
-"""Images of 224 pixels are so common that open sizes have kernels for what halving makes of them."""
 
 
 class StripAxis:
@@ -242,9 +240,7 @@ class DepthwiseGeometry:
 
     @cached_property
     def has_odd_strips(self) -> bool:
-        """Whether the width is open, and is a few `ODD_STRIP`s. Strips of a power of two would waste much of it."""
-        width = self.window.axes[-1].output_size
-        return isinstance(width, Dynamic) and width < 32 and width % ODD_STRIP == 0
+        return has_odd_sides([axis.output_size for axis in self.window.axes])
 
     def call_sizes(self) -> StripSizes:
         """The sizes of the call at hand, which set the launch arguments. Open ones stay `Dynamic`."""
@@ -256,7 +252,7 @@ class DepthwiseGeometry:
         for axis in self.window.axes:
             output_size = size_class(axis.output_size, target, 8)
             if axis is self.window.axes[-1] and self.has_odd_strips:
-                output_size = output_size * ODD_STRIP // 8
+                output_size = output_size * ODD_SIDE // 8
             size = axis.size if type(axis.size) is int else output_size * axis.stride
             axes.append(replace(axis, size=size, output_size=output_size))
         return self._sizes(replace(self.window, batch=max(size_class(self.batch, target, 2), 1), axes=tuple(axes)))

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from copy import copy
 from functools import lru_cache
 
-from ckbuilder.families.common.cost import occupancy
-from ckbuilder.families.depthwise.geometry import INPUT, ODD_STRIP, OUTPUT, DepthwiseGeometry, Strips, StripSizes
+from ckbuilder.families.common.cost import ODD_SIDE, occupancy
+from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeometry, Strips, StripSizes
 from ckbuilder.index.values import ceil_div, is_constant, round_up
 from ckbuilder.targets import Target
 
@@ -220,7 +220,7 @@ def fitting_configs(geometry: DepthwiseGeometry, sizes: StripSizes, target: Targ
     # A width that divides the image wastes no columns, and one that spans it has no products with padding.
     divisors = [width for width in range(3, 17) if positions % width == 0] if type(positions) is int else []
     if geometry.has_odd_strips:
-        divisors.append(ODD_STRIP)
+        divisors.append(ODD_SIDE)
     for width in sorted({1, 2, 4, 8, 16, *divisors}):
         strips = Strips(geometry, width)
         cols = strips.cols

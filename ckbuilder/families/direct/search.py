@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ckbuilder.families.common.cost import size_class
+from ckbuilder.families.common.cost import ODD_SIDE, has_odd_sides, size_class
 from ckbuilder.families.direct.config import DirectConfig, DirectSchedule, DirectTiling, step_chunks
 from ckbuilder.families.direct.cost import DirectCoefficients, DirectSizes, microseconds
 from ckbuilder.families.direct.geometry import ATOM, SECTOR_BYTES, PatchLayout, Stencil
@@ -44,6 +44,8 @@ class Extents(NamedTuple):
         # All open sides that are longer than a tile can be get the same tiles.
         longest = 64 if len(windows) > 1 else 1024
         sides = [side if type(side) is int else min(size_class(side, target, 8), longest) for side in windows]
+        if has_odd_sides(windows):
+            sides[-2:] = [sides[-1] * ODD_SIDE // 8] * 2
         return Extents(pixels, [batch if type(batch) is int else ceil_div(pixels, math.prod(sides)), *sides])
 
     def sizes(self, tile: tuple[int, ...]) -> DirectSizes:

@@ -18,6 +18,8 @@ _TILE_BYTES = 16384
 _TILE_OVERHEAD_BYTES = 8
 """In choosing a tile's channels, each tile counts as this much wider, so that fewer and wider ones win."""
 _SECTOR_BYTES = 32
+_OCCUPANCY = 5
+"""Unbounded, ptxas gives single elements' loads so many registers that too few blocks are left to keep DRAM busy."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,12 @@ def transposes_launch(entry: str, transposes: Sequence[Transpose], signature: Si
     blocks, shared_bytes = sum(each.blocks for each in transposes), max(each.shared_bytes for each in transposes)
     body = f"Transposes<{', '.join(names)}>"
     kernel, parameters = program.finish(
-        entry, body, ["gather/transpose.hpp"], blocks, threads=THREADS, shared_bytes=shared_bytes
+        entry,
+        body,
+        ["gather/transpose.hpp"],
+        blocks,
+        min_occupancy=_OCCUPANCY if target.compiler == "ptxas" else 1,
+        threads=THREADS,
+        shared_bytes=shared_bytes,
     )
     return Launch(kernel, parameters, blocks)

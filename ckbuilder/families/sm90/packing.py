@@ -24,6 +24,7 @@ from ckbuilder.targets import Target
 PACK_KERNEL, UNPACK_KERNEL = "DevicePackOperand", "DeviceUnpackResult"
 
 _DRAM_BURST_BYTES = 64
+_CHANNEL_AXES = "gck"
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,10 @@ class Packing:
 
     def dram_bytes(self, target: Target) -> int:
         """What the cost model counts for reading one side and writing the other."""
-        pixels = math.prod(self._copy_extents[axis] for axis in self.rows)
-        channels = size_class(math.prod(self._copy_extents[axis] for axis in self.cols), target, 4)
+        # The pixels of all images take one size class, as they do in the GEMM whose time this is added to.
+        extents = self._copy_extents
+        pixels = math.prod(extent for axis, extent in extents.items() if axis not in _CHANNEL_AXES)
+        channels = math.prod(extent for axis, extent in extents.items() if axis in _CHANNEL_AXES)
         array_bytes, array_pixels_per_pixel = self.array.tensor.element.bytes, math.prod(self.steps.values())
         if self.rows[-1] in self.steps and not self.is_result:
             # Skipped rows are not read, but DRAM delivers the whole of each other row, and a burst beyond it.
