@@ -17,7 +17,7 @@ from ckbuilder.torch.arguments import DTYPES, places
 from ckbuilder.torch.calls import Form, Sizes, Tensors, permits_tf32
 from ckbuilder.torch.functional import window_of
 from ckbuilder.torch.kinds import Launcher
-from ckbuilder.torch.operators import ADJOINTS, bias_gradient, convolve, memory_format, multiply_groups, rearrange
+from ckbuilder.torch.operators import ADJOINTS, arranged, bias_gradient, convolve, multiply_groups, rearrange
 from ckbuilder.torch.registration import Operator
 
 
@@ -71,19 +71,10 @@ def _arranger(form: Form, tensors: Tensors, used: Collection[int]) -> Callable[[
 
     It is None if this kind of call has them so already.
     """
-
-    def arranged(tensor: Tensor) -> Tensor:
-        if form.channels_last and len(form.shape) == 3:
-            return tensor.mT.contiguous().mT
-        return tensor.contiguous(memory_format=memory_format(form))
-
-    def is_arranged(tensor: Tensor) -> bool:
-        if form.channels_last and len(form.shape) == 3:
-            return tensor.mT.is_contiguous()
-        return tensor.is_contiguous(memory_format=memory_format(form))
-
-    copied = {index for index in used if not is_arranged(tensors[index])}
-    return (lambda given: [arranged(x) if i in copied else x for i, x in enumerate(given)]) if copied else None
+    copied = {i for i in used if not (tensors[i].movedim(1, -1) if form.channels_last else tensors[i]).is_contiguous()}
+    if not copied:
+        return None
+    return lambda given: [arranged(x, form.channels_last) if i in copied else x for i, x in enumerate(given)]
 
 
 def _has_both_formats(tensor: Tensor) -> bool:
@@ -97,8 +88,8 @@ def convolution(tensors: Tensors, fixes_sizes: bool, *rest: Any) -> Lowered:
     if not allows_tf32 and permits_tf32(tensors[0])[0]:
         raise Unsuited("it was traced while TF32 was off, and TF32 is on now")
     form = _convolution_form(tensors[0], tensors[1], tensors[2], settings)
-    arranged = _arranger(form, tensors, (0, 1))
-    return Lowered([_launcher(convolve, fixes_sizes, *form)], lambda given: [arranged(given) if arranged else given])
+    arrange = _arranger(form, tensors, (0, 1))
+    return Lowered([_launcher(convolve, fixes_sizes, *form)], lambda given: [arrange(given) if arrange else given])
 
 
 def convolution_backward(tensors: Tensors, fixes_sizes: bool, _bias_sizes: Sizes | None, *rest: Any) -> Lowered:
@@ -119,10 +110,10 @@ def convolution_backward(tensors: Tensors, fixes_sizes: bool, _bias_sizes: Sizes
     ]
     # `ADJOINTS` counts (input, weight, gradient). One that no launch reads may be a mere shape, and is not copied.
     pairs = [((first + 1) % 3, (second + 1) % 3) for _, first, second in adjoints]
-    arranged = _arranger(form, tensors, {index for pair in pairs for index in pair})
+    arrange = _arranger(form, tensors, {index for pair in pairs for index in pair})
 
     def operands(tensors: Tensors) -> Sequence[Tensors]:
-        ready = arranged(tensors) if arranged else tensors
+        ready = arrange(tensors) if arrange else tensors
         return [(ready[first], ready[second], None) for first, second in pairs]
 
     def result(tensors: Tensors, outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
