@@ -20,6 +20,8 @@ class GatherSum:
     batches: int = 1
     of_partials: bool = False
     """Whether the source is split-K partials in the workspace, which nothing reads afterwards."""
+    usual_terms: int | None = None
+    """The count of terms to choose a kernel for, if that is a launch argument."""
 
 
 def in_memory_order(dims: list[Dim], tensor: Tensor) -> Side:

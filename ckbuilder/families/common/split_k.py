@@ -37,6 +37,8 @@ class SplitK:
     count: int
     signature: Signature
     start: int = 0
+    usual_count: int | None = None
+    """The count that selection has chosen, where `count` is a launch argument."""
 
     @property
     def _tensor(self) -> Tensor:
@@ -82,4 +84,5 @@ class SplitK:
             rows, strides = in_memory_order(dims, result.tensor), self._tensor.strides
             renamed = {"split": strides["split"], "batch": strides["batch"], "partial_m": strides["m"], "partial_n": 1}
             source = replace(source, operand=Operand(replace(self._tensor, strides=renamed)), rows=rows)
-        return GatherSum(source, replace(result, rows=rows, cols=Side()), self.product.batches, of_partials=True)
+        result = replace(result, rows=rows, cols=Side())
+        return GatherSum(source, result, self.product.batches, of_partials=True, usual_terms=self.usual_count)

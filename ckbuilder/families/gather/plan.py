@@ -8,7 +8,7 @@ from ckbuilder.families.base import Launch, printed
 from ckbuilder.families.common.cost import size_class
 from ckbuilder.index.sums import GatherSum
 from ckbuilder.index.tensors import Signature
-from ckbuilder.index.values import Dynamic, ceil_div, is_constant, upper_bound
+from ckbuilder.index.values import ceil_div, is_constant, upper_bound
 from ckbuilder.targets import Target
 
 IMAGE_TO_COLUMN = "DeviceImageToColumn"
@@ -54,16 +54,18 @@ class GatherConfig:
         if job.of_partials:
             result_vector = min(result_vector, _PARTIALS_VECTOR)
         width, extent = max(source_vector, result_vector), job.source.cols.extent
-        loads_per_term, terms = width // source_vector, size_class(upper_bound(extent), target, smallest=4)
+        loads_per_term = width // source_vector
+        terms = job.usual_terms or size_class(upper_bound(extent), target, smallest=4)
         results = size_class(upper_bound(job.result.rows.extent), target) * size_class(job.batches, target, 1)
-        if job.of_partials and isinstance(extent, Dynamic) and type(job.result.rows.extent) is int:
+        is_known = job.usual_terms is not None or type(extent) is int
+        if job.of_partials and not is_known and type(job.result.rows.extent) is int:
             # A weight gradient's splits follow its open sizes. All counts get the kernel for one that fills the chip.
             terms = max(target.multiprocessors * _TYPICAL_TILE_ELEMENTS // results, 4)
         vectors = results // width
         threads_per_sum = _threads_per_sum(vectors, terms, target)
 
         # A thread's terms are loaded in equal batches, as few as the registers allow.
-        own_terms = ceil_div(terms, threads_per_sum) if type(extent) is int else 8
+        own_terms = ceil_div(terms, threads_per_sum) if is_known else 8
         batches = ceil_div(own_terms, max(_MAX_LOADS_IN_FLIGHT // loads_per_term, 1))
         unroll = ceil_div(own_terms, batches)
         # In a large launch, a thread with too few loads to cover DRAM's latency takes several vectors.

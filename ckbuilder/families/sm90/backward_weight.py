@@ -33,7 +33,7 @@ from ckbuilder.families.sm90.convolution import (
     pack_k_major,
     pack_where_needed,
 )
-from ckbuilder.families.sm90.cost import TmaTraffic
+from ckbuilder.families.sm90.cost import Sm90Cost, TmaTraffic
 from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
 from ckbuilder.families.sm90.plan import RASTER_GROUP, TmaGemm
 from ckbuilder.index.values import Dynamic, Value, ceil_div, upper_bound
@@ -51,6 +51,7 @@ _LISTED_OPEN_HALOS = {("line", 128), ("patch", 64), ("stack", 112)}
 """Each form with its `tile_k` is another kernel, and open sizes are to share a few."""
 
 _HALO_CONSUMER_GRIDS = ((1, 3), (1, 2), (2, 1), (3, 1), (1, 1))
+_MIN_K_TILES_WORTH_PLACING = 24
 _CHUNK_OVERHEAD = 8
 """In channels, or in images."""
 
@@ -204,11 +205,20 @@ class BackwardWeightSearch(Sm90Search):
         share_a = n < self.filters and n <= RASTER_GROUP * config.tile[1]
         return TmaGemm(product, a, b, None, evict_first, raster_group=1 if share_a else RASTER_GROUP)
 
+    def launched(self, cost: Sm90Cost, adapts_splits: bool) -> TmaGemm:
+        """Blocks that start beside a copy land on whichever SMs it leaves first, and no longer share their loads."""
+        config, is_long = cost.config, cost.counts.k_tiles_per_block >= _MIN_K_TILES_WORTH_PLACING
+        relies_on_neighbours = is_long and not (config.multicast or config.halo)
+        return replace(self.gemm(config), overlaps=not (self.packs and relies_on_neighbours))
+
     def _result_cols(self, halo: Halo | None) -> tuple[Side, dict[str, Value]]:
         """N, padded so that a tile is whole lines or one patch, and the bounds that drop the padding's results."""
         axes, bounds = self.tensors.axes, dict[str, Value](c=self.channels)
         chunks, channels = in_chunks("c", self.channels, self.chunk)
         taps = [Dim(axis.taps, {axis.filter: 1, axis.image: axis.dilation}) for axis in axes]
+        if self.tensors.is_gemm_per_image:
+            # A box past the last channel would carry into the tap, and so start at a pixel where TMA cannot.
+            return chunks + channels, bounds
         if halo is None:
             return Side(tuple(taps)) + chunks + channels, bounds
         between_tiles, within_tile = [], []

@@ -68,6 +68,8 @@ class TmaGemm:
     """The width of this launch's tiles, if the configuration `narrows`."""
     splits: int | None = None
     """This launch's split-K count, if it is not the configuration's."""
+    overlaps: bool = True
+    """Whether its blocks may start while the kernel before it ends."""
 
     def residual(self) -> TmaMatrix | None:
         """The epilogue's one large input, if TMA can load it by the same boxes as it stores the result."""
@@ -109,7 +111,7 @@ def plan_gemm(
     """The GEMM's launch, and with split-K the reduction. The workspace starts with `packed_bytes` of copies."""
     program, product = Program(work.signature, target), gemm.product
     splits = split_count(config.splits, product) if gemm.splits is None else gemm.splits
-    split_k = SplitK(product, splits, work.signature, packed_bytes) if config.stores_partials else None
+    split_k = SplitK(product, splits, work.signature, packed_bytes, config.splits) if config.stores_partials else None
     result = split_k.partials() if split_k else product.e
 
     # The kernel's A and M are wgmma's, so `swap_ab` reverses every pair.
@@ -235,7 +237,7 @@ def plan_gemm(
         (tensor_map, upper_bound(tensor.address), upper_bound(tensor.shift) * tensor.element.bytes)
         for tensor_map, tensor in maps
     )
-    launch = Launch(kernel, parameters, blocks, placed_maps)
+    launch = Launch(replace(kernel, overlaps=kernel.overlaps and gemm.overlaps), parameters, blocks, placed_maps)
     if moments:
         return moments.after(Plan((launch,)), target)
     return split_k.plan(launch, target) if split_k else Plan((launch,), packed_bytes)

@@ -34,7 +34,7 @@ def plan_implicit(entry: str, config: TiledConfig, work: Work, splits: int) -> P
         if moments is None or not _moments_per_pass(with_moments):
             return _gemm(entry, config, config.product, signature, 1)
         return moments.after(_gemm(entry, with_moments, config.product, signature, 1, moments), config.target)
-    split_k = SplitK(config.product, splits, signature)
+    split_k = SplitK(config.product, splits, signature, usual_count=int(splits))
     (first,) = _gemm(entry, config, replace(config.product, e=split_k.partials()), signature, splits).launches
     return split_k.plan(first, config.target)
 
