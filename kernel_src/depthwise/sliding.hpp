@@ -60,7 +60,7 @@ template <class Config, class Layout> struct Activation {
       Coord column{};
       if constexpr (column_guard >= 0)
         column.at[column_guard] = (corner + View::col(p, t, i * View::vector / Config::thread_channels)).at[column_guard];
-      mask |= decltype(mask)(View::inside(p, t, column)) << i;
+      mask |= decltype(mask)(column_guard < 0 || View::inside(p, t, column)) << i;
     }
     return mask;
   }

@@ -41,6 +41,11 @@ def size_class(size: int, target: Target, smallest: int = 64) -> int:
     return int(4**_MAX_CLASS_EXPONENT)
 
 
+def expected_tiles(side: int, tile: int, is_open: bool) -> float:
+    """Along one side. An open one ends within a tile, and wastes a third of it on average: many sides are multiples."""
+    return max((side + (tile - 1) / 3) / tile, 1) if is_open else ceil_div(side, tile)
+
+
 def has_odd_sides(sides: Sequence[int]) -> bool:
     """Whether an open image is a square of a few `ODD_SIDE`s, which tiles of a power of two would overhang by much."""
     if len(sides) < 2 or not isinstance(sides[-1], Dynamic):

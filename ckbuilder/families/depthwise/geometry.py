@@ -242,6 +242,11 @@ class DepthwiseGeometry:
     def has_odd_strips(self) -> bool:
         return has_odd_sides([axis.output_size for axis in self.window.axes])
 
+    @cached_property
+    def may_overhang(self) -> bool:
+        """Whether it is unknown which strips divide the width."""
+        return isinstance(self.window.axes[-1].output_size, Dynamic) and not self.has_odd_strips
+
     def call_sizes(self) -> StripSizes:
         """The sizes of the call at hand, which set the launch arguments. Open ones stay `Dynamic`."""
         return self._sizes(self.window)
@@ -307,6 +312,10 @@ class Strips:
     def _activation(self, side: int, within_step: Side, corner: dict[str, int]) -> View:
         geometry = self.geometry
         bounds = {axis.names[side]: axis.sizes[side] for axis in (*geometry.outer_axes, self.rows, self.cols)}
+        strip_outputs = self.cols.outputs * self.cols.phases
+        is_odd = geometry.has_odd_strips and strip_outputs % ODD_SIDE == 0
+        if side == OUTPUT and is_odd and self.cols.sizes[OUTPUT] % strip_outputs == 0:
+            del bounds[self.cols.names[OUTPUT]]  # No strip overhangs, so wgrad needs no branch for each column.
         rows, cols = self.tasks + geometry.channels, self.rows.windows(self.task_steps) + within_step
         return View(geometry.operands[side], rows, cols, geometry.origin | corner, bounds)
 

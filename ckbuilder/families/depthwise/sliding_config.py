@@ -221,6 +221,8 @@ def fitting_configs(geometry: DepthwiseGeometry, sizes: StripSizes, target: Targ
     divisors = [width for width in range(3, 17) if positions % width == 0] if type(positions) is int else []
     if geometry.has_odd_strips:
         divisors.append(ODD_SIDE)
+    elif geometry.may_overhang:  # Open sizes take more registers, which a strip of 4 may not leave.
+        divisors.append(3)
     for width in sorted({1, 2, 4, 8, 16, *divisors}):
         strips = Strips(geometry, width)
         cols = strips.cols

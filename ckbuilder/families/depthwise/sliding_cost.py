@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckbuilder.families.common.cost import overlapped
+from ckbuilder.families.common.cost import expected_tiles, overlapped
 from ckbuilder.families.depthwise.base import DepthwiseCoefficients
 from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, StripSizes
 from ckbuilder.families.depthwise.sliding_config import THREADS, SlidingWindowConfig
@@ -86,6 +86,9 @@ class SlidingWindowCost:
             other_accesses = model.output_access_instructions * config.output_accesses + config.step_outputs
         self.step_instructions = config.step_fmas + rows.advance * window_row + other_accesses + model.step_instructions
         self.task_instructions = (rows.span - rows.advance) * window_row + model.task_instructions
+        if geometry.may_overhang:
+            width, strip = sizes.output_width, cols.phases * cols.outputs
+            self.step_instructions *= expected_tiles(width, strip, is_open=True) / ceil_div(width, strip)
         copied_taps = ceil_div(config.tile_channels * geometry.taps, THREADS)
         self.block_instructions = model.filter_read_instructions * config.filter_values
         self.block_instructions += model.filter_copy_instructions * copied_taps

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ckbuilder.families.common.cost import ODD_SIDE, has_odd_sides, size_class
+from ckbuilder.families.common.cost import ODD_SIDE, expected_tiles, has_odd_sides, size_class
 from ckbuilder.families.direct.config import DirectConfig, DirectSchedule, DirectTiling, step_chunks
 from ckbuilder.families.direct.cost import DirectCoefficients, DirectSizes, microseconds
 from ckbuilder.families.direct.geometry import ATOM, SECTOR_BYTES, PatchLayout, Stencil
@@ -36,6 +36,8 @@ class Extents(NamedTuple):
     pixels: int
     sides: list[int]
     """The images, and then the windows on each axis."""
+    may_overhang: list[bool]
+    """For each of those, whether it is unknown which tiles divide it."""
 
     @staticmethod
     def of(stencil: Stencil, target: Target) -> "Extents":
@@ -44,12 +46,18 @@ class Extents(NamedTuple):
         # All open sides that are longer than a tile can be get the same tiles.
         longest = 64 if len(windows) > 1 else 1024
         sides = [side if type(side) is int else min(size_class(side, target, 8), longest) for side in windows]
+        may_overhang = [False, *(type(side) is not int for side in windows)]
         if has_odd_sides(windows):
+            may_overhang[-2:] = False, False
             sides[-2:] = [sides[-1] * ODD_SIDE // 8] * 2
-        return Extents(pixels, [batch if type(batch) is int else ceil_div(pixels, math.prod(sides)), *sides])
+        images = batch if type(batch) is int else ceil_div(pixels, math.prod(sides))
+        return Extents(pixels, [images, *sides], may_overhang)
+
+    def tiles(self, tile: tuple[int, ...]) -> float:
+        return math.prod(map(expected_tiles, self.sides, tile, self.may_overhang))
 
     def sizes(self, tile: tuple[int, ...]) -> DirectSizes:
-        pixel_tiles = math.prod(map(ceil_div, self.sides, tile)) * self.pixels / math.prod(self.sides)
+        pixel_tiles = self.tiles(tile) * self.pixels / math.prod(self.sides)
         return DirectSizes(self.pixels, pixel_tiles)
 
 
@@ -119,7 +127,7 @@ def _tilings(
     """Every slice and channel tile with every pixel tile."""
     first = stencils[0]
     extents, accesses = Extents.of(first, target), NarrowestAccesses(first)
-    tiles = dict.fromkeys(pixel_tile(first, extents.sides, max_pixels) for max_pixels in _TILE_PIXELS)
+    tiles = dict.fromkeys(pixel_tile(first, extents, max_pixels) for max_pixels in _TILE_PIXELS)
     for stencil, (gemms, gemm_channels), tile in itertools.product(stencils, _channel_tiles(first), tiles):
         if gemm_channels * stencil.phases <= _MAX_COLUMNS:
             layout = PatchLayout(stencil, tile, gemms, gemm_channels, step_chunks(instruction))
@@ -140,7 +148,7 @@ def _channel_tiles(stencil: Stencil) -> list[tuple[int, int]]:
 
 
 def pixel_tile(
-    stencil: Stencil, extents: list[int], max_pixels: int, unit: int = ATOM, load_weight: float = 1
+    stencil: Stencil, extents: Extents, max_pixels: int, unit: int = ATOM, load_weight: float = 1
 ) -> tuple[int, ...]:
     """The tile of up to `max_pixels` with which the least is loaded and multiplied, halo and overhang included.
 
@@ -158,10 +166,10 @@ def pixel_tile(
     def total_work(tile: tuple[int, ...]) -> float:
         loaded = math.prod([side + halo for side, halo in zip(tile, halos, strict=True)])
         multiplied, overhead = round_up(math.prod(tile), unit), unit
-        return math.prod(map(ceil_div, extents, tile)) * (load_weight * loaded + multiplied + overhead)
+        return extents.tiles(tile) * (load_weight * loaded + multiplied + overhead)
 
     # From the last axis on, each takes a power-of-two share of the pixels that are left. The images take the rest.
-    images, *sides = extents
+    images, *sides = extents.sides
     tiles: set[tuple[int, ...]] = {()}
     for extent in reversed(sides):
         inner_tiles, tiles = tiles, set()

@@ -88,7 +88,7 @@ def sliced_configs(
 
     @cache
     def tile_of(waves_pixels: int, m: int) -> tuple[int, ...]:
-        return pixel_tile(stencils[0], extents.sides, waves_pixels * m * ATOM, waves_pixels * ATOM, _LOAD_WEIGHT)
+        return pixel_tile(stencils[0], extents, waves_pixels * m * ATOM, waves_pixels * ATOM, _LOAD_WEIGHT)
 
     for stencil, (channels, waves_n), waves in itertools.product(stencils, _channel_tiles(stencils[0]), _WAVES):
         waves_pixels = waves // waves_n

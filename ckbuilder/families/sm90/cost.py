@@ -35,6 +35,8 @@ class Sm90Coefficients(Coefficients):
     tma_cycles_per_stacked_line: float
     """The lines of a halo stack lie in different images, which slows TMA."""
     tma_cycles_per_im2col_line: float
+    tma_cycles_per_short_im2col_line: float
+    """For one of under 128 bytes."""
     tma_issue_cycles_per_box: float
     load_latency: float
     """The stages in flight share it."""
@@ -186,8 +188,8 @@ class Sm90Cost(NamedTuple):
     target: Target
     packing_launches: int
     packing_bytes: int
-    splits_sectors: tuple[bool, bool]
-    """Whether the lines of A, and of B, start within 32-byte sectors."""
+    splits_sectors: tuple[float, float]
+    """The chance that the lines of A, and of B, start within 32-byte sectors."""
 
     @property
     def _is_stacked(self) -> bool:
@@ -210,7 +212,7 @@ class Sm90Cost(NamedTuple):
         config, memory, counts, traffic = self.config, self.memory, self.counts, self.traffic
         m, n = config.tile
 
-        loaded_bytes = lines = im2col_lines = boxes = latency = 0.0
+        loaded_bytes = lines = im2col = boxes = latency = 0.0
         stages_per_k_tile = self._stages_per_k_tile
         for i, operand in enumerate("ab"):
             operand_bytes = memory.stage_bytes[i] * stages_per_k_tile[i]
@@ -218,7 +220,9 @@ class Sm90Cost(NamedTuple):
             loaded_bytes += operand_bytes
             lines += operand_bytes / traffic.line_bytes[i]
             if traffic.is_im2col[i]:
-                im2col_lines += operand_bytes * own_share / traffic.line_bytes[i]
+                is_short = traffic.line_bytes[i] < 128
+                per_line = model.tma_cycles_per_short_im2col_line if is_short else model.tma_cycles_per_im2col_line
+                im2col += operand_bytes * own_share / traffic.line_bytes[i] * per_line
             boxes += max(traffic.boxes[i] * own_share, 1) * stages_per_k_tile[i]
             latency = max(latency, model.load_latency * stages_per_k_tile[i] / max(memory.stages[i] - 1, 1))
         if counts.k_tiles_per_block <= min(memory.stages):
@@ -242,7 +246,7 @@ class Sm90Cost(NamedTuple):
             self._l2_cycles(model),
             lines * (model.tma_cycles_per_stacked_line if self._is_stacked else model.tma_cycles_per_line),
             boxes * model.tma_issue_cycles_per_box,
-            im2col_lines * model.tma_cycles_per_im2col_line,
+            im2col,
             latency,
             model.min_k_tile_cycles,
         )

@@ -37,7 +37,7 @@ from ckbuilder.families.sm90.cost import (
 from ckbuilder.families.sm90.packing import Packing, PackingLaunch
 from ckbuilder.families.sm90.plan import TmaGemm, large_inputs, multiplied_element, plan_gemm, sector_elements
 from ckbuilder.index.products import Product
-from ckbuilder.index.values import ceil_div, value_range
+from ckbuilder.index.values import Dynamic, ceil_div, value_range
 from ckbuilder.index.views import View
 from ckbuilder.index.work import Convolution, Groups, Work
 from ckbuilder.problem import Implementation
@@ -273,8 +273,10 @@ class Wgmma(Family):
             yield Candidate(self.name, name, None, estimate(search.model), _settings(config), kernels, plan, estimate)
 
 
-def _splits_sectors(operand: View) -> bool:
-    """Whether its contiguous runs start within sectors. Open strides are left out, so that they split no size class."""
+def _splits_sectors(operand: View) -> float:
+    """The chance that its contiguous runs start within sectors. No open size is looked at, so none splits a class."""
+    if isinstance(operand.inner_mode.extent, Dynamic):
+        return 0.5
     run = value_range(operand.inner_mode.extent)[0]
     strides = (stride for stride in operand.tensor.strides.values() if type(stride) is int and stride >= max(run, 2))
     return min(strides, default=0) % sector_elements(operand.tensor) != 0

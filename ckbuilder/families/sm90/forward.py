@@ -15,7 +15,7 @@ from functools import cache, cached_property, reduce
 
 from ckbuilder.elements import Element
 from ckbuilder.families.base import Decline
-from ckbuilder.families.common.cost import GemmSizes, size_class
+from ckbuilder.families.common.cost import GemmSizes, expected_tiles, size_class
 from ckbuilder.families.common.tma import MAX_BOX_EXTENT, if_storable, logical_coordinates
 from ckbuilder.families.sm90.config import MAX_WGMMA_N, PATCH_WIDTH, WGMMA_M, Halo, Sm90Config, with_each_tile
 from ckbuilder.families.sm90.convolution import ConvTensors, best_chunk, in_chunks, pack_where_needed
@@ -23,7 +23,7 @@ from ckbuilder.families.sm90.cost import Sm90Cost, TmaTraffic, width_times
 from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
 from ckbuilder.families.sm90.plan import TmaGemm, sector_elements
 from ckbuilder.index.dynamic import maximum, minimum
-from ckbuilder.index.values import Dynamic, Value, ceil_div, multiple, round_up, upper_bound
+from ckbuilder.index.values import Dynamic, Value, ceil_div, multiple, upper_bound
 from ckbuilder.index.views import Dim, Side, View
 from ckbuilder.index.work import Convolution
 from ckbuilder.targets import Target
@@ -106,17 +106,19 @@ class ForwardSearch(Sm90Search):
     def _with_each_load(self, config: Sm90Config, sizes: GemmSizes) -> Iterator[tuple[Sm90Config, int]]:
         """The configuration with each way to load its pixels, and the count of tiles along M that this makes."""
         tensors, pixels, halo = self.tensors, config.tile[0], self.tensors.halo
-        height, width, planes = self._typical_image(sizes.m)
         if config.a_in_registers and config.swap_ab:  # Only wgmma's own A can come from registers.
             return
         if tensors.is_gemm_per_image:
             if pixels % 64 == 0:  # The pixels are then whole lines of 128 bytes.
-                yield config, ceil_div(round_up(height * width, self._plane_step(config)) * planes, pixels)
+                plane, step = size_class(tensors.plane_pixels, self.target), self._plane_step(config)
+                steps = expected_tiles(plane, step, isinstance(tensors.plane_pixels, Dynamic))
+                yield config, math.ceil(steps * step * ceil_div(sizes.m, plane) / pixels)
             return
         config = config._replace(narrows=sizes.is_open and config.swap_ab and not config.promotes)
         yield config, ceil_div(sizes.m, pixels)
         if halo is None or not tensors.has_unit_stride or config.a_in_registers:
             return
+        height, width, planes = self._typical_image(sizes.m)
         # A channels-first result is stored far faster in long runs than in a patch's rows of 8 pixels.
         if halo.form == "line" or (self._is_result_channels_first and halo.taps_x > 1):
             line = halo._replace(form="line", taps_y=1)
@@ -133,11 +135,12 @@ class ForwardSearch(Sm90Search):
         """How many tiles of this form cover the result."""
         height, width, planes = self._typical_image(sizes.m)
         tile_height, tile_width = halo.tile_extents(config.tile[0])
-        if not isinstance(self.tensors.axes[-1].size, Dynamic):
-            return ceil_div(height, tile_height) * ceil_div(width, tile_width) * planes
-        # An open side ends within a patch, of which a third is wasted on average: many images are multiples.
-        last_rows = config.box_n / tile_width if config.narrows else tile_height
-        return math.ceil(max((height + last_rows / 3) / tile_height, 1) * max(width / tile_width + 1 / 3, 1) * planes)
+        is_open = isinstance(self.tensors.axes[-1].size, Dynamic)
+        down = expected_tiles(height, tile_height, is_open)
+        if is_open and config.narrows:  # A launch picks a height that leaves only part of one box empty.
+            box_rows = max(config.box_n // tile_width, 1)
+            down = max(expected_tiles(height, box_rows, is_open) * box_rows / tile_height, 1)
+        return math.ceil(down * expected_tiles(width, tile_width, is_open) * planes)
 
     def _plane_step(self, config: Sm90Config) -> int:
         """Each plane is padded to a multiple of this. A tile may span images if no box of its result has to."""
