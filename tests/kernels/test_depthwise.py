@@ -8,7 +8,7 @@ import pytest
 from ckbuilder import ConvolutionBuilder, Instance, parse_problem
 from ckbuilder.families import FAMILIES, rank
 from ckbuilder.targets import parse_target
-from kernels.trial import Arrangement, Trial
+from kernels.trial import Arrangement, Trial, _usable
 
 DIRECT, BANDED = "DeviceDepthwiseConv_Direct", "DeviceDepthwiseConv_Banded"
 DIRECTIONS = ("forward", "backward_data", "backward_weight")
@@ -60,6 +60,28 @@ def test_each_kind_of_kernel_matches_float64(request, kind, direction, target):
     target = target or request.getfixturevalue("gpu")
     instance = Instance(parse_problem(fields), parse_target(target), best(fields, target, family, **settings))
     Arrangement(Trial(fields, target, library)).check(instance)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    ("side", "more"),
+    [
+        (14, {}),
+        pytest.param(14, {"stride": 2}, marks=pytest.mark.full),
+        pytest.param(13, {"stride": 2}, marks=pytest.mark.full),
+        pytest.param(14, {"dilation": 2}, marks=pytest.mark.full),
+        pytest.param(21, {"dilation": 2}, marks=pytest.mark.full),
+        pytest.param(7, {"layout": "NCHW"}, marks=pytest.mark.full),
+    ],
+)
+def test_open_squares_of_sevens_match_float64(side, more, direction):
+    """Where their strips divide the image, those have no check of the output's columns."""
+    fields = layer("NHWC", 8, [side, side], 3, direction=direction) | more
+    trial = Trial(fields, open=["batch", "input_size"])
+    arrangement, target = Arrangement(trial), parse_target("host")
+    problem = parse_problem({name: value for name, value in fields.items() if name not in trial.open})
+    usable = (each for each in _usable(problem, target, arrangement) if each.family == DIRECT)
+    arrangement.check(Instance(problem, target, next(each for each in usable if each.settings["columns"] % 7 == 0)))
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward_weight"])

@@ -9,8 +9,8 @@ from ckbuilder.targets import HOST, Target
 
 SIMDS = 4
 """The SIMDs of a CU, or the warp schedulers of an SM."""
-ODD_SIDE = 7
-"""Images of 224 x 224 pixels are so common that open sizes have kernels for what halving makes of them."""
+IMAGENET_UNIT = 7
+"""ImageNet's 224 x 224 halves to multiples of this. It is so common that open sizes have kernels for those."""
 _MAX_WAVES_PER_SIMD = 8
 _MAX_CLASS_EXPONENT = 10
 
@@ -46,13 +46,13 @@ def expected_tiles(side: int, tile: int, is_open: bool) -> float:
     return max((side + (tile - 1) / 3) / tile, 1) if is_open else ceil_div(side, tile)
 
 
-def has_odd_sides(sides: Sequence[int]) -> bool:
-    """Whether an open image is a square of a few `ODD_SIDE`s, which tiles of a power of two would overhang by much."""
+def is_imagenet_square(sides: Sequence[int]) -> bool:
+    """Whether an open image is a square of a few `IMAGENET_UNIT`s, which a power of two would overhang by much."""
     if len(sides) < 2 or not isinstance(sides[-1], Dynamic):
         return False
     *_, height, width = sides
     # One comparison makes one guard, so all other images stay in one class.
-    return width % ODD_SIDE + (height - width) * (height - width) == 0 and width < 64
+    return width % IMAGENET_UNIT + (height - width) * (height - width) == 0 and width < 64
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from ckbuilder.families.common.cost import ODD_SIDE, has_odd_sides, size_class
+from ckbuilder.families.common.cost import IMAGENET_UNIT, is_imagenet_square, size_class
 from ckbuilder.index.products import phase_count, phases_of
 from ckbuilder.index.tensors import Operand
 from ckbuilder.index.values import Dynamic, Value, ceil_div, is_constant, named, round_up, upper_bound, variable
@@ -239,13 +239,13 @@ class DepthwiseGeometry:
         return math.gcd(self._vector(INPUT, "g"), self._vector(OUTPUT, "g"))
 
     @cached_property
-    def has_odd_strips(self) -> bool:
-        return has_odd_sides([axis.output_size for axis in self.window.axes])
+    def has_imagenet_image(self) -> bool:
+        return is_imagenet_square([axis.output_size for axis in self.window.axes])
 
     @cached_property
     def may_overhang(self) -> bool:
         """Whether it is unknown which strips divide the width."""
-        return isinstance(self.window.axes[-1].output_size, Dynamic) and not self.has_odd_strips
+        return isinstance(self.window.axes[-1].output_size, Dynamic) and not self.has_imagenet_image
 
     def call_sizes(self) -> StripSizes:
         """The sizes of the call at hand, which set the launch arguments. Open ones stay `Dynamic`."""
@@ -256,8 +256,8 @@ class DepthwiseGeometry:
         axes = []
         for axis in self.window.axes:
             output_size = size_class(axis.output_size, target, 8)
-            if axis is self.window.axes[-1] and self.has_odd_strips:
-                output_size = output_size * ODD_SIDE // 8
+            if axis is self.window.axes[-1] and self.has_imagenet_image:
+                output_size = output_size * IMAGENET_UNIT // 8
             size = axis.size if type(axis.size) is int else output_size * axis.stride
             axes.append(replace(axis, size=size, output_size=output_size))
         return self._sizes(replace(self.window, batch=max(size_class(self.batch, target, 2), 1), axes=tuple(axes)))
@@ -313,8 +313,8 @@ class Strips:
         geometry = self.geometry
         bounds = {axis.names[side]: axis.sizes[side] for axis in (*geometry.outer_axes, self.rows, self.cols)}
         strip_outputs = self.cols.outputs * self.cols.phases
-        is_odd = geometry.has_odd_strips and strip_outputs % ODD_SIDE == 0
-        if side == OUTPUT and is_odd and self.cols.sizes[OUTPUT] % strip_outputs == 0:
+        suits_image = geometry.has_imagenet_image and strip_outputs % IMAGENET_UNIT == 0
+        if side == OUTPUT and suits_image and self.cols.sizes[OUTPUT] % strip_outputs == 0:
             del bounds[self.cols.names[OUTPUT]]  # No strip overhangs, so wgrad needs no branch for each column.
         rows, cols = self.tasks + geometry.channels, self.rows.windows(self.task_steps) + within_step
         return View(geometry.operands[side], rows, cols, geometry.origin | corner, bounds)

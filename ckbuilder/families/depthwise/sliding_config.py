@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from copy import copy
 from functools import lru_cache
 
-from ckbuilder.families.common.cost import ODD_SIDE, occupancy
+from ckbuilder.families.common.cost import IMAGENET_UNIT, occupancy
 from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeometry, Strips, StripSizes
 from ckbuilder.index.values import ceil_div, is_constant, round_up
 from ckbuilder.targets import Target
@@ -218,12 +218,12 @@ def fitting_configs(geometry: DepthwiseGeometry, sizes: StripSizes, target: Targ
         return
     can_stage, positions = _can_stage(geometry), geometry.last_axis.steps
     # A width that divides the image wastes no columns, and one that spans it has no products with padding.
-    divisors = [width for width in range(3, 17) if positions % width == 0] if type(positions) is int else []
-    if geometry.has_odd_strips:
-        divisors.append(ODD_SIDE)
+    further_widths = [width for width in range(3, 17) if positions % width == 0] if type(positions) is int else []
+    if geometry.has_imagenet_image:
+        further_widths.append(IMAGENET_UNIT)
     elif geometry.may_overhang:  # Open sizes take more registers, which a strip of 4 may not leave.
-        divisors.append(3)
-    for width in sorted({1, 2, 4, 8, 16, *divisors}):
+        further_widths.append(3)
+    for width in sorted({1, 2, 4, 8, 16, *further_widths}):
         strips = Strips(geometry, width)
         cols = strips.cols
         if max(cols.span // cols.alignment, cols.outputs) > _MAX_ROW_VECTORS:

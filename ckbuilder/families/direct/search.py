@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ckbuilder.families.common.cost import ODD_SIDE, expected_tiles, has_odd_sides, size_class
+from ckbuilder.families.common.cost import IMAGENET_UNIT, expected_tiles, is_imagenet_square, size_class
 from ckbuilder.families.direct.config import DirectConfig, DirectSchedule, DirectTiling, step_chunks
 from ckbuilder.families.direct.cost import DirectCoefficients, DirectSizes, microseconds
 from ckbuilder.families.direct.geometry import ATOM, SECTOR_BYTES, PatchLayout, Stencil
@@ -47,9 +47,9 @@ class Extents(NamedTuple):
         longest = 64 if len(windows) > 1 else 1024
         sides = [side if type(side) is int else min(size_class(side, target, 8), longest) for side in windows]
         may_overhang = [False, *(type(side) is not int for side in windows)]
-        if has_odd_sides(windows):
+        if is_imagenet_square(windows):
             may_overhang[-2:] = False, False
-            sides[-2:] = [sides[-1] * ODD_SIDE // 8] * 2
+            sides[-2:] = [sides[-1] * IMAGENET_UNIT // 8] * 2
         images = batch if type(batch) is int else ceil_div(pixels, math.prod(sides))
         return Extents(pixels, [images, *sides], may_overhang)
 

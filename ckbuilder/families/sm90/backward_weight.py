@@ -52,6 +52,7 @@ _LISTED_OPEN_HALOS = {("line", 128), ("patch", 64), ("stack", 112)}
 
 _HALO_CONSUMER_GRIDS = ((1, 3), (1, 2), (2, 1), (3, 1), (1, 1))
 _MIN_K_TILES_WORTH_PLACING = 24
+"""With fewer in a block, an early start gains more than a good place."""
 _CHUNK_OVERHEAD = 8
 """In channels, or in images."""
 
