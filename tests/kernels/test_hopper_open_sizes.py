@@ -29,7 +29,7 @@ NARROWING = {
     "lines, channels first": (THREE | {"layout": "NCW"}, {"halo": "line"}),
     "the shuffled epilogue": (ONE | {"epilogue": "acc * gate + residual"}, {"shuffles": True}),
     "an fp32 result": (ONE | {"out_dtype": "fp32"}, {}),
-    "phases": (THREE | DATA | {"stride": 2, "in_channels": 128, "out_channels": 32}, {"phases": 4}),
+    "phases": (THREE | DATA | {"stride": 2, "in_channels": 128, "out_channels": 32}, {"phases": 4, "tile_n": 128}),
 }
 
 

@@ -139,7 +139,7 @@ def test_added_weights_are_exact_where_their_sums_are_and_take_four_taps_of_nine
 def test_new_sizes_share_their_kernels(extra):
     fields = DECODER | {"padding_mode": ["replicate", "circular"], "in_channels": 8, "out_channels": 8} | extra
     instance, sources = build(fields | {"batch": None, "input_size": None}), set()
-    for size in ([6, 5], [7, 4], [5, 7], [6, 6]):
+    for size in ([6, 5], [7, 4], [5, 7], [6, 4]):
         verdict = make_case(parse_problem(fields | {"input_size": size}), "host").check(instance)
         assert verdict, verdict.complaint
         sources.add(instance.source)

@@ -49,6 +49,11 @@ class Transpose:
         return pixels, channels
 
     @property
+    def needs_few_registers(self) -> bool:
+        """Each load in flight takes one. Bytes make twice as many loads, and a prologue op has inputs of its own."""
+        return self._element_bytes > 1 and self.channels_first.operand.op is None
+
+    @property
     def _channel_tiles(self) -> int:
         return ceil_div(upper_bound(self.channels_last.cols.extent), self.tile[1])
 
@@ -100,13 +105,14 @@ def transposes_launch(entry: str, transposes: Sequence[Transpose], signature: Si
     program = Program(signature, target)
     names = [name for number, each in enumerate(transposes) for name in each.write(program, f"Copy{number}")]
     blocks, shared_bytes = sum(each.blocks for each in transposes), max(each.shared_bytes for each in transposes)
+    is_bounded = target.compiler == "ptxas" and all(each.needs_few_registers for each in transposes)
     body = f"Transposes<{', '.join(names)}>"
     kernel, parameters = program.finish(
         entry,
         body,
         ["gather/transpose.hpp"],
         blocks,
-        min_occupancy=_OCCUPANCY if target.compiler == "ptxas" else 1,
+        min_occupancy=_OCCUPANCY if is_bounded else 1,
         threads=THREADS,
         shared_bytes=shared_bytes,
     )
