@@ -12,21 +12,12 @@ from ckbuilder.errors import ArgumentError
 from ckbuilder.index.dynamic import maximum, open_size
 from ckbuilder.index.tensors import ElementwiseOp, Operand
 from ckbuilder.index.values import ceil_div, derived, is_constant, round_up
-from ckbuilder.index.work import Axis, Convolution, Rearrangement, Window
+from ckbuilder.index.work import ROLES, Axis, Convolution, Rearrangement, Window
 from ckbuilder.problem import ColumnToImageDescriptor, Direction, ImageToColumnDescriptor, ProblemDescriptor
 from ckbuilder.problem.expression import Call, Name
 from ckbuilder.problem.models import padding_too_wide, uneven_statistics
 
 Sliding: TypeAlias = ProblemDescriptor | ColumnToImageDescriptor | ImageToColumnDescriptor
-
-# The operands and then the result, by their subjects in expressions.
-_ROLES = {
-    Direction.FORWARD: {"a": "image", "b": "weight", "acc": "output"},
-    Direction.BACKWARD_DATA: {"a": "output", "b": "weight", "acc": "image"},
-    Direction.BACKWARD_WEIGHT: {"a": "image", "b": "output", "acc": "weight"},
-    "column_to_image": {"a": "columns", "acc": "image"},
-    "image_to_column": {"a": "image", "acc": "columns"},
-}
 
 
 @dataclass(frozen=True)
@@ -38,7 +29,7 @@ class _Geometry:
 
     @property
     def roles(self) -> Mapping[str, str]:
-        return _ROLES[self.problem.direction if isinstance(self.problem, ProblemDescriptor) else self.problem.op]
+        return ROLES[self.problem.direction if isinstance(self.problem, ProblemDescriptor) else self.problem.op]
 
     def storage(self, role: str) -> Storage:
         layout = self.problem.layout

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 from ckbuilder.families.base import CONVOLUTIONS, Candidate, Decline, Family, Settings, requests_of
 from ckbuilder.families.calibrated import with_calibrated_costs
@@ -62,17 +63,19 @@ _EXACT = "exact_sums"
 """The setting of a candidate that sums in fp32 although `fast_sums` would let it do otherwise."""
 
 
-def _seen_by(family: Family, work: Work, target: Target) -> tuple[Work, Callable[[Candidate], Candidate]]:
-    """The work that a family plans, and what adds the launches around each of its candidates."""
+def _seen(
+    work: Work, target: Target, maps_pixels: bool, widens_float8: bool
+) -> tuple[Work, Callable[[Candidate], Candidate]]:
+    """The work that families with these traits plan, and what adds the launches around each of their candidates."""
     if not isinstance(work, Convolution):
         return work, lambda candidate: candidate
     # A folded upsampling is a transposed convolution, which a forward family that is asked for by name cannot run.
     named = (requests_of(work).family or "").lower()
     may_fold = not any(each.name.lower() == named and "backward_data" not in each.operations for each in FAMILIES)
     staged = stage(work, may_fold)
-    if not family.maps_pixels:
+    if not maps_pixels:
         staged = without_pixel_maps(staged)
-    if family.widens_float8:
+    if widens_float8:
         staged = without_float8(staged)
     return staged.work, lambda candidate: with_statistics(with_sums(candidate, staged, target), work, target)
 
@@ -98,8 +101,9 @@ def meets_every_request(work: Work, target: Target) -> bool:
 def _candidates(work: Work, target: Target, only: str | None) -> list[Candidate]:
     how = requests_of(work)
     candidates: list[Candidate] = []
+    seen_with = cache(partial(_seen, work, target))
     for family in FAMILIES:
-        seen, complete = _seen_by(family, work, target)
+        seen, complete = seen_with(family.maps_pixels, family.widens_float8)
         if only not in (None, family.name) or not family.serves(seen):
             continue
         try:
@@ -160,6 +164,6 @@ def stored_candidate(
         own_settings = {name: value for name, value in settings.items() if name != _EXACT}
         found = stored_candidate(exact, target, rank(exact, target, family_name), family_name, own_settings)
         return found and _marked_exact(found)
-    seen, complete = _seen_by(family, work, target)
+    seen, complete = _seen(work, target, family.maps_pixels, family.widens_float8)
     unlisted = family.unlisted(seen, target, settings)
     return unlisted and complete(unlisted)

@@ -12,15 +12,9 @@ from ckbuilder.index.resampling import Staged, can_fold, folded_upsampling, imag
 from ckbuilder.index.sums import GatherSum, in_memory_order
 from ckbuilder.index.tensors import Operand
 from ckbuilder.index.views import Dim, View
-from ckbuilder.index.work import Convolution
+from ckbuilder.index.work import ROLES, Convolution
 from ckbuilder.problem import DataType, Direction
 from ckbuilder.targets import Target
-
-_OPERANDS = {
-    Direction.FORWARD: ("image", "weight"),
-    Direction.BACKWARD_DATA: ("output", "weight"),
-    Direction.BACKWARD_WEIGHT: ("image", "output"),
-}
 
 
 def stage(work: Convolution, may_fold: bool) -> Staged:
@@ -43,7 +37,8 @@ def without_float8(staged: Staged) -> Staged:
     """The work on copies in bf16, which holds every 8-bit float exactly. The copies take the prologues."""
     work, copies = staged.work, []
     problem, extents = work.problem, work.window.extents
-    for role in _OPERANDS[problem.direction]:
+    roles = ROLES[problem.direction]
+    for role in (roles["a"], roles["b"]):
         operand: Operand = getattr(work, role)
         if not operand.tensor.element.is_float8:
             return staged

@@ -17,6 +17,8 @@ from ckbuilder.index.tensors import Operand, Tensor
 from ckbuilder.index.values import Expr, Value, is_constant, multiple, product, value_range
 
 VECTOR_BYTES = 16
+SECTOR_BYTES = 32
+"""The least that L2 and DRAM exchange."""
 
 
 class Dim(NamedTuple):

@@ -10,6 +10,7 @@ from ckbuilder.index.tensors import Operand, Signature, Tensor
 from ckbuilder.index.values import Expr, Value
 from ckbuilder.problem import (
     ColumnToImageDescriptor,
+    Direction,
     ExpertStepDescriptor,
     GroupedGemmDescriptor,
     ImageToColumnDescriptor,
@@ -17,6 +18,15 @@ from ckbuilder.problem import (
     ProblemDescriptor,
 )
 from ckbuilder.problem.models import PaddingMode
+
+# The operands and then the result, by their subjects in expressions.
+ROLES = {
+    Direction.FORWARD: {"a": "image", "b": "weight", "acc": "output"},
+    Direction.BACKWARD_DATA: {"a": "output", "b": "weight", "acc": "image"},
+    Direction.BACKWARD_WEIGHT: {"a": "image", "b": "output", "acc": "weight"},
+    "column_to_image": {"a": "columns", "acc": "image"},
+    "image_to_column": {"a": "image", "acc": "columns"},
+}
 
 
 @dataclass(frozen=True)

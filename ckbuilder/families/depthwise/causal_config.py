@@ -12,14 +12,13 @@ from ckbuilder.families.common.split_k import reduction_cycles
 from ckbuilder.families.depthwise.base import DepthwiseCoefficients
 from ckbuilder.index.causal import CausalConvolution
 from ckbuilder.index.values import ceil_div, is_constant, round_up
-from ckbuilder.index.views import View
+from ckbuilder.index.views import SECTOR_BYTES, View
 from ckbuilder.problem.causal import STATE_ARRAYS
 from ckbuilder.targets import Target
 
 THREADS = 128
 
 _LINE_BYTES = 128
-_SECTOR_BYTES = 32
 _MAX_SHARED_BYTES = 48 << 10
 _MAX_REGISTERS = {"ptxas": 168, "amdgpu": 150}
 """AMD's compiler needs more than are counted here."""
@@ -242,7 +241,7 @@ class CausalConfig:
         read = (halo for name, halo in self.halos.items() if name != "seq_idx")
         halo_share = 0 if arrays.length <= self.positions else model.halo_miss_rate / self.positions
         passes = sum(1 + halo_share * sum(halo) for halo in read)
-        stores_per_sector = min(self._lane_bytes("out"), _SECTOR_BYTES) / self.vector_bytes("out")
+        stores_per_sector = min(self._lane_bytes("out"), SECTOR_BYTES) / self.vector_bytes("out")
         passes += 1 + model.partial_sector_penalty * max(stores_per_sector - 1, 0)
         passes *= 1 + model.narrow_store_penalty / self.vector_bytes("out")
         positions = passes * arrays.length + 2 * arrays.work.extents["s"] * arrays.has_states

@@ -27,7 +27,6 @@ CHUNK_BYTES = 16
 """What a lane reads from shared memory at once. A window consists of whole chunks."""
 ATOM = 16
 """The M and N of the matrix instruction."""
-SECTOR_BYTES = 32
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from ckbuilder.families.common.cost import IMAGENET_UNIT, expected_tiles, is_imagenet_square, size_class
 from ckbuilder.families.direct.config import DirectConfig, DirectSchedule, DirectTiling, step_chunks
 from ckbuilder.families.direct.cost import DirectCoefficients, DirectSizes, microseconds
-from ckbuilder.families.direct.geometry import ATOM, SECTOR_BYTES, PatchLayout, Stencil
+from ckbuilder.families.direct.geometry import ATOM, PatchLayout, Stencil
 from ckbuilder.families.direct.views import NarrowestAccesses
 from ckbuilder.index.values import ceil_div, product, round_up, upper_bound
+from ckbuilder.index.views import SECTOR_BYTES
 from ckbuilder.targets import MatrixInstruction, Target
 
 LISTED_CONFIGS = 8

@@ -11,9 +11,10 @@ from ckbuilder.families.direct.cost import (
     DirectCoefficients,
     DirectSizes,
 )
-from ckbuilder.families.direct.geometry import ATOM, CHUNK_BYTES, SECTOR_BYTES
+from ckbuilder.families.direct.geometry import ATOM, CHUNK_BYTES
 from ckbuilder.families.direct.sliced_config import SlicedConfig
 from ckbuilder.families.tiled.cost import TiledCoefficients
+from ckbuilder.index.views import SECTOR_BYTES
 
 
 def sliced_microseconds(config: SlicedConfig, sizes: DirectSizes, model: DirectCoefficients) -> float:

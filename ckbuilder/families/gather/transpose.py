@@ -11,13 +11,12 @@ from ckbuilder.families.base import Launch
 from ckbuilder.families.gather.plan import THREADS
 from ckbuilder.index.tensors import Signature
 from ckbuilder.index.values import Dynamic, ceil_div, is_constant, round_up, upper_bound
-from ckbuilder.index.views import VECTOR_BYTES, View
+from ckbuilder.index.views import SECTOR_BYTES, VECTOR_BYTES, View
 from ckbuilder.targets import Target
 
 _TILE_BYTES = 16384
 _TILE_OVERHEAD_BYTES = 8
 """In choosing a tile's channels, each tile counts as this much wider, so that fewer and wider ones win."""
-_SECTOR_BYTES = 32
 _OCCUPANCY = 5
 """Unbounded, ptxas gives single elements' loads so many registers that too few blocks are left to keep DRAM busy."""
 
@@ -43,7 +42,7 @@ class Transpose:
         pixels, plane = _TILE_BYTES // size // channels, self.channels_first.row_modes[-1].extent
         # Stores to parts of sectors are slow. A tile of whole planes makes none, since one plane follows another.
         if self.to_channels_first and size > 1 and type(plane) is int and plane <= 2 * pixels:
-            ends_within_sector = plane * size % _SECTOR_BYTES != 0
+            ends_within_sector = plane * size % SECTOR_BYTES != 0
             if ends_within_sector and plane * size % 4 == 0:
                 pixels = round_up(pixels, plane)
         return pixels, channels

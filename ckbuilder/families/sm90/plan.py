@@ -29,7 +29,7 @@ from ckbuilder.index.dynamic import maximum, minimum
 from ckbuilder.index.products import Product
 from ckbuilder.index.tensors import Tensor
 from ckbuilder.index.values import Expr, Value, ceil_div, upper_bound, value_range, variable
-from ckbuilder.index.views import Side, View, along
+from ckbuilder.index.views import SECTOR_BYTES, Side, View, along
 from ckbuilder.index.work import Work
 from ckbuilder.kernel import TensorMap
 from ckbuilder.targets import Target
@@ -89,8 +89,7 @@ def multiplied_element(product: Product) -> Element:
 
 
 def sector_elements(tensor: Tensor) -> int:
-    """The elements in a 32-byte sector, which is the least that L2 and DRAM exchange."""
-    return 32 // tensor.element.bytes
+    return SECTOR_BYTES // tensor.element.bytes
 
 
 def large_inputs(result: View) -> list[int]:
