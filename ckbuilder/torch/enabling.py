@@ -96,10 +96,12 @@ class _Kernel:
         overload = getattr(torch.ops.aten, name).default
         self._waits, self._operator, self._parameters = waits, aten.OPERATORS[name], private.parameters_of(overload)
         self._pytorch = torch.library.get_kernel(overload, dispatch_key)
+        # Asking the dispatcher for each call's own keys would take microseconds, and a device's kernel needs no others.
+        self._keys = torch.DispatchKeySet(getattr(torch.DispatchKey, dispatch_key))
         self._routes = Kinds(self._prepare, is_above_dispatcher=False)
         self._arity, self._tensors = len(self._parameters), self._operator.tensors
 
-    def __call__(self, keys: Any, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if len(arguments) < self._arity:  # The dispatcher leaves out those that have their defaults.
             left_out = self._parameters[len(arguments) :]
             complete = (*arguments, *(keywords.get(each.name, each.default_value) for each in left_out))
@@ -114,7 +116,7 @@ class _Kernel:
         visit = VISITOR.get()
         result = route.rehearse(tensors, visit) if visit else route.run(tensors, self._waits)
         if result is None:
-            result = self._pytorch.call_boxed(keys, *arguments, **keywords)
+            result = self._pytorch.call_boxed(self._keys, *arguments, **keywords)
             route.row.pytorch += 1
         return result
 
@@ -162,7 +164,7 @@ class _Registration:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for key in dispatch_keys:
                 for name in aten.OPERATORS:
-                    library.impl(name, _Kernel(name, key, options.wait), key, with_keyset=True, allow_override=True)
+                    library.impl(name, _Kernel(name, key, options.wait), key, allow_override=True)
         self.library = library
 
 

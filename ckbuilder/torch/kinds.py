@@ -24,13 +24,12 @@ T = TypeVar("T")
 Run: TypeAlias = Callable[[Tensors], Tensor]
 """An operator that has its constants."""
 Entry: TypeAlias = tuple[tuple[Any, ...], Callable[..., bool], T]
-"""A kind's constants, which are compared because sizes come as lists; its guard; and what was prepared."""
+"""A kind's key, which is compared because sizes come as lists; its guard; and what was prepared."""
 
 MAX_KINDS = 4096
 _MAX_KINDS_OF_ONE_SIZE = 64
 _MAX_RECENT_SIZES = 128
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_ABSENT = torch.empty(0, device="meta")
 _numel, _data_ptr = Tensor.numel, Tensor.data_ptr
 
 
@@ -95,17 +94,24 @@ class Kinds(Generic[T]):
             is_compiling() or (has_function_modes() and modes.active()) or is_transformed()
         ):
             return None
-        given = [_ABSENT if tensor is None else tensor for tensor in tensors]
+        given: list[Tensor] = []
+        absent: tuple[int, ...] = ()
+        for tensor in tensors:
+            if tensor is None:
+                absent += (len(given),)
+            else:
+                given.append(tensor)
+        key = constants, absent
         try:
-            if (entry := self._by_site.get(id(site))) and entry[0] == constants and entry[1](*given):
+            if site is not None and (entry := self._by_site.get(id(site))) and entry[0] == key and entry[1](*given):
                 return entry[2]
-            sizes = tuple(map(_numel, given[:2]))
+            sizes = _numel(given[0]), _numel(given[1]) if len(given) > 1 else 0
             for entry in self._by_size.get(sizes, ()):
-                if entry[0] == constants and entry[1](*given):
+                if entry[0] == key and entry[1](*given):
                     break
             else:
                 entry = None
-        except (RuntimeError, ValueError, TypeError):  # No tensor, or an array among the constants.
+        except (RuntimeError, ValueError, TypeError, IndexError):  # No tensor, or an array among the constants.
             return None
         if entry is None:
             if not are_plain(tensors) or (self._is_above_dispatcher and _is_watched()):
@@ -113,7 +119,7 @@ class Kinds(Generic[T]):
             if (guard := _guard(given, self._casts)) is None:
                 return None
             constants = _copied(constants)
-            entry = constants, guard, self._prepare(tensors, *constants)
+            entry = (constants, absent), guard, self._prepare(tensors, *constants)
             entries = [entry, *self._by_size.get(sizes, ())][:_MAX_KINDS_OF_ONE_SIZE]
             if len(entries) == 1:
                 self._expire_unless_repeated(sizes)

@@ -138,6 +138,13 @@ def test_overloads_keep_the_hashes_that_they_were_filed_under():
     assert set(OPERATORS) == {operator.op for operator in OPERATORS.values()}  # The first copies the stored hashes.
 
 
+def test_the_places_of_absent_tensors_are_part_of_a_kind():
+    table = kinds.Kinds(lambda tensors: [each is None for each in tensors])
+    a, b, c = (torch.ones(3) for _ in range(3))
+    for tensors in [(a, b, c, None), (a, b, None, c), (a, b, None, None)] * 2:
+        assert table.find(tensors, ()) == [each is None for each in tensors]
+
+
 def test_a_tensor_that_is_passed_twice_is_a_kind_of_its_own():
     prepared = []
     table = kinds.Kinds(lambda tensors: prepared.append(tensors) or len(prepared))
