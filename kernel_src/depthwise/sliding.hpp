@@ -6,6 +6,10 @@
 //   forward, backward data   output(r, s) = sum over (y, x) of filter(y, x) window(r + y, s + x)
 //   backward weight (wgrad)  filter(y, x) += sum over (r, s) of output(r, s) window(r + y, s + x)
 //
+// That is an FIR filter's direct form. A tall filter's outputs may take the transposed form instead: a thread keeps only
+// the new rows, and adds their products to the outputs of every step whose window has them. Those take fewer registers
+// than the window, and move up a step for free, as the results of their first FMAs.
+//
 // `window_pixel` adds stride and padding to these indices. ckbuilder/families/depthwise/geometry.py defines strips,
 // steps, tasks and outer taps, and builds the views:
 //
@@ -88,12 +92,12 @@ template <class Config, class Layout> struct Activation {
 
   template <class Accumulator>
   DEVICE void store(Epilogue<typename Config::Visitor>& epilogue, const Coord& coord, const typename View::Inputs& inputs,
-                    const Accumulator* acc) const {
-    const bool valid = View::inside(p, t, coord);
+                    const Accumulator* acc, bool is_wanted) const {
+    const bool valid = is_wanted & View::inside(p, t, coord);
     if constexpr (Config::is_staged) {
       const auto result = [&](int e) { return epilogue.template visit<View>(p, t, coord, true, inputs, e, acc[e]); };
       if (valid) store_shared<Vector::bytes>(shared_offset(coord.offset[0]), Vector::of(result));
-    } else if constexpr (column_guard >= 0) {
+    } else if constexpr (column_guard >= 0 || Config::lead > 0) {
       // With a branch for each column, its FMAs would run one after another instead of beside those of the others.
       epilogue.template store_if<View>(valid, p, t, coord, inputs, acc);
     } else if (valid) {
@@ -154,11 +158,15 @@ template <class Config> struct SlidingWindow {
   static constexpr int outer_taps = Config::outer_taps, taps = outer_taps * Rows::taps * Cols::taps;  // those in registers
   static constexpr int input_vectors = Cols::span * channels / InputView::vector;                     // in a row
   static constexpr int output_vectors = Cols::outputs * channels / OutputView::vector;
-  static constexpr int kept_rows = Rows::span - Rows::advance;  // the rows that a window shares with the next
+  static constexpr int first_new_row = Rows::span - Rows::advance;  // A window shares its other rows with the one before.
+
+  // A thread holds the last `held_rows` of a step's window, and the outputs of that step and of `lead` later ones.
+  static constexpr int held_rows = Config::held_rows, kept_rows = held_rows - Rows::advance, lead = Config::lead;
+  static_assert(lead == 0 || !is_wgrad);
 
   // A thread's registers. The accumulators are `Outputs`, or in wgrad `Taps`. Operands are widened to the same type.
   using Taps = Accumulator[channels][taps];
-  using Window = Accumulator[outer_taps][Rows::span][Cols::span * channels];
+  using Window = Accumulator[outer_taps][held_rows][Cols::span * channels];
   using Outputs = Accumulator[Rows::outputs][Cols::outputs * channels];
   template <int rows> using LoadedRows = typename Input::Vector[outer_taps][rows][input_vectors];
 
@@ -221,14 +229,15 @@ template <class Config> struct SlidingWindow {
     });
   }
 
-  // Loads `rows` rows of the window at `corner`, for each outer tap.
+  // Loads `rows` rows of the window at `corner`, for each outer tap. Those above the task's first window are left out.
   template <int rows, class Mask>
-  static DEVICE void load_rows(const Input& input, const typename Input::Coord& corner, int first_row, Mask column_mask,
-                               LoadedRows<rows>& loaded) {
+  static DEVICE void load_rows(const Input& input, const typename Input::Coord& corner, index_t step, int first_row,
+                               Mask column_mask, LoadedRows<rows>& loaded) {
     UNROLL for (int z = 0; z < outer_taps; ++z)
       UNROLL for (int r = 0; r < rows; ++r) {
         const auto row = corner + InputView::col(input.p, input.t, (z * Rows::span + first_row + r) * Cols::span);
-        const Mask valid = input.row_inside(row) ? column_mask : 0;
+        const bool is_in_task = first_row + r >= lead * Rows::advance || step > -lead;
+        const Mask valid = is_in_task && input.row_inside(row) ? column_mask : 0;
         UNROLL for (int i = 0; i < input_vectors; ++i)
           loaded[z][r][i] = input.load(row + InputView::col(input.p, input.t, i * InputView::vector / channels), valid >> i & 1);
       }
@@ -238,20 +247,22 @@ template <class Config> struct SlidingWindow {
   // compiler turns the shift into a renaming of registers.
   template <int rows> static DEVICE void push_rows(Window& window, const LoadedRows<rows>& loaded) {
     UNROLL for (int z = 0; z < outer_taps; ++z)
-      UNROLL for (int r = 0; r < Rows::span; ++r)
+      UNROLL for (int r = 0; r < held_rows; ++r)
         UNROLL for (int e = 0; e < Cols::span * channels; ++e)
-          window[z][r][e] = r + rows < Rows::span ? window[z][r + rows][e]
-                                                  : loaded[z][r + rows - Rows::span][e / InputView::vector][e % InputView::vector];
+          window[z][r][e] = r + rows < held_rows ? window[z][r + rows][e]
+                                                 : loaded[z][r + rows - held_rows][e / InputView::vector][e % InputView::vector];
   }
 
-  // Calls body(tap, channel, pixel) for each product that belongs to the step's output (row, col).
-  template <class Body> static DEVICE void for_each_product(const Window& window, int row, int col, Body body) {
+  // Calls body(tap, channel, pixel) for each product of the held rows that belongs to output (row, col), `later` steps on.
+  template <class Body> static DEVICE void for_each_product(const Window& window, int later, int row, int col, Body body) {
     UNROLL for (int z = 0; z < outer_taps; ++z)
       UNROLL for (int y = 0; y < Rows::taps; ++y)
         UNROLL for (int x = 0; x < Cols::taps; ++x)
           UNROLL for (int c = 0; c < channels; ++c) {
             const int r = window_pixel<Rows>(row, y), s = window_pixel<Cols>(col, x);
-            if (r >= 0 && s >= 0) body((z * Rows::taps + y) * Cols::taps + x, c, window[z][r][s * channels + c]);
+            const int held = r + later * Rows::advance - (Rows::span - held_rows);
+            if (r >= 0 && s >= 0 && held >= 0 && held < held_rows)
+              body((z * Rows::taps + y) * Cols::taps + x, c, window[z][held][s * channels + c]);
           }
   }
 
@@ -261,18 +272,27 @@ template <class Config> struct SlidingWindow {
 
   // The epilogue's inputs for a row are loaded before any of its stores, which could alias them.
   static DEVICE void store_outputs(const Output& output, ThreadEpilogue& epilogue, const typename Output::Coord& corner,
-                                   const Outputs& outputs) {
+                                   const Outputs& outputs, bool is_wanted) {
     UNROLL for (int r = 0; r < Rows::outputs; ++r) {
       typename OutputView::Inputs inputs[output_vectors] = {};
       UNROLL for (int i = 0; i < output_vectors; ++i) {
         const auto coord = output_coord(output, corner, r, i);
-        if (OutputView::inside(output.p, output.t, coord)) inputs[i] = epilogue.template load<OutputView>(output.p, output.t, coord);
+        if (is_wanted && OutputView::inside(output.p, output.t, coord)) inputs[i] = epilogue.template load<OutputView>(output.p, output.t, coord);
       }
       UNROLL for (int i = 0; i < output_vectors; ++i) {
         const auto coord = output_coord(output, corner, r, i);
-        output.store(epilogue, coord, inputs[i], outputs[r] + i * OutputView::vector);
+        output.store(epilogue, coord, inputs[i], outputs[r] + i * OutputView::vector, is_wanted);
       }
     }
+  }
+
+  // Whether any of the rows that are new to the window at `corner` is more than padding.
+  static DEVICE bool has_new_pixels(const Input& input, const typename Input::Coord& corner) {
+    bool inside = false;
+    UNROLL for (int z = 0; z < outer_taps; ++z)
+      UNROLL for (int r = first_new_row; r < Rows::span; ++r)
+        inside |= input.row_inside(corner + InputView::col(input.p, input.t, (z * Rows::span + r) * Cols::span));
+    return inside;
   }
 
   // The main loop, for one task. `view_row` is the task and the thread's first channel, as a row of the views.
@@ -280,108 +300,139 @@ template <class Config> struct SlidingWindow {
   static DEVICE void slide(const Parameters& p, const Tile& t, const Input& input, const Output& output, ThreadEpilogue& epilogue,
                            index_t view_row, Taps& filter) {
     constexpr int window_pixels = outer_taps * Rows::span * Cols::span, step_pixels = Rows::outputs * Cols::outputs;
-    const index_t steps = loops_over_outer_taps ? Filter::cols(p, t) / taps : Config::task_steps(p);
-    // `input_corner` and wgrad's `dy_corner` belong to the next step to be loaded, and `output_corner` to the current one.
+    const auto windows = [&](index_t count) CK_INLINE { return InputView::col(p, t, count * window_pixels); };
+    const auto output_steps = [&](index_t count) CK_INLINE { return OutputView::col(p, t, count * step_pixels); };
+    // `input_corner` and wgrad's `dy_corner` belong to the next loads, and `output_corner` to the current step.
     typename Input::Coord input_corner = InputView::origin(p, t) + InputView::row(p, t, view_row);
     typename Output::Coord output_corner = OutputView::origin(p, t) + OutputView::row(p, t, view_row), dy_corner = output_corner;
     auto input_mask = input.template column_mask<input_vectors>(input_corner);
     auto output_mask = output.template column_mask<output_vectors>(output_corner);
+
+    // The task has outputs in `output_end` steps. The transposed form starts `lead` steps before those, for the rows at
+    // the top of the first window. It leaves out the steps at either end that would multiply only padding.
+    index_t output_end = loops_over_outer_taps ? Filter::cols(p, t) / taps : Config::task_steps(p), step = -lead, end = output_end;
+    if constexpr (lead > 0) {
+      NO_UNROLL while (output_end > 0 && !OutputView::inside(p, t, output_corner + output_steps(output_end - 1))) --output_end;
+      if (output_end == 0) return;
+      end = output_end;
+      NO_UNROLL while (end > math::max(output_end - lead, index_t(0)) && !has_new_pixels(input, input_corner + windows(end - 1))) --end;
+      NO_UNROLL while (step < 0 && !has_new_pixels(input, input_corner - windows(-step))) ++step;
+      input_corner = input_corner - windows(-step);
+      output_corner = output_corner - output_steps(-step);
+    }
+
     Window window = {};
-    Outputs outputs = {};
+    Outputs outputs[lead + 1] = {};
     LoadedRows<Rows::advance> prefetched[prefetch];
     typename Output::Vector prefetched_dy[prefetch][output_vectors];
 
     // Starts a step's loads into one set of registers. Steps from `end` on load zeros, which avoids a branch.
     const auto load = [&](index_t step, int set, index_t end) CK_INLINE {
-      load_rows<Rows::advance>(input, loops_over_outer_taps ? input_corner + InputView::col(p, t, step * window_pixels) : input_corner,
-                               kept_rows, step < end ? input_mask : 0, prefetched[set]);
-      if constexpr (!loops_over_outer_taps) input_corner = input_corner + InputView::col(p, t, window_pixels);
+      load_rows<Rows::advance>(input, loops_over_outer_taps ? input_corner + windows(step) : input_corner, step, first_new_row,
+                               step < end ? input_mask : 0, prefetched[set]);
+      if constexpr (!loops_over_outer_taps) input_corner = input_corner + windows(1);
       if constexpr (is_wgrad) {
         const auto valid = step < end && output.row_inside(dy_corner) ? output_mask : 0;
         UNROLL for (int i = 0; i < output_vectors; ++i)
           prefetched_dy[set][i] = output.load(output_coord(output, dy_corner, 0, i), valid >> i & 1);
-        dy_corner = dy_corner + OutputView::col(p, t, step_pixels);
+        dy_corner = dy_corner + output_steps(1);
       }
     };
 
     // Registers hold too few loads to cover DRAM's latency, so the new row of a step further `ahead` is prefetched into L2.
     // A strip takes the columns in the middle of its window, and its neighbours take the rest.
     const auto prefetch_to_l2 = [&](index_t step, int ahead) CK_INLINE {
-      const auto row = input_corner + InputView::col(p, t, ahead * window_pixels + kept_rows * Cols::span);
-      input.template prefetch_row<(Cols::span - Cols::advance) / 2, Cols::advance>(row, step + ahead < steps ? input_mask : 0);
+      const auto row = input_corner + InputView::col(p, t, ahead * window_pixels + first_new_row * Cols::span);
+      input.template prefetch_row<(Cols::span - Cols::advance) / 2, Cols::advance>(row, step + ahead < end ? input_mask : 0);
     };
 
     // The prologue loads the rows that every later window inherits from the one before, and fills the pipeline.
     LoadedRows<math::max(kept_rows, 1)> top_rows;
-    if constexpr (kept_rows > 0) load_rows<kept_rows>(input, input_corner, 0, input_mask, top_rows);
-    UNROLL for (int i = 0; i < prefetch; ++i) load(i, i, steps);
-    UNROLL for (int ahead = 0; ahead < Config::l2_prefetch; ++ahead) prefetch_to_l2(prefetch, ahead);
+    if constexpr (kept_rows > 0) load_rows<kept_rows>(input, input_corner, 0, 0, input_mask, top_rows);
+    UNROLL for (int i = 0; i < prefetch; ++i) load(step + i, i, end);
+    UNROLL for (int ahead = 0; ahead < Config::l2_prefetch; ++ahead) prefetch_to_l2(step + prefetch, ahead);
     if constexpr (kept_rows > 0) push_rows<kept_rows>(window, top_rows);
 
-    const auto advance = [&](index_t step, int set) CK_INLINE {
+    // Shifts the held outputs by a step. The new ones start as zeros, or in wgrad as dy.
+    const auto push_outputs = [&](int set) CK_INLINE {
+      UNROLL for (int r = 0; r < Rows::outputs; ++r)
+        UNROLL for (int e = 0; e < Cols::outputs * channels; ++e) {
+          UNROLL for (int later = 0; later < lead; ++later) outputs[later][r][e] = outputs[later + 1][r][e];
+          if constexpr (is_wgrad) outputs[lead][r][e] = prefetched_dy[set][e / OutputView::vector][e % OutputView::vector];
+          else outputs[lead][r][e] = 0;
+        }
+    };
+
+    const auto advance = [&](int set) CK_INLINE {
       make_opaque(input_corner.offset[0]);
       make_opaque(output_corner.offset[0]);
       make_opaque(input_mask);
       make_opaque(output_mask);
       push_rows<Rows::advance>(window, prefetched[set]);
-      if constexpr (loops_over_outer_taps) {
-        read_filters(filter, step * taps);
-      } else {
-        UNROLL for (int e = 0; e < step_pixels * channels; ++e) {
-          Accumulator& value = outputs[e / (Cols::outputs * channels)][e % (Cols::outputs * channels)];
-          if constexpr (is_wgrad) value = prefetched_dy[set][e / OutputView::vector][e % OutputView::vector];
-          else value = 0;
-        }
-      }
+      if constexpr (loops_over_outer_taps) read_filters(filter, step * taps);
+      else push_outputs(set);
       // ptxas tracks all these loads with one scoreboard, so a wait for the last step's would also wait for the new ones,
       // and no FMAs would hide them. A false dependency pins the new loads behind that wait:
-      // steps | (sign(steps) & arrived) equals steps, which is never negative, but ptxas cannot know that.
+      // end | (sign(task_steps) & arrived) equals end, since no count is negative, but ptxas cannot know that.
       constexpr int first_loaded = math::min(Cols::first_unpadded * channels / InputView::vector, input_vectors - 1);
       constexpr int sign_bit = 8 * sizeof(index_t) - 1;
       const u32 arrived = prefetched[set][outer_taps - 1][0][first_loaded].word[0];
-      load(step + prefetch, set, Config::pins_loads ? steps | (steps >> sign_bit & arrived) : steps);
+      load(step + prefetch, set, Config::pins_loads ? end | (Config::task_steps(p) >> sign_bit & arrived) : end);
       if constexpr (Config::l2_prefetch > 0) prefetch_to_l2(step + prefetch + 1, Config::l2_prefetch - 1);
     };
 
     const auto multiply = [&]() CK_INLINE {
-      UNROLL for (int r = 0; r < Rows::outputs; ++r)
-        UNROLL for (int s = 0; s < Cols::outputs; ++s) {
-          Accumulator* const values = outputs[r] + s * channels;
-          // A dy past the image's edge is skipped. Multiplying by its zero would turn an infinite pixel into NaN.
-          if (is_wgrad && !(output_mask >> (s * channels / OutputView::vector) & 1)) continue;
-          for_each_product(window, r, s, [&](int tap, int c, Accumulator pixel) CK_INLINE {
-            if constexpr (is_wgrad) multiply_add(filter[c][tap], values[c], pixel);
-            else multiply_add(values[c], filter[c][tap], pixel);
-          });
-        }
+      UNROLL for (int later = 0; later <= lead; ++later)
+        UNROLL for (int r = 0; r < Rows::outputs; ++r)
+          UNROLL for (int s = 0; s < Cols::outputs; ++s) {
+            Accumulator* const values = outputs[later][r] + s * channels;
+            // A dy past the image's edge is skipped. Multiplying by its zero would turn an infinite pixel into NaN.
+            if (is_wgrad && !(output_mask >> (s * channels / OutputView::vector) & 1)) continue;
+            for_each_product(window, later, r, s, [&](int tap, int c, Accumulator pixel) CK_INLINE {
+              if constexpr (is_wgrad) multiply_add(filter[c][tap], values[c], pixel);
+              else multiply_add(values[c], filter[c][tap], pixel);
+            });
+          }
       UNROLL for (int c = 0; c < channels; ++c) {
         if constexpr (is_wgrad) {
           UNROLL for (int tap = 0; tap < taps; ++tap) make_opaque(filter[c][tap]);
         } else {
-          UNROLL for (int e = 0; e < step_pixels; ++e) make_opaque(outputs[e / Cols::outputs][e % Cols::outputs * channels + c]);
+          UNROLL for (Outputs& each : outputs)
+            UNROLL for (int e = 0; e < step_pixels; ++e) make_opaque(each[e / Cols::outputs][e % Cols::outputs * channels + c]);
         }
       }
+    };
+
+    const auto finish_step = [&]() CK_INLINE {
       if constexpr (!loops_over_outer_taps) {
-        if constexpr (!is_wgrad) store_outputs(output, epilogue, output_corner, outputs);
-        output_corner = output_corner + OutputView::col(p, t, step_pixels);
+        if constexpr (!is_wgrad) store_outputs(output, epilogue, output_corner, outputs[0], lead == 0 || step >= 0);
+        output_corner = output_corner + output_steps(1);
       }
+      ++step;
     };
 
     // A task ends after its last step, or at the bottom of the image.
     const auto take_steps = [&]() CK_INLINE {
-      NO_UNROLL for (index_t first = 0;; first += Config::unroll)
+      NO_UNROLL while (true)
         UNROLL for (int i = 0; i < Config::unroll; ++i) {
-          if (first + i >= steps) return;
-          advance(first + i, i % prefetch);
+          if (step >= end) return;
+          advance(i % prefetch);
 #if defined(__CUDACC_RTC__)
           if constexpr (Config::pins_loads) __syncwarp(__activemask());  // This stops ptxas sinking the loads past the branch.
 #endif
-          if (!OutputView::inside(p, t, output_corner)) return;
+          if (lead == 0 && !OutputView::inside(p, t, output_corner)) return;
           multiply();
+          finish_step();
         }
     };
     take_steps();
-    if constexpr (loops_over_outer_taps) store_outputs(output, epilogue, output_corner, outputs);
+    if constexpr (loops_over_outer_taps) store_outputs(output, epilogue, output_corner, outputs[0], true);
+    if constexpr (lead > 0) {  // The last outputs' remaining rows are padding.
+      NO_UNROLL while (step < output_end) {
+        push_outputs(0);
+        finish_step();
+      }
+    }
   }
 
   static DEVICE void run(const Parameters& p) {

@@ -1,12 +1,14 @@
 """The depthwise families: each kind of kernel, values that are not finite, selection, cost models and refusals."""
 
 from dataclasses import asdict, replace
+from random import Random
 
 import numpy as np
 import pytest
 
 from ckbuilder import ConvolutionBuilder, Instance, parse_problem
 from ckbuilder.families import FAMILIES, rank
+from ckbuilder.families.depthwise.sliding_cost import SlidingWindowCost, StripSchedule
 from ckbuilder.targets import parse_target
 from kernels.trial import Arrangement, Trial, _usable
 
@@ -82,6 +84,35 @@ def test_open_squares_of_sevens_match_float64(side, more, direction):
     problem = parse_problem({name: value for name, value in fields.items() if name not in trial.open})
     usable = (each for each in _usable(problem, target, arrangement) if each.family == DIRECT)
     arrangement.check(Instance(problem, target, next(each for each in usable if each.settings["columns"] % 7 == 0)))
+
+
+def tall_filter(random):
+    """Its padding may be longer than the filter, and its image shorter."""
+    taps, stride = random.randint(5, 8), random.choice([1, 1, 2, 3])
+    dilation, direction = random.choice([1, 1, 2]), random.choice(DIRECTIONS[:2]) if stride == 1 else "forward"
+    reach = (taps - 1) * dilation
+    padding = [random.choice([0, 0, reach // 2, reach // 2, reach + 2]) for _ in range(2)]
+    height = max(reach + 1 - sum(padding), 1) + random.choice([0, 1, 5, 18])
+    axes = {"input_size": [height, 6], "filter_size": [taps, 3], "stride": [stride, 1], "dilation": [dilation, 1]}
+    axes["padding"] = [padding, [1, 1]]
+    if random.random() < 0.2:
+        depth = {"input_size": 3, "filter_size": 2, "stride": 1, "dilation": 1, "padding": [1, 1]}
+        axes = {name: [depth[name], *values] for name, values in axes.items()}
+    layout = "NDHWC" if len(axes["stride"]) == 3 else "NHWC"
+    return layer(layout, 4, 0, 0, direction=direction, epilogue=random.choice([None, "acc + bias"])) | axes
+
+
+@pytest.mark.parametrize("place", ["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(each, marks=pytest.mark.full) for each in range(2, 40))])
+def test_the_transposed_form_matches_float64_with_tasks_of_any_length(request, monkeypatch, place, seed):
+    random = Random(seed)
+    fields, schedule = tall_filter(random), StripSchedule(random.choice([1, 2, 4, 7, 64]), random.choice([1, 3]))
+    monkeypatch.setattr(SlidingWindowCost, "best_schedule", lambda _: schedule)
+    target, library = ("host", "numpy") if place == "host" else (request.getfixturevalue("gpu"), "torch:cuda")
+    candidate = best(fields, target, DIRECT, flat=False, columns=2)
+    instance = Instance(parse_problem(fields), parse_target(target), candidate)
+    Arrangement(Trial(fields, target, library)).check(instance)
+    assert "int lead = 0;" not in instance.source
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward_weight"])

@@ -29,6 +29,9 @@ _FP8_DECODING_REGISTERS = 50
 _TYPICAL_TASK_STEPS = 4
 _MAX_LOOP_FMAS = 1400
 _L2_PREFETCH_STEPS = 3
+_MAX_L2_PREFETCH_TAPS = 7
+_MIN_TRANSPOSED_TAPS = 5
+"""Shorter filters are bound by DRAM in either form."""
 
 
 class SlidingWindowConfig:
@@ -64,6 +67,10 @@ class SlidingWindowConfig:
         self.row_loads = len({pixel * thread_channels // self.vectors[INPUT] for pixel in row_pixels})
         self.step_outputs = rows.outputs * cols.outputs * thread_channels
         self.output_accesses = self.step_outputs // self.vectors[OUTPUT]
+        self.held_rows = rows.advance if self._takes_transposed_form() else rows.span
+        """The window's rows that stay in registers."""
+        self.lead = ceil_div(rows.span - self.held_rows, rows.advance)
+        """The later steps whose outputs stay there in place of the other rows."""
 
         # One block.
         word = self.accumulator_bytes
@@ -73,6 +80,12 @@ class SlidingWindowConfig:
         self.tile_channels = self.channel_vectors * thread_channels
         self.plane_capacities = [self._plane_capacity(side) for side in (INPUT, OUTPUT)]
         self.plane_starts, self.shared_bytes = self._shared_memory()
+
+    def _takes_transposed_form(self) -> bool:
+        """On an H200 it was slower with channels first, and in wgrad, which has to move and test its rows of dy."""
+        geometry, rows = self.geometry, self.rows
+        suits = geometry.channels_last and not geometry.is_wgrad and rows.upsampling == 1
+        return suits and rows.taps >= _MIN_TRANSPOSED_TAPS and self.step_outputs <= self.row_elements
 
     def _vectors(self) -> tuple[int, int]:
         """Accesses run along the thread's channels if it has several, and otherwise along a row."""
@@ -127,13 +140,13 @@ class SlidingWindowConfig:
     def registers(self) -> int:
         """An estimate for one thread. The window and the filter are widened, and loads in flight are not."""
         geometry = self.geometry
-        window = self.window_outer_taps * self.rows.span * self.row_elements
+        window = self.window_outer_taps * self.held_rows * self.row_elements
         in_flight = self._step_loads * ceil_div(self.vectors[INPUT] * self.element_bytes, 4)
         if geometry.is_wgrad:
             in_flight += self.output_accesses * ceil_div(self.vectors[OUTPUT] * self.element_bytes, 4)
         ops = geometry.op_tensors * (_OP_TENSOR_INDEX_REGISTERS + self.cols.outputs * self.thread_channels)
         overhead = _INDEX_REGISTERS + (_FP8_DECODING_REGISTERS if geometry.element.is_float8 else 0)
-        widened = (self.filter_values + window + self.step_outputs) * self.accumulator_bytes // 4
+        widened = (self.filter_values + window + (self.lead + 1) * self.step_outputs) * self.accumulator_bytes // 4
         return widened + self.prefetch * in_flight + ops + overhead
 
     @property
@@ -161,8 +174,9 @@ class SlidingWindowConfig:
         """
         geometry = self.geometry
         slides_by_rows = geometry.channels_last and not geometry.rows_are_batch and geometry.outer_taps == 1
-        loads_little = self.rows.advance == 1 and not geometry.is_wgrad and self.rows.taps <= 5 and self.width > 1
-        return _L2_PREFETCH_STEPS if self.target.compiler == "ptxas" and slides_by_rows and loads_little else 0
+        loads_little = self.rows.advance == 1 and not geometry.is_wgrad and self.width > 1
+        pays = slides_by_rows and loads_little and self.rows.taps <= _MAX_L2_PREFETCH_TAPS
+        return _L2_PREFETCH_STEPS if self.target.compiler == "ptxas" and pays else 0
 
     @property
     def unroll(self) -> int:
@@ -171,7 +185,7 @@ class SlidingWindowConfig:
         A window's rows are copied instead if it keeps no more than it loads, or if the loop would outgrow the
         instruction cache.
         """
-        span, advance = self.rows.span, self.rows.advance
+        span, advance = self.held_rows, self.rows.advance
         window_period = ceil_div(span, advance) if span > 2 * advance else 1
         fitting = max(_MAX_LOOP_FMAS // (self.step_fmas * self.prefetch), 1) * self.prefetch
         return min(math.lcm(self.prefetch, window_period), fitting)

@@ -85,7 +85,8 @@ class SlidingWindowCost:
         else:
             other_accesses = model.output_access_instructions * config.output_accesses + config.step_outputs
         self.step_instructions = config.step_fmas + rows.advance * window_row + other_accesses + model.step_instructions
-        self.task_instructions = (rows.span - rows.advance) * window_row + model.task_instructions
+        self.task_instructions = (config.held_rows - rows.advance) * window_row + model.task_instructions
+        self.task_instructions += config.lead * (other_accesses + config.lead * config.step_outputs / 2)
         if geometry.may_overhang:
             width, strip = sizes.output_width, cols.phases * cols.outputs
             self.step_instructions *= expected_tiles(width, strip, is_open=True) / ceil_div(width, strip)
@@ -118,7 +119,8 @@ class SlidingWindowCost:
     def microseconds(self, schedule: StripSchedule) -> float:
         """The whole launch. It is bound by instruction issue, by the latency of its blocks, or by DRAM."""
         config, geometry, target, model = self.config, self.geometry, self.target, self.model
-        steps = geometry.outer_taps if geometry.loops_over_outer_taps else schedule.task_steps
+        steps: float = geometry.outer_taps if geometry.loops_over_outer_taps else schedule.task_steps
+        steps += self._lead_steps(schedule.task_steps)
         iterations = schedule.block_iterations
         splits = ceil_div(self._iterations(schedule.task_steps, self.sizes), iterations)
         blocks = ceil_div(splits * self.blocks_per_split, target.multiprocessors)  # On the busiest SM or CU.
@@ -137,6 +139,12 @@ class SlidingWindowCost:
         cycles = overlapped(model.overlap_norm, issue, latency, self.dram_cycles)
         cycles *= 1 + model.tail_penalty / max(blocks / self.occupancy, 1)
         return (cycles + model.overhead_cycles(geometry, splits, target)) / model.cycles_per_microsecond
+
+    def _lead_steps(self, task_steps: int) -> float:
+        """What the transposed form adds to a task, on average. It skips the padding at both ends of a strip."""
+        rows, lead = self.config.rows, self.config.lead
+        skipped = min(2 * max(-rows.start, 0) / rows.advance, lead)
+        return lead - skipped / ceil_div(self.sizes.strip_steps, task_steps)
 
     def likely_schedule(self) -> StripSchedule:
         """A guess without a search, whose tasks are just short enough to fill the chip. It serves for a shortlist."""

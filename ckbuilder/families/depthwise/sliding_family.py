@@ -110,7 +110,7 @@ def _plan(entry: str, config: SlidingWindowConfig) -> Plan:
         "Input": _write_activation(program, "Input", INPUT, config, grid),
         "Output": _write_activation(program, "Output", OUTPUT, config, grid),
     }
-    prefetches_one_step = config.prefetch == 1 and config.unroll > 1
+    prefetches_one_step = config.prefetch == 1 and (config.unroll > 1 or config.lead > 0)
     constants = {
         "thread_channels": config.thread_channels,
         "channel_vectors": config.channel_vectors,
@@ -123,6 +123,8 @@ def _plan(entry: str, config: SlidingWindowConfig) -> Plan:
         "prefetch": config.prefetch,
         "l2_prefetch": config.l2_prefetch,
         "unroll": config.unroll,
+        "held_rows": config.held_rows,
+        "lead": config.lead,
         "pins_loads": target.compiler == "ptxas" and geometry.channels_last and prefetches_one_step,
         "is_staged": config.is_staged,
         "has_cp_async": target.has_cp_async,
