@@ -23,6 +23,8 @@ PROBLEMS = {
     "gaps": SIGNAL | {"filter_size": 5, "stride": 12, "dilation": 2},
     "dilated": SIGNAL | {"filter_size": 9, "stride": 4, "dilation": 3, "padding": 5},
     "an image": IMAGE | {"dtype": "fp16", "filter_size": [5, 11], "stride": [2, 4], "padding": 2},
+    "no stride": IMAGE | {"dtype": "bf16", "filter_size": [3, 7], "stride": 1, "padding": [1, 3]},
+    "a stem": IMAGE | {"layout": "NCHW", "filter_size": 7, "stride": 2, "padding": 3},
     "patches": IMAGE | {"layout": "NCHW", "filter_size": 4, "stride": 4},
     "reflected": SIGNAL | {"padding": 16, "padding_mode": "reflect", "implementation": {"split_k": 2}},
     "split-K": SIGNAL | {"out_channels": 300, "implementation": {"split_k": 3, "tf32": True}},
@@ -88,7 +90,7 @@ def test_it_is_selected_for_inverse_stfts(arch):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"out_channels": 2, "filter_size": 64}, "workspace would have over 4 times"),
+        ({"out_channels": 2, "filter_size": 192}, "workspace would have over 16 times"),
         ({"implementation": {"algorithm": "implicit"}}, "does not take implementation.algorithm"),
         ({"gemm": "xdl"}, "no matrix instruction for float32"),
     ],

@@ -1,4 +1,4 @@
-"""The family for backward data with few channels and a large stride: the tiled kernel, and then a gathered sum."""
+"""The family for backward data with few channels: the tiled kernel, and then a gathered sum."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -19,8 +19,9 @@ from ckbuilder.targets import MatrixInstruction, Target
 
 _MAX_CHANNELS = 31
 _MIN_STRIDE = 4
-"""Stems of stride 2 are left to the direct kernels. Their workspace would be a dozen times the image."""
-_MAX_WORKSPACE_RATIO = 4
+_MAX_CHANNELS_AT_ANY_STRIDE = 8
+"""So few fill at most half of the implicit GEMM's narrowest tile."""
+_MAX_WORKSPACE_RATIO = 16
 """The workspace's elements over those of the image and the output together."""
 
 
@@ -35,7 +36,9 @@ class OverlapAdd(Xdl):
             return False
         window = work.window
         has_frames = any(min(axis.stride, axis.taps) >= _MIN_STRIDE for axis in window.axes)
-        return has_frames and window.groups == 1 and window.c <= _MAX_CHANNELS
+        has_taps = any(axis.taps > 1 for axis in window.axes)
+        max_channels = _MAX_CHANNELS if has_frames else _MAX_CHANNELS_AT_ANY_STRIDE
+        return has_taps and window.groups == 1 and window.c <= max_channels
 
     @property
     def honours(self) -> Honoured:
