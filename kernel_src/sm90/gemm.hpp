@@ -12,7 +12,8 @@
 //             a tap only moves the start address in the wgmma descriptor.
 //   resident  The stages hold all k-tiles of the weights. They are loaded once, and serve every tile of the block.
 //
-// An expert layer may gather one operand (sm90/gather.hpp), and have block scales (sm90/block_scales.hpp).
+// An operand that TMA cannot address comes by cp.async (sm90/cp_async.hpp), and an expert layer may have block scales
+// (sm90/block_scales.hpp).
 // An operand that has to be transposed or converted reaches wgmma through registers (sm90/fragments.hpp).
 //
 // With open sizes a launch may narrow its tiles along N, so that they fill its last wave. The main loop then exists once
@@ -23,9 +24,9 @@
 #pragma once
 
 #include "sm90/block_scales.hpp"
+#include "sm90/cp_async.hpp"
 #include "sm90/epilogue.hpp"
 #include "sm90/fragments.hpp"
-#include "sm90/gather.hpp"
 #include "sm90/tile_scheduler.hpp"
 
 // One warp's position in an operand's circular buffer of stages. Each stage has two mbarriers: `full` completes when
@@ -44,7 +45,7 @@ template <class Operand> struct Pipeline {
   // Under multicast a producer also writes the other block's stage, so it waits for the consumers of both blocks.
   static DEVICE void init_barriers(int consumer_warps) {
     for (int stage = lane_index(); stage < Operand::stages; stage += 32) {
-      full(stage).init(Operand::gathers ? warpgroup_threads : 1);
+      full(stage).init(Operand::by_cp_async ? warpgroup_threads : 1);
       empty(stage).init(consumer_warps * Operand::multicast_blocks);
     }
   }
@@ -178,21 +179,28 @@ template <class Config> struct Sm90Gemm {
     });
   }
 
-  // All four warps gather one operand, and the first also starts the TMA loads of the other.
   // As with FlashAttention-3's paged keys, the mbarrier alone orders the copies before the wgmmas, with no proxy fence.
-  template <class Gathered, class Other> static DEVICE void gathering_producer(const Parameters& p, int warp) {
-    Pipeline<Gathered> gathered;
+  template <class Operand>
+  static DEVICE void copy_stage(const Parameters& p, const Tile& t, index_t k_tile, const CpAsyncLoader<Config, Operand>& loader,
+                                Pipeline<Operand>& pipeline) {
+    pipeline.empty(pipeline.stage).wait(pipeline.parity ^ 1);
+    loader.load(p, t, k_tile, pipeline.offset());
+    pipeline.full(pipeline.stage).arrive_after_cp_async();
+    pipeline.advance();
+  }
+
+  // All four warps copy one operand. They copy the other too, or else the first warp starts its TMA loads.
+  template <class Copied, class Other> static DEVICE void cp_async_producer(const Parameters& p, int warp) {
+    Pipeline<Copied> copied;
     Pipeline<Other> other;
-    for_each_tile(p, [&](const Tile& t, u32) {
+    for_each_tile(p, [&](const Tile& t, u32 number) {
       if (t.k_tiles == 0) return;
-      GatheringLoader<Config, Gathered> loader(p, t);
-      NO_UNROLL for (index_t k_tile = 0; k_tile < t.k_tiles; ++k_tile) {  // A grouped GEMM takes all of K.
+      CpAsyncLoader<Config, Copied> loader(p, t);
+      NO_UNROLL for (index_t k_tile = t.first_k_tile; k_tile < t.first_k_tile + t.k_tiles; ++k_tile) {
         loader.prepare(p, t, k_tile);
-        if (warp == 0) load_stage(p, t, k_tile, other);
-        gathered.empty(gathered.stage).wait(gathered.parity ^ 1);
-        loader.load(p, t, k_tile, gathered.offset());
-        gathered.full(gathered.stage).arrive_after_cp_async();
-        gathered.advance();
+        if constexpr (Other::by_cp_async) copy_stage(p, t, k_tile, {p, t}, other);
+        else if (warp == 0 && !(Other::resident && number > 0)) load_stage(p, t, k_tile, other);
+        copy_stage(p, t, k_tile, loader, copied);
       }
     });
     // A thread must not exit before its copies have landed.
@@ -335,8 +343,10 @@ template <class Config> struct Sm90Gemm {
     if (warp == 1) Pipeline<B>::init_barriers(warps_per_warpgroup * consumers_per_tile);
     if (warp == 2 && lane_index() < 2) order_barrier(lane_index()).init(warps_per_warpgroup);
     if (Config::stages_residual && warp == 2 && lane_index() < 3) Sm90Epilogue<Config>::residual_barrier(lane_index()).init(1);
-    if (warp == 3 && lane_index() == 0) {
-      UNROLL for (const TensorMap& map : p.map) prefetch_tensor_map(map);
+    if constexpr (Config::has_tensor_maps) {
+      if (warp == 3 && lane_index() == 0) {
+        UNROLL for (const TensorMap& map : p.map) prefetch_tensor_map(map);
+      }
     }
     fence_mbarrier_init();
     if constexpr (Config::cluster_size > 1) cluster_barrier();
@@ -346,10 +356,10 @@ template <class Config> struct Sm90Gemm {
     // The producers' warpgroup needs few registers, and hands the rest to the consumers if their accumulators are many.
     if (warp < warps_per_warpgroup) {
       if constexpr (Config::consumer_registers > 0) warpgroup_reg_dealloc<Config::producer_registers>();
-      if constexpr (A::gathers) {
-        gathering_producer<A, B>(p, warp);
-      } else if constexpr (B::gathers) {
-        gathering_producer<B, A>(p, warp);
+      if constexpr (A::by_cp_async) {
+        cp_async_producer<A, B>(p, warp);
+      } else if constexpr (B::by_cp_async) {
+        cp_async_producer<B, A>(p, warp);
       } else {
         if (warp == 0) producer<A>(p);
         if (warp == 1) producer<B>(p);

@@ -28,6 +28,7 @@ ONE = LAYER | {"filter_size": 1}
 DEEP = {"in_channels": 512, "out_channels": 512, "input_size": 7, "batch": 128}
 DATA, WEIGHT = {"direction": "backward_data"}, {"direction": "backward_weight"}
 STRIDED = ONE | {"layout": "NCHW", "dtype": "fp16", "batch": 3, "stride": 2, "padding": 0}
+UNALIGNED, CP_ASYNC = {"layout": "NCHW", "batch": 128, "input_size": 14}, {"cp_async": True}
 FAST = {"dtype": "fp8", "implementation": {"fast_sums": True}}
 TF32 = {"dtype": "fp32", "implementation": {"tf32": True}}
 VOLUME = {"layout": "NDHWC", "batch": 1, "in_channels": 96, "out_channels": 96, "input_size": [3, 64, 64]}
@@ -44,6 +45,10 @@ TRAITS = {
     "split K": (THREE | DEEP | {"batch": 1, "implementation": {"split_k": 3}}, {"split_k": 3}),
     "ping-pong": (THREE, {"halo": None, "in_turn": True, "resident": False}),
     "phases": (THREE | DATA | {"stride": 2}, {"phases": 4}),
+    "split K, channels first": (
+        THREE | DEEP | {"layout": "NCHW", "batch": 3, "implementation": {"split_k": 4}},
+        {"split_k": 4},
+    ),
     "a tile wider than the result": (
         ONE | {"batch": 1, "out_channels": 128, "implementation": {"tile": [16, 192, 64]}},
         {},
@@ -60,6 +65,18 @@ TRAITS = {
     "weight gradient by patches": (THREE | WEIGHT, {"halo": "patch", "two_stage": True}),
     "weight gradient by im2col": (THREE | WEIGHT | DEEP, {"halo": None}),
     "channels first in place": (ONE | {"layout": "NCHW"}, {}),
+    "planes by cp.async": (ONE | UNALIGNED | {"in_channels": 200}, {"cp_async": True, "swapped": True}),
+    "cp.async beside resident filters": (
+        ONE | DATA | UNALIGNED | {"input_size": [7, 6]},
+        CP_ASYNC | {"resident": True},
+    ),
+    "cp.async in a cluster": (ONE | UNALIGNED | {"out_channels": 256}, CP_ASYNC | {"multicast": "b"}),
+    "cp.async with split K": (
+        ONE | UNALIGNED | {"in_channels": 512, "implementation": {"split_k": 3}},
+        CP_ASYNC | {"split_k": 3},
+    ),
+    "both operands by cp.async": (ONE | WEIGHT | UNALIGNED | {"in_channels": 200, "out_channels": 136}, CP_ASYNC),
+    "a gradient by cp.async beside a copy": (STRIDED | WEIGHT | {"input_size": 28}, CP_ASYNC),
     "channels first by lines": (THREE | {"layout": "NCHW", "batch": 2, "input_size": 256}, {"halo": "line"}),
     "channels first by rows": (THREE | {"layout": "NCHW", "epilogue": "acc + residual"}, {"halo": "rows"}),
     "rows of odd length, backward": (
@@ -138,10 +155,17 @@ MODEL_SIZES = {
     "im2col in a cluster": {"batch": 8, "input_size": 23, "in_channels": 16, "out_channels": 256},
     "shared filters in a cluster": {"batch": 9, "input_size": 31},
     "split K": {"in_channels": 128, "out_channels": 80},
+    "split K, channels first": {"in_channels": 128, "out_channels": 80},
     "a tile wider than the result": {"input_size": 12},
     "a residual by patches that break its vectors": {"batch": 6},
     "weight gradient by patches": {"batch": 8, "input_size": [32, 24]},
     "weight gradient by im2col": {"batch": 5, "in_channels": 128, "out_channels": 128},
+    "planes by cp.async": {"batch": 5},
+    "cp.async beside resident filters": {"batch": 27},
+    "cp.async in a cluster": {"batch": 43},
+    "cp.async with split K": {"batch": 2},
+    "both operands by cp.async": {"batch": 5},
+    "a gradient by cp.async beside a copy": {},
     "channels first by lines": {"batch": 1, "input_size": [5, 256]},
     "channels first by rows": {"batch": 1, "input_size": [7, 72]},
     "rows of odd length, backward": {"batch": 1, "input_size": [2, 5, 67]},
@@ -179,6 +203,8 @@ MODEL_SAMPLE = (
     "a residual",
     "two large arrays",
     "channels first in place",
+    "planes by cp.async",
+    "both operands by cp.async",
     "channels first by lines",
     "channels first by rows",
     "odd planes in fp32",

@@ -84,6 +84,8 @@ class DirectCoefficients(Coefficients):
     """For a block that leaves each SIMD a single wave."""
     channels_first_slowdown: float
     """A margin by which the kernel has to win with channels first, since the other values come from channels last."""
+    partial_sector_cycles: float
+    """With channels first, for each row of a tile's result that is not whole sectors. L2 has to merge those."""
 
     # Forward and backward data.
     latency_factor: float
@@ -189,6 +191,7 @@ def _convolution_cycles(
     load_wait = model.single_stage_latency if schedule.stages == 1 and tiling.has_async_load else 0
     latency = tiles * (model.latency_factor * tile * few_waves + model.tile_latency + load_wait)
     main_loop = overlapped(model.overlap_norm, dram, throughput, latency) + model.exposed_latency * latency
+    main_loop = max(main_loop, blocks * tiles * _partial_sectors(config) * model.partial_sector_cycles)
 
     first_tile = model.prologue_tiles * tiling.tile_bytes / config.target.dram_bytes_per_cycle
     filters = model.filter_cycles_per_element * config.layout.filter_elements * (1 + tiling.loads_per_filter_chunk)
@@ -305,6 +308,15 @@ def _scatter_penalty(config: DirectConfig, model: DirectCoefficients) -> float:
     if tiles_per_line and layout.tile_channels % sector_elements:
         penalty += model.split_sector_penalty
     return model.split_line_penalty * tiles_per_line + penalty
+
+
+def _partial_sectors(config: DirectConfig) -> float:
+    """The stores to parts of sectors in one tile."""
+    stencil, layout = config.stencil, config.layout
+    row = layout.tile[-1] * stencil.axes[-1].phases
+    if not stencil.channels_first or row * stencil.result.tensor.element.bytes % SECTOR_BYTES == 0:
+        return 0
+    return layout.pixels * stencil.phases * layout.tile_channels / row
 
 
 def _barrier_loss(config: DirectConfig, model: DirectCoefficients) -> float:

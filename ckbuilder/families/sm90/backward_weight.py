@@ -15,7 +15,7 @@ from dataclasses import replace
 from ckbuilder.elements import Element
 from ckbuilder.families.base import Decline
 from ckbuilder.families.common.cost import GemmSizes, size_class
-from ckbuilder.families.common.tma import MAX_BOX_EXTENT
+from ckbuilder.families.common.tma import MAX_BOX_EXTENT, TmaMatrix
 from ckbuilder.families.sm90.config import (
     MAX_ACCUMULATORS,
     MAX_WGMMA_N,
@@ -60,10 +60,13 @@ _CHUNK_OVERHEAD = 8
 class BackwardWeightSearch(Sm90Search):
     is_wgrad = True
 
-    def __init__(self, work: Convolution, element: Element, target: Target) -> None:
+    def __init__(self, work: Convolution, element: Element, target: Target, cp_async: bool = False) -> None:
         if element.bytes == 1:
             raise Decline(f"it has no weight gradient from 8-bit operands; got {element.value}")
-        self.tensors = tensors = (pack_where_needed if element.bytes == 2 else pack_k_major)(work, element)
+        self._work, self._element = work, element
+        self.tensors = tensors = (
+            pack_where_needed(work, element, cp_async=cp_async) if element.bytes == 2 else pack_k_major(work, element)
+        )
         super().__init__(tensors.product, tensors.packings, target)
         self.channels, self.filters = work.window.c, work.window.k
         self.chunk = best_chunk(self.channels, (64, 32, 16), _CHUNK_OVERHEAD)
@@ -71,8 +74,19 @@ class BackwardWeightSearch(Sm90Search):
         if tensors.is_batch_minor:
             line_lengths = self.tile_k, self.tile_k // 2, self.tile_k // 4
             self.tile_k = best_chunk(tensors.extents["n"], line_lengths, _CHUNK_OVERHEAD)
-        self._is_gradient_k_major = tensors.is_batch_minor or tensors.is_channels_first(tensors.fixed)
-        self._is_image_k_major = tensors.is_batch_minor or tensors.is_channels_first(tensors.sliding)
+        self._cp_async_bytes = tensors.cp_async_bytes(tensors.fixed), tensors.cp_async_bytes(tensors.sliding)
+        self._is_gradient_k_major, self._is_image_k_major = (
+            tensors.is_batch_minor or size > 0 or tensors.is_channels_first(each)
+            for each, size in zip((tensors.fixed, tensors.sliding), self._cp_async_bytes, strict=True)
+        )
+
+    def with_alternatives(self) -> list[Sm90Search]:
+        """Under a 1x1 filter, 16-bit activations that would be copied may come by cp.async instead."""
+        if self.tensors.is_pointwise and self.element_bytes == 2 and self.packs:
+            in_place = BackwardWeightSearch(self._work, self._element, self.target, cp_async=True)
+            if len(in_place.tensors.packings) < len(self.tensors.packings):
+                return [self, in_place]
+        return [self]
 
     def options(self, sizes: GemmSizes, with_unlisted: bool) -> Iterator[Option]:
         tensors, whole = self.tensors, self.tensors.halo
@@ -86,14 +100,17 @@ class BackwardWeightSearch(Sm90Search):
             k_tiles = ceil_div(batch, self.tile_k) * ceil_div(sizes.k, batch)
 
         padded = replace(sizes, n=taps * chunks * self.chunk)
-        base = self.base_config(self.tile_k)._replace(wgrad_channels=self.chunk)
+        a_by_tma, b_by_tma = (size == 0 for size in self._cp_async_bytes)
+        base = self.base_config(self.tile_k)._replace(
+            wgrad_channels=self.chunk, cp_async_operands=2 - a_by_tma - b_by_tma
+        )
         for config in with_each_tile(base, padded.m, padded.n, m_step=32, n_step=max(self.chunk, 32)):
             m, n = config.tile
             tiles = padded.tiles(m, n)
             yield Option(config, tiles, k_tiles)
-            if m * n >= MIN_MULTICAST_TILE and ceil_div(padded.n, n) % 2 == 0:
+            if a_by_tma and m * n >= MIN_MULTICAST_TILE and ceil_div(padded.n, n) % 2 == 0:
                 yield Option(config._replace(multicast="a"), tiles / 2, k_tiles)
-            if m * n >= MIN_MULTICAST_TILE and ceil_div(padded.m, m) % 2 == 0:
+            if b_by_tma and m * n >= MIN_MULTICAST_TILE and ceil_div(padded.m, m) % 2 == 0:
                 yield Option(config._replace(multicast="b"), tiles / 2, k_tiles)
 
         if whole is None or self._is_gradient_k_major or self._is_image_k_major:
@@ -165,7 +182,7 @@ class BackwardWeightSearch(Sm90Search):
             b_line_bytes = swizzle_bytes(self.chunk * self.element_bytes)
             b_boxes = 1 if config.halo else config.tile[1] // self.chunk
         is_im2col = config.halo is None and not self.tensors.is_gemm and not self.tensors.is_batch_minor
-        traffic = TmaTraffic((a_line_bytes, b_line_bytes), (a_boxes, b_boxes), (False, is_im2col))
+        traffic = TmaTraffic((a_line_bytes, b_line_bytes), (a_boxes, b_boxes), (False, is_im2col), self._cp_async_bytes)
         if config.multicast and config.splits > 1:
             return traffic._replace(lockstep="pointwise" if self.tensors.is_pointwise else "spatial")
         return traffic
@@ -173,6 +190,8 @@ class BackwardWeightSearch(Sm90Search):
     def gemm(self, config: Sm90Config) -> TmaGemm:
         tensors, base = self.tensors, self.product
         gradient, image = tensors.fixed, tensors.sliding
+        a: TmaMatrix | None
+        b: TmaMatrix | None
         if config.halo:
             a, b = tensors.by_patches(gradient, config.halo), tensors.by_patches(image, config.halo)
             a_pixels = b_pixels = tensors.patch_rows(config.tile_k, config.halo)
@@ -183,20 +202,22 @@ class BackwardWeightSearch(Sm90Search):
             a, b = tensors.by_planes(gradient), tensors.by_planes(image)
             a_pixels = b_pixels = tensors.plane_rows(config.tile_k)
         else:
-            if self._is_gradient_k_major:
+            if tensors.cp_async_bytes(gradient):
+                a, a_pixels = None, base.a.cols
+            elif self._is_gradient_k_major:
                 a, a_pixels = tensors.by_planes(gradient), tensors.plane_rows(config.tile_k)
             else:
                 a, a_pixels = tensors.flat(gradient), tensors.flat_rows(gradient)
-            b, flat_rows = tensors.by_windows
+            b, flat_rows = (None, None) if tensors.cp_async_bytes(image) else tensors.by_windows
             b_pixels = flat_rows or base.b.cols
         # Those matrices have pixels as their rows, and here the pixels are K, the operands' columns.
-        a, b = (replace(each, lines_along_cols=not each.lines_along_cols) for each in (a, b))
+        a, b = (each and replace(each, lines_along_cols=not each.lines_along_cols) for each in (a, b))
 
         cols, bounds = self._result_cols(config.halo)
         product = replace(
             base,
             a=replace(base.a, cols=a_pixels),
-            b=replace(base.b, rows=cols, cols=b_pixels),
+            b=replace(base.b, rows=cols, cols=b_pixels) if b else base.b,
             e=replace(base.e, cols=cols, bounds=bounds),
         )
         # The tiles of one split run together, so no operand is read again later, and L2 had better keep the partials.

@@ -18,6 +18,8 @@ STAGED_ELEMENT_BYTES = 2
 MBARRIER_BYTES = 1024
 """The end of shared memory, which holds all mbarriers."""
 
+_L1_BYTES_PER_CP_ASYNC_OPERAND = 32 << 10
+"""A cp.async of under 16 bytes holds a line of L1 while it is in flight, and L1 has what shared memory leaves."""
 _MAX_STAGES = 12
 _MAX_STAGES_BESIDE_RESIDENT = 8
 _MAX_RESIDENT_STAGES = 48
@@ -138,6 +140,8 @@ class Sm90Config(NamedTuple):
     """Whether each k-tile is accumulated apart and then added in fp32, since fp8's wgmma keeps too few bits."""
     a_in_registers: bool = False
     """Whether consumers load wgmma's A as fragments, which transposes it in TF32, and in fp16 widens it from fp8."""
+    cp_async_operands: int = 0
+    """The channels-first activations that cp.async loads, where TMA could load only their copies."""
 
     m_atoms: int = 1
     wgmma_n: int = 0
@@ -257,7 +261,8 @@ class Sm90Config(NamedTuple):
         a_bytes, b_bytes = self.stage_bytes()
         buffer_bytes = WGMMA_M * self.box_n * (4 if self.shuffle_epilogue else STAGED_ELEMENT_BYTES) * self.consumers
         buffers = self.epilogue_boxes if self.stages_residual else 2 if has_buffers else 0
-        free_bytes = target.shared_bytes - MBARRIER_BYTES - buffers * buffer_bytes
+        max_bytes = target.shared_bytes - self.cp_async_operands * _L1_BYTES_PER_CP_ASYNC_OPERAND
+        free_bytes = max_bytes - MBARRIER_BYTES - buffers * buffer_bytes
         max_stages = max(min(block_k_tiles, _MAX_STAGES), 2)
         min_stages, is_halo = min(3, max_stages), self.k_tiles_per_stage > 1
 
@@ -296,6 +301,8 @@ def with_each_tile(base: Sm90Config, m: int, n: int, m_step: int = 16, n_step: i
             tile_rows = WGMMA_M * m_atoms * consumers_m
             is_half_empty = tile_rows > WGMMA_M and tile_rows >= 2 * rows
             if is_half_empty or (tile_rows > 256 and rows <= 4096):
+                continue
+            if base.cp_async_operands and (consumers > 2 or tile_rows > MAX_WGMMA_N):  # Producers need registers too.
                 continue
             registers = MAX_ACCUMULATORS[consumers] - m_atoms * base.fragment_registers
             max_width = 2 * registers // (m_atoms + base.promotes)

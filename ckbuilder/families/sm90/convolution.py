@@ -24,6 +24,8 @@ from ckbuilder.problem import Direction
 WGRAD_TILE_K_BYTES = 128
 """The pixels in a k-tile of backward weight fill one line, unless it has a halo or the batch is short."""
 _MAX_STRIDE_PHASES = 8
+_MIN_CP_ASYNC_BYTES = 8
+"""On an H200, narrower copies were slower than a transposing copy and TMA together."""
 
 
 def in_chunks(axis: str, extent: int, size: int) -> tuple[Side, Side]:
@@ -55,6 +57,8 @@ class ConvTensors:
     """Whether the kernel reads the activation as fragments. It may then be channels-first TF32, or unconverted fp8."""
     is_batch_minor: bool = False
     """Whether both activations are copies whose images are adjacent in memory, as in CHWN."""
+    cp_async: bool = False
+    """Whether cp.async loads the channels-first inputs that it can, where they are."""
 
     @cached_property
     def product(self) -> Product:
@@ -96,7 +100,8 @@ class ConvTensors:
     @cached_property
     def is_gemm_per_image(self) -> bool:
         """Whether it is a plain GEMM for each image, which reads channels-first inputs where they are."""
-        return self.is_gemm and not self.is_batch_minor and any(map(self.is_channels_first, self.inputs))
+        is_flat = self.is_batch_minor or self.cp_async
+        return self.is_gemm and not is_flat and any(map(self.is_channels_first, self.inputs))
 
     @cached_property
     def transposes_weight(self) -> bool:
@@ -143,6 +148,16 @@ class ConvTensors:
             return False
         planes = if_addressable(lambda: self.by_planes(activation))
         return planes is not None and not planes.lines_along_cols
+
+    def cp_async_bytes(self, activation: Activation) -> int:
+        """The bytes in each of an input's copies by cp.async, or 0 if it does not come that way."""
+        tensor, x = activation.operand.tensor, activation.spatial[-1]
+        is_in_place = self.cp_async and activation.operand.op is None and not self.is_copied(activation)
+        if not is_in_place or tensor.strides[x] != 1 or tensor.strides[activation.channel] == 1:
+            return 0
+        view = self.product.b if self.is_wgrad and activation.role == "image" else self.product.a
+        size = view.vector(not self.is_wgrad) * tensor.element.bytes
+        return size if size >= _MIN_CP_ASYNC_BYTES and view.along_rows != self.is_wgrad else 0
 
     def is_copied(self, activation: Activation) -> bool:
         return any(each.tensor is activation.operand.tensor for each in self.packings)
@@ -262,13 +277,15 @@ def _patch_axes(activation: Activation, halo: Halo) -> str:
     return activation.spatial[-2:] + ("n" if halo.form == "stack" else "")
 
 
-def pack_where_needed(work: Convolution, element: Element, a_in_registers: bool = False) -> ConvTensors:
+def pack_where_needed(
+    work: Convolution, element: Element, a_in_registers: bool = False, cp_async: bool = False
+) -> ConvTensors:
     """Gives a copy to each array that the kernel cannot use in place. Raises `Decline` if copies would not help.
 
     Operands go from TMA to wgmma untouched, so one with a prologue op or another type than `element` is copied too.
     """
     window, vector = work.window, VECTOR_BYTES // element.bytes
-    tensors = ConvTensors(work, a_in_registers=a_in_registers)
+    tensors = ConvTensors(work, a_in_registers=a_in_registers, cp_async=cp_async)
     if window.groups > 1 and (window.c % vector or window.k % vector):
         raise Decline(f"TMA takes a group's channels in multiples of {vector}; got {window.c} and {window.k}")
 
@@ -281,7 +298,7 @@ def pack_where_needed(work: Convolution, element: Element, a_in_registers: bool 
         wanted = activation.operand.tensor.element if a_in_registers else element
         if not (_is_ready(activation.operand, wanted) and _is_readable_in_place(tensors, activation)):
             tensors = _pack_activation(tensors, activation, element, is_result=False)
-    if not tensors.is_gemm_per_image:
+    if not (tensors.is_gemm_per_image or tensors.cp_async_bytes(tensors.sliding)):
         _ = tensors.by_windows  # This declines a filter that is past im2col's limits.
 
     if not tensors.is_wgrad and (not _is_ready(work.weight, element) or if_addressable(tensors.weight) is None):
@@ -317,6 +334,8 @@ def _is_readable_in_place(tensors: ConvTensors, activation: Activation) -> bool:
     is_sliding = activation.role == tensors.sliding.role
     if if_addressable(lambda: tensors.by_patches(activation) if is_sliding else tensors.flat(activation)):
         return True
+    if tensors.cp_async:
+        return tensors.cp_async_bytes(activation) > 0
     if not tensors.is_channels_first(activation):
         return False
     if tensors.is_gemm:

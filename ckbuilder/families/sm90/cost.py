@@ -38,6 +38,8 @@ class Sm90Coefficients(Coefficients):
     tma_cycles_per_short_im2col_line: float
     """For one of under 128 bytes."""
     tma_issue_cycles_per_box: float
+    cp_async_cycles_per_copy: float
+    """For each of a warp's instructions."""
     load_latency: float
     """The stages in flight share it."""
     min_k_tile_cycles: float
@@ -142,6 +144,8 @@ class TmaTraffic(NamedTuple):
     line_bytes: tuple[int, int]
     boxes: tuple[int, int]
     is_im2col: tuple[bool, bool] = False, False
+    cp_async_bytes: tuple[int, int] = 0, 0
+    """Those of one copy, for an operand that TMA does not load."""
     partial_sectors: float = 0
     """The stores that fill only a part of a sector, for each element of a result that has a contiguous axis."""
     is_result_strided: bool = False
@@ -212,18 +216,21 @@ class Sm90Cost(NamedTuple):
         config, memory, counts, traffic = self.config, self.memory, self.counts, self.traffic
         m, n = config.tile
 
-        loaded_bytes = lines = im2col = boxes = latency = 0.0
+        loaded_bytes = lines = im2col = copies = boxes = latency = 0.0
         stages_per_k_tile = self._stages_per_k_tile
         for i, operand in enumerate("ab"):
             operand_bytes = memory.stage_bytes[i] * stages_per_k_tile[i]
             own_share = 0.5 if config.multicast == operand else 1
             loaded_bytes += operand_bytes
-            lines += operand_bytes / traffic.line_bytes[i]
+            if traffic.cp_async_bytes[i]:
+                copies += operand_bytes / traffic.cp_async_bytes[i] / self.target.wave_size
+            else:
+                lines += operand_bytes / traffic.line_bytes[i]
+                boxes += max(traffic.boxes[i] * own_share, 1) * stages_per_k_tile[i]
             if traffic.is_im2col[i]:
                 is_short = traffic.line_bytes[i] < 128
                 per_line = model.tma_cycles_per_short_im2col_line if is_short else model.tma_cycles_per_im2col_line
                 im2col += operand_bytes * own_share / traffic.line_bytes[i] * per_line
-            boxes += max(traffic.boxes[i] * own_share, 1) * stages_per_k_tile[i]
             latency = max(latency, model.load_latency * stages_per_k_tile[i] / max(memory.stages[i] - 1, 1))
         if counts.k_tiles_per_block <= min(memory.stages):
             latency = 0  # All of the block's loads are in flight at once.
@@ -247,6 +254,7 @@ class Sm90Cost(NamedTuple):
             lines * (model.tma_cycles_per_stacked_line if self._is_stacked else model.tma_cycles_per_line),
             boxes * model.tma_issue_cycles_per_box,
             im2col,
+            copies * model.cp_async_cycles_per_copy,
             latency,
             model.min_k_tile_cycles,
         )

@@ -288,6 +288,8 @@ def _printed_traits(config: Sm90Config) -> list[str]:
     traits = [word for word, is_set in flags.items() if is_set]
     if config.a_in_registers:
         traits.append("registers")
+    if config.cp_async_operands:
+        traits.append("cp.async")
     if config.halo and config.halo.form == "stack":
         traits.append(f"{config.halo.images} images")
     if config.halo and config.halo.form == "rows":
@@ -322,4 +324,5 @@ def _settings(config: Sm90Config) -> Settings:
         "two_stage": config.stores_partials,
         "split_k": config.splits,
         **({"a_in_registers": True} if config.a_in_registers else {}),
+        **({"cp_async": True} if config.cp_async_operands else {}),
     }

@@ -5,7 +5,8 @@ The activation, which is A, is loaded in one of three ways:
 
     im2col  A box is a run of pixels for one tap. This serves any stride and padding.
     halo    A box is a patch with its border, and serves all taps. This needs a stride of 1.
-    planes  A 1x1 filter reads a channels-first activation in place, as one GEMM for each image.
+    planes  A 1x1 filter reads a channels-first activation in place, as one GEMM for each image. Where TMA
+            cannot address the planes, cp.async loads them, and a tile runs on from one image into the next.
 """
 
 import math
@@ -40,21 +41,28 @@ _K_TILE_OVERHEAD_BYTES = 48
 
 
 class ForwardSearch(Sm90Search):
-    def __init__(self, work: Convolution, element: Element, target: Target, a_in_registers: bool = False) -> None:
+    def __init__(
+        self, work: Convolution, element: Element, target: Target, a_in_registers: bool = False, cp_async: bool = False
+    ) -> None:
         self._work, self._element = work, element
-        self.tensors = tensors = pack_where_needed(work, element, a_in_registers)
+        self.tensors = tensors = pack_where_needed(work, element, a_in_registers, cp_async)
         super().__init__(tensors.product, tensors.packings, target)
         self.groups, self.channels = work.window.groups, tensors.extents[tensors.sliding.channel]
-        self.tile_k = self._choose_tile_k()
+        self.tile_k, self._cp_async_bytes = self._choose_tile_k(), tensors.cp_async_bytes(tensors.sliding)
         self._result_runs = cache(self._find_result_runs)
 
     def with_alternatives(self) -> list[Sm90Search]:
-        """Instead of being copied, channels-first TF32 or fp8 that is summed in fp32 may pass through registers."""
-        work, element = self._work, self._element
-        transposes = element is Element.FP32 and self.tensors.is_pointwise
-        widens = element is Element.FP16 and ConvTensors(work).sliding.operand.tensor.element is Element.FP8_OCP
-        if self.tensors.is_copied(self.tensors.sliding) and (transposes or (widens and self.tile_k == _WIDENED_TILE_K)):
-            in_place = ForwardSearch(work, element, self.target, a_in_registers=True)
+        """Instead of being copied, channels-first TF32 or fp8 that is summed in fp32 may pass through registers.
+
+        Channels-first 16-bit planes may come by cp.async.
+        """
+        work, element, tensors = self._work, self._element, self.tensors
+        stored = ConvTensors(work).sliding.operand.tensor.element
+        transposes = element is Element.FP32 and tensors.is_pointwise
+        widens = element is Element.FP16 and stored is Element.FP8_OCP and self.tile_k == _WIDENED_TILE_K
+        cp_async = stored.bytes == 2 and tensors.is_gemm
+        if tensors.is_copied(tensors.sliding) and (transposes or widens or cp_async):
+            in_place = ForwardSearch(work, element, self.target, transposes or widens, cp_async)
             if not in_place.tensors.is_copied(in_place.tensors.sliding):
                 return [self, in_place]
         return [self]
@@ -76,7 +84,9 @@ class ForwardSearch(Sm90Search):
         k_tiles = math.prod(axis.taps for axis in axes) * chunks
         longest_phase = math.prod(ceil_div(axis.taps, axis.stride) for axis in axes) * chunks
 
-        base = self.base_config(self.tile_k)._replace(a_in_registers=self.tensors.a_in_registers)
+        base = self.base_config(self.tile_k)._replace(
+            a_in_registers=self.tensors.a_in_registers, cp_async_operands=int(self.tensors.cp_async)
+        )
         for tiled in with_each_tile(base, sizes.m, sizes.n):
             # A tile that can narrow needs no odd widths, whose many small boxes are slow to compile.
             if (
@@ -100,13 +110,17 @@ class ForwardSearch(Sm90Search):
                     yield Option(config._replace(resident_b=True), tiles, k_tiles)
                 if tile_m * tile_n >= MIN_MULTICAST_TILE and tiles >= _MIN_MULTICAST_TILES:
                     yield Option(config._replace(multicast="b"), ceil_div(row_tiles, 2) * col_tiles, k_tiles)
-                    if ceil_div(sizes.n, tile_n) % 2 == 0 and config.halo is None:
+                    if ceil_div(sizes.n, tile_n) % 2 == 0 and config.halo is None and not config.cp_async_operands:
                         yield Option(config._replace(multicast="a"), tiles / 2, k_tiles)
 
     def _with_each_load(self, config: Sm90Config, sizes: GemmSizes) -> Iterator[tuple[Sm90Config, int]]:
         """The configuration with each way to load its pixels, and the count of tiles along M that this makes."""
         tensors, pixels, halo = self.tensors, config.tile[0], self.tensors.halo
         if config.a_in_registers and config.swap_ab:  # Only wgmma's own A can come from registers.
+            return
+        if tensors.cp_async:
+            if config.consumer_tile[0] % 64 == 0:  # The pixels are then whole lines of 128 bytes.
+                yield config, ceil_div(sizes.m, pixels)
             return
         if tensors.is_gemm_per_image:
             if pixels % 64 == 0:  # The pixels are then whole lines of 128 bytes.
@@ -161,13 +175,18 @@ class ForwardSearch(Sm90Search):
 
     def _evicts_a_first(self, config: Sm90Config) -> bool:
         """With one tap and one column of tiles each pixel is read once, so L2 had better keep the result instead."""
-        return self.tensors.is_pointwise and upper_bound(self.product.e.cols.extent) <= config.cluster_tile[1]
+        is_hinted = self.tensors.is_pointwise and not self.tensors.cp_async
+        return is_hinted and upper_bound(self.product.e.cols.extent) <= config.cluster_tile[1]
 
     def traffic(self, config: Sm90Config) -> TmaTraffic:
         tensors, result = self.tensors, self.product.e
-        is_mn_major = (tensors.is_gemm_per_image, tensors.is_backward_data and not tensors.transposes_weight)
+        is_mn_major = (
+            tensors.is_gemm_per_image or tensors.cp_async,
+            tensors.is_backward_data and not tensors.transposes_weight,
+        )
         return TmaTraffic.of(config, is_mn_major)._replace(
-            is_im2col=(config.halo is None and not tensors.is_gemm, False),
+            is_im2col=(config.halo is None and not tensors.is_gemm and not tensors.cp_async, False),
+            cp_async_bytes=(self._cp_async_bytes, 0),
             partial_sectors=self._partial_sectors(config),
             is_result_strided=result.inner_mode.steps[0] != 1,
             evicts_a_first=self._evicts_a_first(config),
@@ -235,8 +254,11 @@ class ForwardSearch(Sm90Search):
         tensors, base, result = self.tensors, self.product, self.tensors.fixed
         chunks, channels = in_chunks(tensors.sliding.channel, self.channels, self.tile_k)
         taps = Side(tuple(dim for dim in base.a.cols.dims if tensors.sliding.channel not in dim.steps))
-        k = taps + chunks + channels
+        # All taps of one chunk come before the next, so that L2 still has the pixels which several taps read.
+        k = chunks + taps + channels
 
+        if tensors.cp_async:
+            return TmaGemm(replace(base, b=replace(base.b, cols=k)), None, tensors.weight())
         if tensors.is_gemm_per_image:
             a, a_rows = tensors.by_planes(tensors.sliding), tensors.plane_rows(self._plane_step(config))
             e = if_storable(lambda: tensors.by_planes(result))

@@ -112,7 +112,8 @@ class GroupedGemmSearch(Sm90Search):
                         yield Option(config, sizes.tiles(*config.cluster_tile), ceil_div(sizes.k, tile_k))
 
     def traffic(self, config: Sm90Config) -> TmaTraffic:
-        return TmaTraffic.of(config, (not self._gemm.a.lines_along_cols, not self._gemm.b.lines_along_cols))
+        is_b_mn_major = not (self._gemm.b and self._gemm.b.lines_along_cols)
+        return TmaTraffic.of(config, (not self._is_ragged_m, is_b_mn_major))
 
     def gemm(self, config: Sm90Config) -> TmaGemm:
         return replace(
@@ -138,16 +139,11 @@ def _ragged_m(product: Product, extents: dict[str, int]) -> TmaGemm:
 
     return TmaGemm(
         product,
-        TmaMatrix(TmaTensor.of("a", a, ["k", "m"], _as_stored(product.a, extents)), True, "m"),
+        None if product.a.lookup else TmaMatrix(TmaTensor.of("a", a, ["k", "m"], extents), True, "m"),
         TmaMatrix(TmaTensor.of("b", b, [inner, outer, *halves, "g"], extents), is_k_major, outer),
         stored(e, [n, *halves, "m"], extents),
         gated=gate and stored(gate.result.tensor, ["n", "m"], extents | {"n": extents["n"] // 2}),
     )
-
-
-def _as_stored(view: View, extents: dict[str, int]) -> dict[str, int]:
-    """A gathered operand has an extent of its own on the ragged axis."""
-    return extents | {view.lookup.axis: upper_bound(view.bounds[view.lookup.axis])} if view.lookup else extents
 
 
 def _ragged_k(product: Product, extents: dict[str, int]) -> TmaGemm:
@@ -159,7 +155,7 @@ def _ragged_k(product: Product, extents: dict[str, int]) -> TmaGemm:
     return TmaGemm(replace(product, a=a_view, b=b_view), a, b, e)
 
 
-def _ragged_k_operand(name: str, view: View, side: str, extents: dict[str, int]) -> tuple[View, TmaMatrix]:
+def _ragged_k_operand(name: str, view: View, side: str, extents: dict[str, int]) -> tuple[View, TmaMatrix | None]:
     """Ragged TMA: a map whose bounds check fills zeros past the end of any group, so that no map has to be rewritten.
 
     The map's k has the extent B = 2**30. A group of `count` rows from row `first` starts at k = B - count, and so
@@ -170,7 +166,7 @@ def _ragged_k_operand(name: str, view: View, side: str, extents: dict[str, int])
     """
     tensor, stride, count = view.tensor, view.tensor.strides["k"], view.cols.extent
     if view.lookup and tensor.element.bytes == 2:  # Its loader knows where the group ends.
-        return view, TmaMatrix(TmaTensor.of(name, tensor, [side, "k"], _as_stored(view, extents)), False, "k")
+        return view, None
     if tensor.element.bytes != 2 or tensor.span * 2 < _MIN_RAGGED_K_BYTES or extents["k"] > _K_BOUND:
         raise Decline(f"with ragged K it takes 16-bit operands of {_MIN_RAGGED_K_BYTES >> 10} KiB to 2**30 rows")
     wrapping_stride = 2**64 // tensor.element.bytes // _K_BOUND - stride

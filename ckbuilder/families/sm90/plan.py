@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ckbuilder.codegen import ptx
 from ckbuilder.codegen.program import Program
@@ -36,8 +36,6 @@ from ckbuilder.targets import Target
 
 RASTER_GROUP = 8
 
-_OPERAND_MAPS = 2
-"""The operands' tensor maps come first."""
 GATED_VECTOR = 8
 """The elements in the vectors of a gate's result, and of the ungated one."""
 _MAX_UNPREFETCHED_BYTES = 4 << 20
@@ -45,14 +43,17 @@ _MAX_UNPREFETCHED_BYTES = 4 << 20
 _REGISTERS_PER_MOMENTS_SLOT, _MAX_KEPT_REGISTERS = 8, 168
 _TILE_PARAMETERS = "const Parameters& p, const Tile& t"
 
+TensorMaps: TypeAlias = list[tuple[TensorMap, Tensor]]
+
 
 @dataclass(frozen=True)
 class TmaGemm:
     """A problem as a GEMM whose tiles are TMA boxes. A and B are the problem's own, even under `swap_ab`."""
 
     product: Product
-    a: TmaMatrix
-    b: TmaMatrix
+    a: TmaMatrix | None
+    b: TmaMatrix | None
+    """An operand's is None if it comes by cp.async."""
     e: TmaMatrix | None = None
     """It is None if TMA cannot store the result."""
     evict_first: str = ""
@@ -110,8 +111,10 @@ def plan_gemm(
     """The GEMM's launch, and with split-K the reduction. The workspace starts with `packed_bytes` of copies."""
     program, product = Program(work.signature, target), gemm.product
     splits = split_count(config.splits, product) if gemm.splits is None else gemm.splits
-    split_k = SplitK(product, splits, work.signature, packed_bytes, config.splits) if config.stores_partials else None
-    result = split_k.partials() if split_k else product.e
+    split_k, result = None, product.e
+    if config.stores_partials:  # The partials run the same way as the result, so that the reduction coalesces both.
+        split_k = SplitK(product.oriented, splits, work.signature, packed_bytes, config.splits)
+        result = split_k.partials().transposed() if split_k.product.is_transposed else split_k.partials()
 
     # The kernel's A and M are wgmma's, so `swap_ab` reverses every pair.
     first, second = (1, 0) if config.swap_ab else (0, 1)
@@ -132,7 +135,7 @@ def plan_gemm(
 
     # Shared memory: A's stages, B's stages, the epilogue's buffers, and then the mbarriers, of 8 bytes each.
     smem_offset, barrier_offset = 0, memory.total_bytes - MBARRIER_BYTES
-    maps: list[tuple[TensorMap, Tensor]] = []
+    maps: TensorMaps = []
     operands = [TmaOperand.of(gemm, config, index) for index in (first, second)]
     for name, index, operand in zip("AB", (first, second), operands, strict=True):
         stages, stage_bytes = memory.stages[index], memory.stage_bytes[index]
@@ -144,12 +147,10 @@ def plan_gemm(
             "k_tiles_per_stage": config.k_tiles_per_stage if index == 0 else 1,
             "resident": config.resident_b and index == 1,
         }
-        types[name] = operand.write(program, name, pipeline)
-        maps.append((operand.tensor_map(), operand.view.tensor))
+        types[name] = operand.write(program, name, pipeline, maps)
         smem_offset += stages * stage_bytes
         barrier_offset += stages * 16
-    epilogue = _write_epilogue(program, gemm, result, config, memory)
-    maps += epilogue.maps
+    epilogue = _write_epilogue(program, gemm, result, config, memory, maps)
     # Blocks are persistent, so there is at most one for each SM.
     blocks = minimum(scheduler.blocks, target.multiprocessors // config.cluster_size) * config.cluster_size
     col_tiles = ceil_div(upper_bound(product.e.cols.extent), config.cluster_tile[1]) * product.batches
@@ -186,9 +187,7 @@ def plan_gemm(
         ),
         *epilogue.members,
     ]
-    producer_registers, consumer_registers = _reallocated_registers(
-        config, gathers=any(each.gathers for each in operands)
-    )
+    producer_registers, consumer_registers = _reallocated_registers(config, has_cp_async=not (gemm.a and gemm.b))
     constants = {
         "tile_m": config.tile[first],
         "tile_n": config.tile[second],
@@ -212,6 +211,7 @@ def plan_gemm(
         **spanning,
         "ragged_m": product.groups is not None and product.groups.form == "ragged_m",
         "k_may_be_empty": bool(product.groups or split_k) or isinstance(end_useful, Expr),
+        "has_tensor_maps": bool(maps),
         "producer_registers": producer_registers,
         "consumer_registers": consumer_registers,
         "epilogue_offset": smem_offset,
@@ -249,14 +249,14 @@ def _has_spare_registers(config: Sm90Config) -> bool:
     return config.consumers <= 2 and held + _REGISTERS_PER_MOMENTS_SLOT * slots <= _MAX_KEPT_REGISTERS
 
 
-def _reallocated_registers(config: Sm90Config, gathers: bool) -> tuple[int, int]:
+def _reallocated_registers(config: Sm90Config, has_cp_async: bool) -> tuple[int, int]:
     """The registers of a producer's and a consumer's threads after `setmaxnreg`, or zeros if an even share will do.
 
     Of an SM's 65,536 registers, an even share is 168 with two consumers and 128 with three.
     """
     needed = config.accumulators + max(32 if config.shuffle_epilogue else 0, config.fragment_registers)
     if config.consumers == 2 and needed > 96:
-        return (56, 224) if gathers and needed <= 128 else (40, 232)
+        return (56, 224) if has_cp_async and needed <= 128 else (40, 232)
     if config.consumers == 3 and needed > 64:
         return 32, 160
     return 0, 0
@@ -284,7 +284,7 @@ class TmaOperand:
     """
 
     view: View
-    matrix: TmaMatrix
+    matrix: TmaMatrix | None
     config: Sm90Config
     rows: int
     consumer_rows: int
@@ -305,16 +305,11 @@ class TmaOperand:
 
     @property
     def is_k_major(self) -> bool:
-        return self.matrix.lines_along_cols
-
-    @property
-    def gathers(self) -> bool:
-        """Whether cp.async loads it by an index. Its tensor map then goes unused."""
-        return self.view.lookup is not None
+        return self.matrix.lines_along_cols if self.matrix else not self.view.along_rows
 
     @property
     def _halo(self) -> Halo | None:
-        return self.config.halo if self.matrix.has_halo else None
+        return self.config.halo if self.matrix and self.matrix.has_halo else None
 
     @property
     def _is_wgrad_image(self) -> bool:
@@ -359,7 +354,8 @@ class TmaOperand:
         if self._halo:
             return self._halo.boxes(self._lines)
         # A box cannot span a gate's halves, of which each consumer has both.
-        halves = 2 * self.config.consumers_n if "u" in self.matrix.source.dims and self.is_k_major else 1
+        has_halves = self.matrix is not None and "u" in self.matrix.source.dims
+        halves = 2 * self.config.consumers_n if has_halves and self.is_k_major else 1
         count = max(ceil_div(self._lines, MAX_BOX_EXTENT), halves)
         # Nor can it span the taps of backward weight's image, which differ from one chunk of channels to the next.
         if self.is_k_major and self._is_wgrad_image and self._has_taps:
@@ -381,10 +377,10 @@ class TmaOperand:
         size = math.prod(self._panel_boxes) * self._line_bytes
         return swizzle_aligned(size) if self._halo else size
 
-    def tensor_map(self) -> TensorMap:
+    def _tensor_map(self, matrix: TmaMatrix) -> TensorMap:
         tile_lines = self._lines if self.launch_rows is None else self.launch_rows
-        lines = self._box_lines if len(self.matrix.line_axes) == 1 else tile_lines
-        return _tensor_map(self.matrix, self._line_bytes, lines, self.config.halo)
+        lines = self._box_lines if len(matrix.line_axes) == 1 else tile_lines
+        return _tensor_map(matrix, self._line_bytes, lines, self.config.halo)
 
     def _boxes(self) -> list[TmaBox]:
         """The boxes of a stage that this block loads."""
@@ -404,13 +400,13 @@ class TmaOperand:
             boxes.append(TmaBox(row, k, smem_offset, halo_pixel))
         return boxes
 
-    def _write_load(self, program: Program, name: str, box: TmaBox) -> str:
-        view, mapped, tile_k = self.view, self.matrix.source, self.config.tile_k
+    def _write_load(self, program: Program, name: str, matrix: TmaMatrix, map_index: int, box: TmaBox) -> str:
+        view, mapped, tile_k = self.view, matrix.source, self.config.tile_k
         first_row = _device_index("t.row" if name == "A" else "t.col", view.rows)
         k_tile = Expr("k_tile", 0, value_range(view.cols.extent)[1] // tile_k + 1)
         rows = logical_coordinates(view.rows, first_row + box.row)
         cols = logical_coordinates(view.cols, k_tile * tile_k + box.k)
-        start = _sum(view.origin, rows, cols, {self.matrix.line_axes[-1]: box.halo_pixel})
+        start = _sum(view.origin, rows, cols, {matrix.line_axes[-1]: box.halo_pixel})
 
         # In im2col mode the coordinates name the first window, and separate offsets name the tap within it.
         pixels, taps = (rows, cols) if self.is_k_major else (cols, rows)
@@ -421,7 +417,7 @@ class TmaOperand:
         coordinates = [program.index(value) for value in mapped.coordinates(start)]
         to = f"to + {program.number(box.smem_offset)}"
         return ptx.tma_load(
-            program.target, "AB".index(name), to, coordinates, tap_offsets, self.multicast_blocks, self.evict_first
+            program.target, map_index, to, coordinates, tap_offsets, self.multicast_blocks, self.evict_first
         )
 
     def _wgmma_layout(self) -> dict[str, int]:
@@ -458,21 +454,23 @@ class TmaOperand:
             "tap_y_bytes": tap_y_bytes,
         }
 
-    def write(self, program: Program, name: str, pipeline: Mapping[str, int]) -> str:
-        """Adds the struct that the kernel's `Pipeline` takes as its `Operand`. `name` is the kernel's "A" or "B"."""
-        constants = {**pipeline, "multicast_blocks": self.multicast_blocks, "gathers": self.gathers}
+    def write(self, program: Program, name: str, pipeline: Mapping[str, int], maps: TensorMaps) -> str:
+        """Adds the `Operand` of the kernel's `Pipeline`, and its tensor map. `name` is the kernel's "A" or "B"."""
+        constants = {**pipeline, "multicast_blocks": self.multicast_blocks, "by_cp_async": self.matrix is None}
         constants |= self._wgmma_layout()
-        if self.gathers:
+        if self.matrix is None:
             lines = self.view if self.is_k_major else self.view.transposed()
             element = lines.tensor.element
             return program.struct(
                 f"Operand{name}",
-                types={"Gathered": write_view(program, "ViewGathered", lines, False, lines.vector(False), element)},
-                constants=constants | {"gathers_k": not self.is_k_major, "lines": self._lines, "panels": self._panels},
+                types={"Lines": write_view(program, f"View{name}", lines, False, lines.vector(False), element)},
+                constants=constants
+                | {"lines_are_k": not self.is_k_major, "lines": self._lines, "panels": self._panels},
                 members=_function("index_t", "first_row", "", f"return {'t.row' if name == 'A' else 't.col'};"),
             )
         boxes = self._boxes()
-        loads = [self._write_load(program, name, box) for box in boxes]
+        loads = [self._write_load(program, name, self.matrix, len(maps), box) for box in boxes]
+        maps.append((self._tensor_map(self.matrix), self.view.tensor))
         # A stage's mbarrier also counts the bytes that the cluster's other block sends.
         transaction_bytes = len(boxes) * self.multicast_blocks * self._box_lines * self._line_bytes
         return program.struct(
@@ -484,26 +482,23 @@ class TmaOperand:
 
 
 class _EpilogueParts(NamedTuple):
-    """What `kernel_src/sm90/epilogue.hpp` needs in `Config`, and the tensor maps that follow the operands'."""
+    """What `kernel_src/sm90/epilogue.hpp` needs in `Config`."""
 
     types: dict[str, str]
     constants: dict[str, int]
     members: list[str]
-    maps: list[tuple[TensorMap, Tensor]]
 
 
 def _write_epilogue(
-    program: Program, gemm: TmaGemm, result: View, config: Sm90Config, memory: SharedMemory
+    program: Program, gemm: TmaGemm, result: View, config: Sm90Config, memory: SharedMemory, maps: TensorMaps
 ) -> _EpilogueParts:
-    """`result` is the problem's result or its split-K partials, in the problem's own orientation."""
+    """`result` is the problem's result or its split-K partials, in the problem's own orientation. It adds to `maps`."""
     stored = gemm.e if memory.epilogue_buffers and not config.shuffle_epilogue else None
     residual = gemm.residual() if config.stages_residual else None
     staged_inputs = large_inputs(gemm.product.e) if config.stages_residual else []
     e = result.transposed() if config.swap_ab else result
     along_m = config.swap_ab == stored.lines_along_cols if stored else e.along_rows
     lines = e.transposed() if along_m else e
-
-    maps: list[tuple[TensorMap, Tensor]] = []
 
     def add_map(view: View, matrix: TmaMatrix) -> tuple[int, list[str]]:
         """Gives the map's number, and the coordinates of the box at (row, col)."""
@@ -514,7 +509,7 @@ def _write_epilogue(
         rows = logical_coordinates(view.rows, _device_index(row, view.rows))
         cols = logical_coordinates(view.cols, _device_index(col, view.cols))
         coordinates = matrix.source.coordinates(_sum(view.origin, rows, cols))
-        return _OPERAND_MAPS + len(maps) - 1, [program.index(value) for value in coordinates]
+        return len(maps) - 1, [program.index(value) for value in coordinates]
 
     def store_box(view: View, matrix: TmaMatrix | None) -> str:
         statement = ""
@@ -564,7 +559,7 @@ def _write_epilogue(
         f"static DEVICE void set_residual(E::Inputs& inputs, u32 bits) {{ {set_residual} }}",
         _write_merge_inputs(lines),
     ]
-    return _EpilogueParts(types, constants, members, maps)
+    return _EpilogueParts(types, constants, members)
 
 
 def _has_even_lines(lines: View) -> bool:

@@ -95,7 +95,7 @@ struct Fiber {
   const Meeting* meeting;  // what it waits at, until that round is over
   u32 round;
   int copy_groups, copy_count;
-  PendingCopy copies[512];
+  PendingCopy copies[1024];
 
   bool can_run() const { return !done && (!meeting || meeting->round != round); }
 };
