@@ -1,6 +1,6 @@
 """What families hand to back ends: a kernel's source and how to launch it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ckbuilder.elements import Element
@@ -23,6 +23,8 @@ class Kernel:
     """Blocks in a cluster (sm_90 and up)."""
     overlaps: bool = False
     """Whether it may start before the stream's previous kernel ends, and waits for it itself (sm_90 and up)."""
+    is_long: bool = field(default=False, repr=False)
+    """Whether an even spread of its blocks is worth more than that early start. The cache's key leaves it out."""
 
 
 @dataclass(frozen=True)

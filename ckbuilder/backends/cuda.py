@@ -65,12 +65,22 @@ class _CudaFunction(Function):
         self._attributes = (_LaunchAttribute * len(attributes))(*attributes)
         self._config = _LaunchConfig((1, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes, 0, self._attributes)
         self._config.attribute_count = len(attributes)
+        self._uneven_blocks = 0
+        """Up to so many blocks leave room for another on every SM, and so could pile up on some."""
+        if kernel.overlaps and kernel.is_long:
+            occupancy, shared_bytes = c_int(), c_size_t(kernel.shared_bytes)
+            query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+            device.call(query, byref(occupancy), handle, kernel.threads, shared_bytes)
+            self._uneven_blocks = (occupancy.value - 1) * device.target.multiprocessors
 
     def bind(self, blocks: int, parameters: Parameters, stream: int) -> Start:
         # The copy points to `_attributes`, which live as long as the device, like every loaded function.
         config = _LaunchConfig.from_buffer_copy(self._config)
         config.grid[0], config.grid[1] = grid(blocks)
         config.stream = stream
+        # Blocks that start early fill whichever SMs the previous kernel leaves first. Others are dealt out in turn.
+        if blocks <= self._uneven_blocks:
+            config.attribute_count -= 1
         return partial(self.device.launch, byref(config), self._handle, byref(pointer(parameters)), None)
 
 

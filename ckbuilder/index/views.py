@@ -19,6 +19,8 @@ from ckbuilder.index.values import Expr, Value, is_constant, multiple, product, 
 VECTOR_BYTES = 16
 SECTOR_BYTES = 32
 """The least that L2 and DRAM exchange."""
+LINE_BYTES = 128
+"""The size of a cache line, and what shared memory moves in a cycle."""
 
 
 class Dim(NamedTuple):

@@ -1,22 +1,23 @@
 """From a bound problem to the one candidate that will run it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
 from ckbuilder.binding import Bound
 from ckbuilder.errors import UnsupportedProblem
 from ckbuilder.families import rank, stored_candidate
-from ckbuilder.families.base import Candidate, Plan
+from ckbuilder.families.base import Candidate, Launch, Plan
 from ckbuilder.families.normalization.moments import launched_names
-from ckbuilder.index.work import Work
+from ckbuilder.index.work import Convolution, Groups, Work
 from ckbuilder.kernel import Kernel
 from ckbuilder.targets import Target
 
 Ranking: TypeAlias = Callable[[Work, Target], Sequence[Candidate]]
 
 _MAX_REASONS_PER_FAMILY = 4
+_LONG_MICROSECONDS = 8
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,10 @@ class Choice:
     def plan(self) -> Plan:
         """An empty result needs no launch, though its candidate still has a name."""
         assert self.candidate._plan is not None
-        return Plan(()) if self.bound.is_empty else self.candidate._plan()
+        plan = Plan(()) if self.bound.is_empty else self.candidate._plan()
+        if isinstance(self.bound.work, Convolution | Groups) and (self.candidate.cost or 0) >= _LONG_MICROSECONDS:
+            return replace(plan, launches=tuple(_marked_long(each, self.candidate.family) for each in plan.launches))
+        return plan
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -44,6 +48,14 @@ class Choice:
         if getattr(self.bound.work, "statistics", None):
             names = launched_names(names, self.plan)
         return [name if self.bound.is_declared else name.partition("<")[0] for name in names]
+
+
+def _marked_long(launch: Launch, family: str) -> Launch:
+    """The copies and reductions around a family's own kernel are short, or bound by DRAM wherever their blocks lie."""
+    kernel = launch.kernel
+    return (
+        replace(launch, kernel=replace(kernel, is_long=True)) if kernel.overlaps and kernel.entry == family else launch
+    )
 
 
 def choose(bound: Bound, target: Target, wanted: Candidate | None = None, ranking: Ranking = rank) -> Choice:

@@ -41,6 +41,7 @@ class _Code(BaseModel, defer_build=True):
     shared_bytes: int
     cluster: int
     overlaps: bool
+    is_long: bool = False
     binary: str
     """Its SHA-256, which also names its file."""
     resources: Resources

@@ -2,6 +2,7 @@
 // It is compiled against the real cuda.h, so signatures, symbol versions, structs and constants are NVIDIA's.
 #include <cuda.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -79,6 +80,11 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= 227 * 1024);
   return function->dynamic_shared_limit = value, CUDA_SUCCESS;
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction function, int threads, size_t shared_bytes) {
+  REQUIRE(function->context == current && int(shared_bytes) <= function->dynamic_shared_limit);
+  return *blocks = std::min<size_t>(2048 / threads, 228 * 1024 / (shared_bytes + 1024)), CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** parameters, void** extra) {

@@ -43,6 +43,16 @@ def test_a_driver_with_no_gpu_means_the_host(calls):
     assert calls("print(gpu, gpu.target.name)", MOCK_NO_GPU=1) == ["cpu host"]
 
 
+def test_a_long_kernel_starts_early_only_if_its_blocks_cannot_pile_up(calls):
+    lines = calls("""
+        for is_long, blocks in ((True, 2 * 114), (True, 2 * 114 + 2), (False, 114)):
+            kernel = tiny.kernel(shared_bytes=70_000, cluster=2, overlaps=True, is_long=is_long)
+            gpu.load(kernel, gpu.target).launch(blocks, tiny.pack(8, 9), 0)
+    """)
+    attributes = [line.partition("parameters=8,9 ")[2] for line in lines if line.startswith("launch")]
+    assert attributes == ["cluster=2,1,1", "cluster=2,1,1 overlaps=1", "cluster=2,1,1 overlaps=1"]
+
+
 def test_launches(calls):
     assert calls("""
         print(gpu, gpu.target.name, gpu.target.multiprocessors, gpu is cuda.device(0))

@@ -12,13 +12,12 @@ from ckbuilder.families.common.split_k import reduction_cycles
 from ckbuilder.families.depthwise.base import DepthwiseCoefficients
 from ckbuilder.index.causal import CausalConvolution
 from ckbuilder.index.values import ceil_div, is_constant, round_up
-from ckbuilder.index.views import SECTOR_BYTES, View
+from ckbuilder.index.views import LINE_BYTES, SECTOR_BYTES, View
 from ckbuilder.problem.causal import STATE_ARRAYS
 from ckbuilder.targets import Target
 
 THREADS = 128
 
-_LINE_BYTES = 128
 _MAX_SHARED_BYTES = 48 << 10
 _MAX_REGISTERS = {"ptxas": 168, "amdgpu": 150}
 """AMD's compiler needs more than are counted here."""
@@ -179,14 +178,14 @@ class CausalConfig:
         """How far apart two adjacent lanes access an array; a line's bytes if they are further."""
         view = self.arrays.views[name]
         if not self.arrays.channels_last:
-            distance = _LINE_BYTES if view.along_rows else self.positions
+            distance = LINE_BYTES if view.along_rows else self.positions
         elif name == "seq_idx":
             distance = 0
         elif name in STATE_ARRAYS and not view.along_rows:
             distance = self.channels * self.arrays.work.extents["s"]
         else:
-            distance = self.channels if view.along_rows or self.arrays.is_one_step else _LINE_BYTES
-        return min(distance * view.tensor.element.bytes, _LINE_BYTES)
+            distance = self.channels if view.along_rows or self.arrays.is_one_step else LINE_BYTES
+        return min(distance * view.tensor.element.bytes, LINE_BYTES)
 
     def microseconds(self, model: CausalCoefficients) -> float:
         """The launch is bound by instruction issue, by the L1 cache, by DRAM, or by the latency of its blocks."""
@@ -206,7 +205,7 @@ class CausalConfig:
         issue = math.ceil(blocks) * instructions * THREADS / target.fmas_per_cycle
 
         def lines(lane_bytes: int) -> float:
-            return max(min(lane_bytes, _LINE_BYTES) * THREADS / _LINE_BYTES, THREADS / target.wave_size)
+            return max(min(lane_bytes, LINE_BYTES) * THREADS / LINE_BYTES, THREADS / target.wave_size)
 
         task_lines = sum(count * lines(self._lane_bytes(name)) for name, count in sorted(accesses.items()))
         filter_bytes = self.channels * arrays.taps * work.tensors["w"].element.bytes

@@ -10,9 +10,8 @@ from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, StripSizes
 from ckbuilder.families.depthwise.sliding_config import THREADS, SlidingWindowConfig
 from ckbuilder.index.dynamic import maximum
 from ckbuilder.index.values import ceil_div
-from ckbuilder.index.views import VECTOR_BYTES
+from ckbuilder.index.views import LINE_BYTES, VECTOR_BYTES
 
-_CACHE_LINE_BYTES = 128
 _WAVES = (1, 2, 4)
 """The counts of waves of blocks that a schedule may fill the chip with."""
 
@@ -103,7 +102,7 @@ class SlidingWindowCost:
 
         if not config.is_staged:  # Staged planes move as whole, coalesced runs.
             slowdown = 1 + model.narrow_store_penalty / (config.vectors[OUTPUT] * config.element_bytes)
-            ends_within_line = config.tile_channels * config.element_bytes % _CACHE_LINE_BYTES != 0
+            ends_within_line = config.tile_channels * config.element_bytes % LINE_BYTES != 0
             if geometry.channels_last and config.tile_channels < geometry.channel_count and ends_within_line:
                 slowdown += model.split_line_penalty
             plane_bytes *= slowdown

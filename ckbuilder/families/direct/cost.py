@@ -12,10 +12,8 @@ from ckbuilder.families.common.cost import SIMDS, overlapped
 from ckbuilder.families.direct.config import DirectConfig
 from ckbuilder.families.direct.geometry import ATOM, CHUNK_BYTES
 from ckbuilder.index.values import ceil_div, round_up
-from ckbuilder.index.views import SECTOR_BYTES
+from ckbuilder.index.views import LINE_BYTES, SECTOR_BYTES
 
-LINE_BYTES = 128
-"""The size of a cache line, and what shared memory moves in a cycle."""
 ROUNDING_INSTRUCTIONS = 12
 """For rounding a chunk to TF32."""
 SPLITTING_INSTRUCTIONS = 24

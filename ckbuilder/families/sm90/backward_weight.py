@@ -182,10 +182,7 @@ class BackwardWeightSearch(Sm90Search):
             b_line_bytes = swizzle_bytes(self.chunk * self.element_bytes)
             b_boxes = 1 if config.halo else config.tile[1] // self.chunk
         is_im2col = config.halo is None and not self.tensors.is_gemm and not self.tensors.is_batch_minor
-        traffic = TmaTraffic((a_line_bytes, b_line_bytes), (a_boxes, b_boxes), (False, is_im2col), self._cp_async_bytes)
-        if config.multicast and config.splits > 1:
-            return traffic._replace(lockstep="pointwise" if self.tensors.is_pointwise else "spatial")
-        return traffic
+        return TmaTraffic((a_line_bytes, b_line_bytes), (a_boxes, b_boxes), (False, is_im2col), self._cp_async_bytes)
 
     def gemm(self, config: Sm90Config) -> TmaGemm:
         tensors, base = self.tensors, self.product

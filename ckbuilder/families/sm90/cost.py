@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 from statistics import geometric_mean
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ckbuilder.elements import Element
 from ckbuilder.families.common.coefficients import Coefficients
 from ckbuilder.families.common.cost import GemmSizes, overlapped
 from ckbuilder.families.common.split_k import reduction_cycles
 from ckbuilder.families.sm90.config import STAGED_ELEMENT_BYTES, WGMMA_M, SharedMemory, Sm90Config, swizzle_bytes
+from ckbuilder.index.views import LINE_BYTES, SECTOR_BYTES
 from ckbuilder.targets import Target
 
 
@@ -31,6 +32,10 @@ class Sm90Coefficients(Coefficients):
     """What one SM gets while all are loading."""
     split_sector_penalty: float
     """The share of its bytes that an operand adds if its lines start within 32-byte sectors."""
+    split_line_penalty: float
+    """The same if all of them span two cache lines."""
+    zero_fill_penalty: float
+    """The same for the part of a tile that lies past the operand's end."""
     tma_cycles_per_line: float
     tma_cycles_per_stacked_line: float
     """The lines of a halo stack lie in different images, which slows TMA."""
@@ -48,6 +53,8 @@ class Sm90Coefficients(Coefficients):
     # One tile's epilogue.
     epilogue_cycles: float
     direct_elements_per_cycle: float
+    partial_elements_per_cycle: float
+    """Split-K's partials also take the direct path."""
     staged_elements_per_cycle: float
     staged_cycles_per_box: float
     """It also serves the shuffled path."""
@@ -61,21 +68,28 @@ class Sm90Coefficients(Coefficients):
 
     # The launch.
     cluster_launch_cycles: float
+    first_stage_bytes_per_cycle: float
     resident_bytes_per_cycle: float
-    """The rate at which the first load of a resident operand delays a block."""
+    """The rates at which a block's first stage, and the rest of a resident operand, delay it."""
+    phase_imbalance: float
+    """The phases of a stride differ in length, so one ping-pong consumer gets this much more than half of their MMAs."""
+    throttling: float
+    """The share of the MMAs' time, padding included, that the power limit adds."""
     dram_bytes_per_cycle: float
     """What one SM gets."""
     stacked_dram_slowdown: float
     l2_interference: float
-    """The share of the time of the loads from L2 by which they hold up DRAM."""
+    long_sum_l2_interference: float
+    """The share of the time of the loads from L2 by which they hold up DRAM. The second is for K > M."""
+    split_result_penalty: float
+    """The share of its bytes that the result adds if all of its lines span two cache lines."""
     hot_line_cycles: float
     """L2 serves any one line only this often, and every row of tiles loads the same lines of B."""
     l2_kept_bytes: float
     """How much of the result L2 can keep from DRAM while it evicts A first."""
     kept_bytes_per_saved_cycle: float
-    lockstep_slowdown_pointwise: float
-    lockstep_slowdown_spatial: float
-    """Under split-K, adjacent blocks share their loads anyway, and a cluster only makes them wait for each other."""
+    drifting_dram_slowdown: float
+    """Under a long split-K, clusters can drift apart, and then no longer share their loads in L2."""
     overlap_norm: float
 
     # The kernels before and after it.
@@ -104,6 +118,7 @@ class TileCounts(NamedTuple):
 
 
 _ROUGH_OVERLAP_NORM = 3
+_MIN_DRIFTING_K_TILES = 100
 _CLASS_SAMPLES = tuple(2 ** ((i + 0.5) / 6 - 1) for i in range(12))
 """Sizes that are spread evenly over a size class, as multiples of the class's own."""
 
@@ -150,8 +165,6 @@ class TmaTraffic(NamedTuple):
     """The stores that fill only a part of a sector, for each element of a result that has a contiguous axis."""
     is_result_strided: bool = False
     evicts_a_first: bool = False
-    lockstep: Literal["pointwise", "spatial"] | None = None
-    """The kind of filter, if the blocks of a cluster hold each other up."""
 
     @staticmethod
     def of(config: Sm90Config, is_mn_major: tuple[bool, bool]) -> "TmaTraffic":
@@ -164,6 +177,11 @@ class TmaTraffic(NamedTuple):
         if config.widens_a:
             line_bytes[config.swap_ab], boxes[config.swap_ab] = config.tile_k, 1
         return TmaTraffic((line_bytes[0], line_bytes[1]), (boxes[0], boxes[1]))
+
+
+def _split_share(alignment: int) -> float:
+    """The share of an array's 128-byte lines that span two cache lines, if its runs have this alignment."""
+    return 1 - alignment / LINE_BYTES
 
 
 def _mma_cycles(config: Sm90Config, model: Sm90Coefficients) -> float:
@@ -192,8 +210,8 @@ class Sm90Cost(NamedTuple):
     target: Target
     packing_launches: int
     packing_bytes: int
-    splits_sectors: tuple[float, float]
-    """The chance that the lines of A, and of B, start within 32-byte sectors."""
+    alignments: tuple[int, int, int]
+    """Of the contiguous runs of A, B and the result, in bytes and up to a cache line."""
 
     @property
     def _is_stacked(self) -> bool:
@@ -208,10 +226,15 @@ class Sm90Cost(NamedTuple):
         l2_bytes = 0.0
         for i, operand in enumerate("ab"):
             share = (0.5 if self.config.multicast == operand else 1) * self._stages_per_k_tile[i]
-            l2_bytes += self.memory.stage_bytes[i] * share * (1 + model.split_sector_penalty * self.splits_sectors[i])
+            tiles, alignment = (self.sizes.m, self.sizes.n)[i] / self.config.tile[i], self.alignments[i]
+            if operand == "b" or not (self.sizes.is_open or self.sizes.is_ragged):  # Otherwise M is only a guess.
+                share *= 1 + model.zero_fill_penalty * (1 - tiles / math.ceil(tiles))
+            penalty = model.split_line_penalty * _split_share(alignment)
+            penalty += model.split_sector_penalty if alignment < SECTOR_BYTES else 0
+            l2_bytes += self.memory.stage_bytes[i] * share * (1 + penalty)
         return l2_bytes / model.l2_bytes_per_cycle * self.counts.blocks / self.target.multiprocessors
 
-    def k_tile_cycles(self, model: Sm90Coefficients) -> float:
+    def _k_tile_cycles(self, l2_cycles: float, model: Sm90Coefficients) -> float:
         """The tensor cores, shared memory, L2 and TMA work side by side, and the slowest sets the pace."""
         config, memory, counts, traffic = self.config, self.memory, self.counts, self.traffic
         m, n = config.tile
@@ -250,7 +273,7 @@ class Sm90Cost(NamedTuple):
             mma + (model.lone_consumer_cycles if config.consumers == 1 else 0),
             waiting_consumer,
             (read_bytes + loaded_bytes) / model.shared_bytes_per_cycle,
-            self._l2_cycles(model),
+            l2_cycles,
             lines * (model.tma_cycles_per_stacked_line if self._is_stacked else model.tma_cycles_per_line),
             boxes * model.tma_issue_cycles_per_box,
             im2col,
@@ -264,37 +287,46 @@ class Sm90Cost(NamedTuple):
         per_element = model.strided_partial_sectors if self.traffic.is_result_strided else self.traffic.partial_sectors
         return 0 if self.config.stores_partials else math.prod(self.config.tile) * per_element
 
-    def epilogue_cycles(self, model: Sm90Coefficients) -> float:
+    def _epilogue_cycles(self, partial_sectors: float, model: Sm90Coefficients) -> float:
         config, elements = self.config, math.prod(self.config.tile)
-        cycles = model.epilogue_cycles + self._partial_sectors(model) * model.partial_sector_wait_cycles
+        cycles = model.epilogue_cycles + partial_sectors * model.partial_sector_wait_cycles
         if not self.memory.epilogue_buffers:
-            return cycles + elements / model.direct_elements_per_cycle
+            rate = model.partial_elements_per_cycle if config.stores_partials else model.direct_elements_per_cycle
+            return cycles + elements / rate
         rate = model.shuffled_elements_per_cycle if config.shuffle_epilogue else model.staged_elements_per_cycle
         return cycles + elements / rate + config.epilogue_boxes * model.staged_cycles_per_box
 
-    def dram_cycles(self, model: Sm90Coefficients) -> float:
+    def _dram_cycles(self, l2_cycles: float, model: Sm90Coefficients) -> float:
         sizes, counts, multiprocessors = self.sizes, self.counts, self.target.multiprocessors
-        cycles = sizes.least_bytes / multiprocessors / model.dram_bytes_per_cycle
+        result_bytes = STAGED_ELEMENT_BYTES * sizes.m * sizes.n
+        split_bytes = 0 if self.config.stores_partials else result_bytes * _split_share(self.alignments[2])
+        dram_bytes = sizes.least_bytes + model.split_result_penalty * split_bytes * sizes.batches
+        cycles = dram_bytes / multiprocessors / model.dram_bytes_per_cycle
         if self._is_stacked:
             cycles *= model.stacked_dram_slowdown
-        if sizes.k <= sizes.m:  # Long sums, such as a weight gradient's, show no such effect.
-            cycles += model.l2_interference * counts.k_tiles_per_block * self._l2_cycles(model)
+        if self.config.multicast and self.config.splits > 1 and counts.k_tiles_per_tile >= _MIN_DRIFTING_K_TILES:
+            cycles *= model.drifting_dram_slowdown
+        interference = model.l2_interference if sizes.k <= sizes.m else model.long_sum_l2_interference
+        cycles += interference * counts.k_tiles_per_block * l2_cycles
         if self.traffic.evicts_a_first:
-            kept_bytes = min(STAGED_ELEMENT_BYTES * sizes.m * sizes.n, model.l2_kept_bytes)
+            kept_bytes = min(result_bytes, model.l2_kept_bytes)
             cycles -= kept_bytes / multiprocessors / model.kept_bytes_per_saved_cycle
         return max(cycles, 0)
 
     def gemm_cycles(self, model: Sm90Coefficients) -> float:
         """The GEMM with its split-K reduction. It is bound by its blocks, by DRAM, or by L2."""
-        config, counts, traffic = self.config, self.counts, self.traffic
-        main_loop = counts.k_tiles_per_tile * counts.useful_share * self.k_tile_cycles(model)
-        epilogue = self.epilogue_cycles(model)
+        config, counts = self.config, self.counts
+        l2_cycles, partial_sectors = self._l2_cycles(model), self._partial_sectors(model)
+        k_tiles = counts.k_tiles_per_tile * counts.useful_share
+        main_loop = k_tiles * self._k_tile_cycles(l2_cycles, model)
+        epilogue = self._epilogue_cycles(partial_sectors, model)
         tile = main_loop + epilogue * config.stride_phases
         last_epilogue = epilogue * min(counts.tiles_per_block, 1)  # A narrowed tile counts as less than one.
 
         # Nothing hides the last epilogue, so it is counted apart. In ping-pong two tiles are under way at a time.
         if config.pingpong:
-            block = counts.tiles_per_block * max(main_loop, tile / 2)
+            imbalance = model.phase_imbalance * main_loop if config.stride_phases > 1 else 0
+            block = counts.tiles_per_block * max(main_loop, (tile + imbalance) / 2)
         else:
             block = counts.tiles_per_block * tile - last_epilogue
         if config.resident_b:
@@ -310,13 +342,12 @@ class Sm90Cost(NamedTuple):
         hot_line = 0 if config.resident_b else self.sizes.m / config.cluster_tile[0] * model.hot_line_cycles
         merges = 0.0
         if self.memory.epilogue_buffers and not config.shuffle_epilogue:
-            merges = counts.tiles_per_block * config.stride_phases * self._partial_sectors(model)
+            merges = counts.tiles_per_block * config.stride_phases * partial_sectors
         in_l2 = max(hot_line, merges * model.partial_sector_cycles)
-        busy = overlapped(model.overlap_norm, block, self.dram_cycles(model), in_l2)
-        if traffic.lockstep:
-            is_pointwise = traffic.lockstep == "pointwise"
-            busy *= model.lockstep_slowdown_pointwise if is_pointwise else model.lockstep_slowdown_spatial
-        return _launch_cycles(config, model) + busy + last_epilogue + reduction
+        busy = overlapped(model.overlap_norm, block, self._dram_cycles(l2_cycles, model), in_l2)
+        busy += model.throttling * counts.tiles * k_tiles * _mma_cycles(config, model) / self.target.multiprocessors
+        first_stage = sum(self.memory.stage_bytes) / model.first_stage_bytes_per_cycle
+        return _launch_cycles(config, model) + first_stage + busy + last_epilogue + reduction
 
     def microseconds(self, model: Sm90Coefficients) -> float:
         """The whole call, with the copies before and after the GEMM."""

@@ -35,10 +35,10 @@ from ckbuilder.families.sm90.cost import (
     width_times,
 )
 from ckbuilder.families.sm90.packing import Packing, PackingLaunch
-from ckbuilder.families.sm90.plan import TmaGemm, large_inputs, multiplied_element, plan_gemm, sector_elements
+from ckbuilder.families.sm90.plan import TmaGemm, large_inputs, multiplied_element, plan_gemm
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import Dynamic, ceil_div, value_range
-from ckbuilder.index.views import View
+from ckbuilder.index.views import LINE_BYTES, SECTOR_BYTES, View
 from ckbuilder.index.work import Convolution, Groups, Work
 from ckbuilder.problem import Implementation
 from ckbuilder.targets import Target
@@ -130,8 +130,8 @@ class Sm90Search(ABC):
         target, model = self.target, self.model
         sizes, launches = GemmSizes.of(self.product, target), self.packs + self.unpacks
         packing_bytes = sum(each.dram_bytes(target) for each in launches)
-        splits_sectors = _splits_sectors(self.product.a), _splits_sectors(self.product.b)
-        common = sizes, target, len(launches), packing_bytes, splits_sectors
+        alignments = _alignment(self.product.a), _alignment(self.product.b), _alignment(self.product.e)
+        common = sizes, target, len(launches), packing_bytes, alignments
         bounded = [
             (min_cycles(config, counts, model), config, counts)
             for option in self.options(sizes, with_unlisted=stored is not None)
@@ -273,13 +273,13 @@ class Wgmma(Family):
             yield Candidate(self.name, name, None, estimate(search.model), _settings(config), kernels, plan, estimate)
 
 
-def _splits_sectors(operand: View) -> float:
-    """The chance that its contiguous runs start within sectors. No open size is looked at, so none splits a class."""
-    if isinstance(operand.inner_mode.extent, Dynamic):
-        return 0.5
-    run = value_range(operand.inner_mode.extent)[0]
-    strides = (stride for stride in operand.tensor.strides.values() if type(stride) is int and stride >= max(run, 2))
-    return min(strides, default=0) % sector_elements(operand.tensor) != 0
+def _alignment(array: View) -> int:
+    """The bytes to which its contiguous runs are aligned. No open size is looked at, so none splits a class."""
+    if isinstance(array.inner_mode.extent, Dynamic):
+        return SECTOR_BYTES
+    run = value_range(array.inner_mode.extent)[0]
+    strides = (stride for stride in array.tensor.strides.values() if type(stride) is int and stride >= max(run, 2))
+    return math.gcd(min(strides, default=0) * array.tensor.element.bytes, LINE_BYTES)
 
 
 def _printed_traits(config: Sm90Config) -> list[str]:

@@ -211,7 +211,7 @@ def _tile_load(config: TiledConfig, sizes: GemmSizes, tiles: float, splits: int,
         most = max(mean + 0.5, 1)  # The count is a guess, so on average the last round is half full.
     elif config.multistage and config.has_uneven_k:
         most += model.uneven_k_tail * min(mean, 1)
-    elif most % config.occupancy and (config.multistage or config.persistent):
+    elif most > config.occupancy and most % config.occupancy and (config.multistage or config.persistent):
         chance = model.uneven_placement_split if splits > 1 else model.uneven_placement
         most += (model.uneven_placement_persistent if config.persistent else chance) * (mean / most) ** 2
     k_tiles = ceil_div(ceil_div(sizes.k, config.tile_k), splits)
