@@ -5,7 +5,6 @@ import math
 from ckbuilder.families.common.cost import SIMDS, overlapped
 from ckbuilder.families.direct.config import fragment_registers
 from ckbuilder.families.direct.cost import (
-    LINE_BYTES,
     ROUNDING_INSTRUCTIONS,
     SPLITTING_INSTRUCTIONS,
     DirectCoefficients,
@@ -14,7 +13,7 @@ from ckbuilder.families.direct.cost import (
 from ckbuilder.families.direct.geometry import ATOM, CHUNK_BYTES
 from ckbuilder.families.direct.sliced_config import SlicedConfig
 from ckbuilder.families.tiled.cost import TiledCoefficients
-from ckbuilder.index.views import SECTOR_BYTES
+from ckbuilder.index.views import LINE_BYTES, SECTOR_BYTES
 
 
 def sliced_microseconds(config: SlicedConfig, sizes: DirectSizes, model: DirectCoefficients) -> float:

@@ -1,9 +1,9 @@
 """The cost model of Hopper's kernel: the cycles of one k-tile and of one epilogue, and from those a call's time."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from statistics import geometric_mean
 from typing import NamedTuple
 
 from ckbuilder.elements import Element
@@ -72,7 +72,7 @@ class Sm90Coefficients(Coefficients):
     resident_bytes_per_cycle: float
     """The rates at which a block's first stage, and the rest of a resident operand, delay it."""
     phase_imbalance: float
-    """The phases of a stride differ in length, so one ping-pong consumer gets this much more than half of their MMAs."""
+    """A stride's phases differ in length, so one ping-pong consumer gets this much more than half of their MMAs."""
     throttling: float
     """The share of the MMAs' time, padding included, that the power limit adds."""
     dram_bytes_per_cycle: float
@@ -121,6 +121,8 @@ _ROUGH_OVERLAP_NORM = 3
 _MIN_DRIFTING_K_TILES = 100
 _CLASS_SAMPLES = tuple(2 ** ((i + 0.5) / 6 - 1) for i in range(12))
 """Sizes that are spread evenly over a size class, as multiples of the class's own."""
+MAX_SPLIT_GROWTH = 2
+"""A size class reaches down to half its own size, where twice the splits fill the same SMs."""
 
 
 def width_times(config: Sm90Config, model: Sm90Coefficients) -> tuple[tuple[int, int], ...]:
@@ -139,18 +141,39 @@ def width_times(config: Sm90Config, model: Sm90Coefficients) -> tuple[tuple[int,
     return tuple((width, round(100 * k_tile_cycles(width) / widest)) for width in config.launch_widths)
 
 
+def _class_mean(time: Callable[[float], float]) -> float:
+    """The time of a whole size class, scaled to its own size. Its large sizes count most, as they do in a step."""
+    return sum(map(time, _CLASS_SAMPLES)) / sum(_CLASS_SAMPLES)
+
+
 @lru_cache(maxsize=4096)
 def expected_waves(waves: float, times: tuple[tuple[int, int], ...]) -> float:
     """For open sizes, the time of a launch in full tiles. The class's own size has `waves` of those for each block.
 
-    A launch takes whole waves, at the best of `width_times`. This is the mean over the class, scaled to its size.
+    A launch takes whole waves, at the best of `width_times`.
     """
     full_width = times[0][0]
 
-    def best(scaled: float) -> float:
-        return min([math.ceil(scaled * full_width / width) * percent for width, percent in times]) / 100
+    def time(scale: float) -> float:
+        return min([math.ceil(scale * waves * full_width / width) * percent for width, percent in times]) / 100
 
-    return geometric_mean([best(waves * scale) / scale for scale in _CLASS_SAMPLES])
+    return _class_mean(time)
+
+
+@lru_cache(maxsize=4096)
+def expected_split_waves(rows: float, tiles: float, splits: int, multiprocessors: int) -> float:
+    """The same under split-K, where a launch takes as many splits as fill the SMs.
+
+    The class's own size has so many `tiles` before the split, in so many `rows`, of which the last may be a fraction.
+    """
+    slots = math.ceil(tiles * splits / multiprocessors) * multiprocessors
+
+    def time(scale: float) -> float:
+        launched_tiles = tiles * math.ceil(scale * rows) / math.ceil(rows)
+        launched_splits = max(min(slots // launched_tiles, splits * MAX_SPLIT_GROWTH), 1)
+        return math.ceil(launched_tiles * launched_splits / multiprocessors) * splits / launched_splits
+
+    return _class_mean(time)
 
 
 class TmaTraffic(NamedTuple):

@@ -30,6 +30,7 @@ from ckbuilder.families.sm90.cost import (
     Sm90Cost,
     TileCounts,
     TmaTraffic,
+    expected_split_waves,
     expected_waves,
     min_cycles,
     width_times,
@@ -178,8 +179,9 @@ class Sm90Search(ABC):
                 if sizes.is_open and splits == 1 and self.product.groups is None:
                     times = width_times(complete, self.model)
                     tiles_per_block = expected_waves(round(tiles / multiprocessors, 2) or 0.01, times)
-                elif sizes.is_open and splits > 1:  # A launch rounds its splits down, by half a split on average.
-                    tiles_per_block *= splits / (splits - 0.5)
+                elif sizes.is_open and splits > 1:
+                    rows = sizes.m / config.cluster_tile[0]
+                    tiles_per_block = expected_split_waves(rows, output_tiles, splits, multiprocessors)
                 elif sizes.is_open and tiles > blocks:  # The last wave is half full on average.
                     tiles_per_block = tiles / blocks + 0.5
                 yield complete, TileCounts(tiles, blocks, tiles_per_block, k_tiles, option.useful_share)

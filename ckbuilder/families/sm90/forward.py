@@ -20,7 +20,7 @@ from ckbuilder.families.common.cost import GemmSizes, expected_tiles, size_class
 from ckbuilder.families.common.tma import MAX_BOX_EXTENT, if_storable, logical_coordinates
 from ckbuilder.families.sm90.config import MAX_WGMMA_N, PATCH_WIDTH, WGMMA_M, Halo, Sm90Config, with_each_tile
 from ckbuilder.families.sm90.convolution import ConvTensors, best_chunk, in_chunks, pack_where_needed
-from ckbuilder.families.sm90.cost import Sm90Cost, TmaTraffic, width_times
+from ckbuilder.families.sm90.cost import MAX_SPLIT_GROWTH, Sm90Cost, TmaTraffic, width_times
 from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
 from ckbuilder.families.sm90.plan import TmaGemm, sector_elements
 from ckbuilder.index.dynamic import maximum, minimum
@@ -34,8 +34,6 @@ _MIN_MULTICAST_TILES = 64
 _MAX_OPEN_BOXES = 7
 _TF32_LINE_PIXELS = 32
 _WIDENED_TILE_K = 64
-_MAX_SPLIT_GROWTH = 2
-"""A size class reaches down to half its own size, where twice the splits fill the same SMs."""
 _K_TILE_OVERHEAD_BYTES = 48
 """In choosing `tile_k`, each k-tile counts as this much longer, so that fewer and longer ones win."""
 
@@ -226,7 +224,7 @@ class ForwardSearch(Sm90Search):
             waves = math.ceil(cost.counts.tiles / self.target.multiprocessors)
             slots = waves * self.target.multiprocessors // config.cluster_size
             filling = slots // maximum(self._cluster_tiles(config, config.tile[0]), 1)
-            return replace(gemm, splits=maximum(minimum(filling, config.splits * _MAX_SPLIT_GROWTH), 1))
+            return replace(gemm, splits=maximum(minimum(filling, config.splits * MAX_SPLIT_GROWTH), 1))
         return gemm
 
     def _cluster_tiles(self, config: Sm90Config, pixels: int) -> int:

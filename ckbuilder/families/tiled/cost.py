@@ -47,6 +47,8 @@ class TiledCoefficients(Coefficients):
     """The share that an operand adds if it is loaded by 8 bytes, which passes through L1."""
     load_narrow_penalty: float
     """The same for narrower loads."""
+    conversion_penalty: float
+    """The same where fragments are rounded to TF32, or converted, in registers."""
     k_tile_cycles: float
     """The loop's own overhead."""
 
@@ -148,9 +150,11 @@ def _issue_cycles(config: TiledConfig) -> float:
     return sum(loader.instructions for loader in config.loaders) * config.threads / config.target.fmas_per_cycle
 
 
-def _narrow_load_penalty(config: TiledConfig, model: TiledCoefficients) -> float:
+def _operand_penalty(config: TiledConfig, instruction: MatrixInstruction, model: TiledCoefficients) -> float:
+    """The share of a k-tile's time that narrow loads and conversions add."""
     penalties, views = {16: 0.0, 8: model.load_8_bytes_penalty}, (config.product.a, config.product.b)
-    return sum(penalties.get(view.width * config.element_bytes, model.load_narrow_penalty) for view in views)
+    loads = sum(penalties.get(view.width * config.element_bytes, model.load_narrow_penalty) for view in views)
+    return loads + (model.conversion_penalty if instruction.tf32 or instruction.converts_to else 0)
 
 
 def k_tile_cycles(config: TiledConfig, model: TiledCoefficients) -> float:
@@ -186,7 +190,7 @@ def k_tile_cycles(config: TiledConfig, model: TiledCoefficients) -> float:
     exposed_lds = model.exposed_lds_interleaved if config.pipeline.interleaved else model.exposed_lds_plain
     math_cycles += shared_cycles * exposed_lds
     math_cycles += _exposed_valu_cycles(instruction, flops, issue_cycles, model)
-    penalty = _narrow_load_penalty(config, model)
+    penalty = _operand_penalty(config, instruction, model)
     cycles = overlapped(model.overlap_norm, math_cycles, shared_cycles, load_cycles) * (1 + penalty)
     return cycles / _LDS_DMA_SPEEDUP if config.pipeline.dma else cycles
 
@@ -272,7 +276,7 @@ def _multistage_launch_cycles(config: TiledConfig, load: _Load, dram: float, mod
     k_tile += model.multistage_exposed_issue * issue + model.multistage_k_tile_cycles
     k_tile += model.multistage_exposed_lds * read_bytes * model.shared_cycles_per_byte
     k_tile += model.multistage_cycles_per_byte * tile_bytes * (1 + model.multistage_short_line_penalty * short_lines)
-    k_tile *= 1 + _narrow_load_penalty(config, model)
+    k_tile *= 1 + _operand_penalty(config, instruction, model)
     lone_share = max(2 - resident * waves / SIMDS, 0)
     k_tile += lone_share * (model.multistage_lone_wave_issue * issue + model.multistage_lone_wave_cycles)
     k_tile = max(
