@@ -74,7 +74,8 @@ class Sm90Coefficients(Coefficients):
     phase_imbalance: float
     """A stride's phases differ in length, so one ping-pong consumer gets this much more than half of their MMAs."""
     throttling: float
-    """The share of the MMAs' time, padding included, that the power limit adds."""
+    l2_throttling: float
+    """The shares of the MMAs' time, padding included, and of the loads' time that the power limit adds."""
     dram_bytes_per_cycle: float
     """What one SM gets."""
     stacked_dram_slowdown: float
@@ -368,7 +369,8 @@ class Sm90Cost(NamedTuple):
             merges = counts.tiles_per_block * config.stride_phases * partial_sectors
         in_l2 = max(hot_line, merges * model.partial_sector_cycles)
         busy = overlapped(model.overlap_norm, block, self._dram_cycles(l2_cycles, model), in_l2)
-        busy += model.throttling * counts.tiles * k_tiles * _mma_cycles(config, model) / self.target.multiprocessors
+        throttled = model.throttling * _mma_cycles(config, model) + model.l2_throttling * l2_cycles
+        busy += throttled * counts.tiles * k_tiles / self.target.multiprocessors
         first_stage = sum(self.memory.stage_bytes) / model.first_stage_bytes_per_cycle
         return _launch_cycles(config, model) + first_stage + busy + last_epilogue + reduction
 
