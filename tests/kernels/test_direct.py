@@ -13,11 +13,13 @@ from amd.problems import HALO, implemented, sampled
 from ckbuilder import ConvolutionBuilder, Direction, Instance, UnsupportedProblem, parse_problem
 from ckbuilder.backends import CPU, current_device
 from ckbuilder.elements import Element
+from ckbuilder.families import rank, stored_candidate
 from ckbuilder.families.direct.config import DirectConfig, DirectSchedule
 from ckbuilder.families.direct.cost import DirectCoefficients
 from ckbuilder.families.direct.search import cheapest
 from ckbuilder.families.direct.views import PatchViews
 from ckbuilder.targets import parse_target
+from ckbuilder.tuning.declared import bind_usual
 from kernels.guarded import VIEWS
 from kernels.space import HOST_TARGETS
 from kernels.trial import Arrangement, Trial, _usable
@@ -315,3 +317,24 @@ def test_estimates_equal_costs_and_use_every_coefficient():
         if candidate._estimate(replace(model, **{name: 2 * getattr(model, name)})) != candidate.cost:
             used.add(name)
     assert used == set(asdict(model))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        only(layer(8, 32, 32, [28, 28], 3)),
+        only(layer(1, 3, 64, [64, 64], 7, 2, layout="NCHW")),
+        only(layer(1, 64, 64, [28, 28], 3, direction="backward_weight"), HALO),
+    ],
+)
+def test_a_stored_choice_is_found_whatever_estimates_led_to_it(fields, monkeypatch):
+    problem, target, draws = parse_problem(fields), parse_target("sm_90"), Random(0)
+    work = bind_usual(problem, target).work
+    with monkeypatch.context() as patch:
+        patch.setattr("ckbuilder.families.direct.search.microseconds", lambda *_: 1 + draws.random())
+        stored = [each for each in rank(work, target) if not each.refusal]
+    listed = rank(work, target)
+    assert not {each.name for each in stored} <= {each.name for each in listed}
+    for each in stored:
+        assert stored_candidate(work, target, listed, each.family, each.settings).name == each.name
+    assert stored_candidate(work, target, listed, stored[0].family, stored[0].settings | {"buffers": 9}) is None

@@ -67,7 +67,7 @@ TRAITS = {
     "channels first in place": (ONE | {"layout": "NCHW"}, {}),
     "planes by cp.async": (ONE | UNALIGNED | {"in_channels": 200}, {"cp_async": True, "swapped": True}),
     "cp.async beside resident filters": (
-        ONE | DATA | UNALIGNED | {"input_size": [7, 4]},
+        ONE | DATA | UNALIGNED | {"batch": 1024, "input_size": [7, 4]},
         CP_ASYNC | {"resident": True},
     ),
     "cp.async in a cluster": (ONE | UNALIGNED | {"out_channels": 256}, CP_ASYNC | {"multicast": "b"}),

@@ -11,7 +11,7 @@ from ckbuilder.families.common.split_k import REDUCTION_KERNEL
 from ckbuilder.families.direct.cost import DirectCoefficients, microseconds
 from ckbuilder.families.direct.geometry import ATOM, Stencil
 from ckbuilder.families.direct.plan import plan_convolution, plan_wgrad
-from ckbuilder.families.direct.search import LISTED_CONFIGS, CostedConfig, cheapest
+from ckbuilder.families.direct.search import LISTED_CONFIGS, CostedConfig, cheapest, schedule_settings
 from ckbuilder.index.work import Convolution, Window, Work
 from ckbuilder.targets import MatrixInstruction, Target
 
@@ -40,35 +40,29 @@ class DirectFamily(Family):
 
     def unlisted(self, work: Work, target: Target, settings: Settings) -> Candidate | None:
         assert isinstance(work, Convolution)
-        return next((each for each in self._ranking(work, target) if each.has_settings(settings)), None)
+        return next((each for each in self._ranking(work, target, settings) if each.has_settings(settings)), None)
 
-    def _ranking(self, work: Convolution, target: Target) -> Iterator[Candidate]:
+    def _ranking(self, work: Convolution, target: Target, stored: Settings | None = None) -> Iterator[Candidate]:
         """All that its search comes across, from the cheapest. Raises `Decline`."""
         instruction = direct_instruction(work, target)
         stencil = Stencil(work)
         if stencil.window_chunks > _MAX_WINDOW_CHUNKS:
             most = _MAX_WINDOW_CHUNKS * stencil.chunk
             raise Decline(f"a window takes at most {most} elements; this one has {stencil.window_elements}")
-        found = cheapest([stencil], target, instruction)
-        if not found:
+        found = cheapest([stencil], target, instruction, stored)
+        if not found and stored is None:
             raise Decline(f"its filters and a patch of the input do not fit one block of {target.name}")
         return map(self._candidate, found)
 
     def _candidate(self, costed: CostedConfig) -> Candidate:
         cost, config, sizes = costed
         layout, schedule = config.layout, config.schedule
-        tile, filters = "x".join(map(str, layout.tile)), "registers" if schedule.filters_in_registers else "shared"
         slice_setting = {"slice": config.stencil.slice_channels} if config.stencil.is_sliced else {}
         settings: Settings = {
-            "tile": tile,
+            "tile": "x".join(map(str, layout.tile)),
             "channels": layout.tile_channels,
             **slice_setting,
-            "waves": schedule.waves,
-            "m": schedule.m,
-            "n": schedule.n,
-            "buffers": schedule.stages,
-            "filters": filters,
-            "hoisted": schedule.hoisted,
+            **schedule_settings(schedule),
         }
         parameters = [value for key, value in settings.items() if key != "hoisted"]
         name = printed(self.name, *parameters, *(["hoisted"] if schedule.hoisted else []))

@@ -47,14 +47,14 @@ class Halo(DirectFamily):
         is_dgrad = work.problem.direction is Direction.BACKWARD_DATA
         return (work.window.k if is_dgrad else work.window.c) >= _MIN_CHANNELS
 
-    def _ranking(self, work: Convolution, target: Target) -> Iterator[Candidate]:
+    def _ranking(self, work: Convolution, target: Target, stored: Settings | None = None) -> Iterator[Candidate]:
         instruction = direct_instruction(work, target)
         stencils = _stencils(work, instruction)
         if stencils[0].is_wgrad:
-            found = [self._candidate(each) for each in cheapest(stencils, target, instruction)]
+            found = [self._candidate(each) for each in cheapest(stencils, target, instruction, stored)]
         else:
             found = [self._sliced_candidate(*each) for each in sliced_configs(stencils, target, instruction)]
-        if not found:
+        if not found and stored is None:
             raise Decline(f"a patch of the input and its accumulators do not fit one block of {target.name}")
         found.sort(key=lambda each: each.cost or 0)
         # A request for a scheduler leaves only the portable kernels, as on any other target.

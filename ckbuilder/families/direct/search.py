@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ckbuilder.families.base import Settings
 from ckbuilder.families.common.cost import IMAGENET_UNIT, expected_tiles, is_imagenet_square, size_class
 from ckbuilder.families.direct.config import DirectConfig, DirectSchedule, DirectTiling, step_chunks
 from ckbuilder.families.direct.cost import DirectCoefficients, DirectSizes, microseconds
@@ -20,6 +21,7 @@ _MAX_COLUMNS = 128
 _MAX_GROUPED_CHANNELS = 192
 """The most channels, of the source or the result, for which a block takes several GEMMs."""
 _MAX_THREADS = 512
+_ASYNC_STAGES = (1, 2, 3, 4)
 _MAX_ATOMS_PER_WAVE = 24
 _MAX_SLICED_ATOMS_PER_WAVE = 36
 """A sliced kernel is bound by its MMAs, and a larger wave tile reads less for each."""
@@ -62,12 +64,32 @@ class Extents(NamedTuple):
         return DirectSizes(self.pixels, pixel_tiles)
 
 
-def cheapest(stencils: Sequence[Stencil], target: Target, instruction: MatrixInstruction) -> list[CostedConfig]:
+def schedule_settings(schedule: DirectSchedule) -> Settings:
+    """Users' tuning files and bundles hold these keys and values."""
+    return {
+        "waves": schedule.waves,
+        "m": schedule.m,
+        "n": schedule.n,
+        "buffers": schedule.stages,
+        "filters": "registers" if schedule.filters_in_registers else "shared",
+        "hoisted": schedule.hoisted,
+    }
+
+
+def cheapest(
+    stencils: Sequence[Stencil], target: Target, instruction: MatrixInstruction, stored: Settings | None
+) -> list[CostedConfig]:
     """Configurations that fit, from the cheapest. The stencils differ in their slices alone.
 
-    There are hundreds, so this is a coordinate descent: it varies the schedule and the tiling in turn.
+    There are hundreds, so this is a coordinate descent: it varies the schedule and the tiling in turn. Its path follows
+    estimates that a later release may refine, so a `stored` schedule is tried on every tiling instead.
     """
     search = _Descent(dict(_tilings(stencils, target, instruction)), DirectCoefficients.of(target))
+    if stored is not None:
+        for schedule in _reachable_schedules(list(search.sizes), target):
+            if schedule_settings(schedule).items() <= stored.items():
+                search.vary_tiling(schedule)
+        return search.ranking()
 
     # It starts with every schedule on a tiling of moderate size, or on the nearest one that any schedule fits.
     moderate_bytes = target.multiprocessor_shared_bytes / 10
@@ -205,6 +227,18 @@ def _schedules(tiling: DirectTiling) -> Iterator[DirectSchedule]:
             yield from _adapted(DirectSchedule(waves, m, n, stages, filters_in_registers, hoisted), tiling)
 
 
+def _reachable_schedules(tilings: Sequence[DirectTiling], target: Target) -> Iterator[DirectSchedule]:
+    """All that the descent can come to, whatever the estimates."""
+    wave_tiles = {(each.m, each.n, each.filters_in_registers) for tiling in tilings for each in _schedules(tiling)}
+    for (m, n, filters_in_registers), waves, stages, hoisted in itertools.product(
+        wave_tiles,
+        range(1, _MAX_THREADS // target.wave_size + 1),
+        _ASYNC_STAGES if any(tiling.has_async_load for tiling in tilings) else (1,),
+        {False, _can_hoist(target)},
+    ):
+        yield DirectSchedule(waves, m, n, stages, filters_in_registers, hoisted)
+
+
 def _can_hoist(target: Target) -> bool:
     """AMD's compiler leaves these kernels no registers to spare."""
     return target.compiler == "ptxas"
@@ -239,4 +273,4 @@ def _pipeline_variants(config: DirectConfig) -> Iterator[DirectSchedule]:
     if _can_hoist(config.target):
         yield schedule._replace(hoisted=not schedule.hoisted)
     if config.tiling.has_async_load:
-        yield from (schedule._replace(stages=stages) for stages in (1, 2, 3, 4))
+        yield from (schedule._replace(stages=stages) for stages in _ASYNC_STAGES)
