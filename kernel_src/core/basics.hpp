@@ -24,6 +24,12 @@ template <int count, class Body> DEVICE void static_for(Body body) {
   }
 }
 
+// The same, but it ends at the first body that returns false. It returns whether none did.
+template <int count, class Body> DEVICE bool static_all(Body body) {
+  if constexpr (count > 0) return static_all<count - 1>(body) && body(Constant<count - 1>{});
+  else return true;
+}
+
 namespace math {
 template <class T> constexpr T min(T a, T b) { return b < a ? b : a; }
 template <class T> constexpr T max(T a, T b) { return a < b ? b : a; }

@@ -412,20 +412,19 @@ template <class Config> struct SlidingWindow {
     };
 
     // A task ends after its last step, or at the bottom of the image.
-    const auto take_steps = [&]() CK_INLINE {
-      NO_UNROLL while (true)
-        UNROLL for (int i = 0; i < Config::unroll; ++i) {
-          if (step >= end) return;
-          advance(i % prefetch);
+    const auto take_step = [&](auto i) CK_INLINE {
+      if (step >= end) return false;
+      advance(i.value % prefetch);
 #if defined(__CUDACC_RTC__)
-          if constexpr (Config::pins_loads) __syncwarp(__activemask());  // This stops ptxas sinking the loads past the branch.
+      if constexpr (Config::pins_loads) __syncwarp(__activemask());  // This stops ptxas sinking the loads past the branch.
 #endif
-          if (lead == 0 && !OutputView::inside(p, t, output_corner)) return;
-          multiply();
-          finish_step();
-        }
+      if (lead == 0 && !OutputView::inside(p, t, output_corner)) return false;
+      multiply();
+      finish_step();
+      return true;
     };
-    take_steps();
+    // NVRTC 13.0 would leave a plain inner loop rolled here, and the prefetched rows in memory.
+    NO_UNROLL while (static_all<Config::unroll>(take_step)) {}
     if constexpr (loops_over_outer_taps) store_outputs(output, epilogue, output_corner, outputs[0], true);
     if constexpr (lead > 0) {  // The last outputs' remaining rows are padding.
       NO_UNROLL while (step < output_end) {
