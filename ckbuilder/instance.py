@@ -15,6 +15,8 @@ from ckbuilder.backends import (
     start_kernels,
     stream_handle,
 )
+from ckbuilder.backends.compilation import poll_for_kernels
+from ckbuilder.backends.service import Poll
 from ckbuilder.binding import Arguments, Bound, Reader, bind
 from ckbuilder.binding.reader import split_signature
 from ckbuilder.bounded import put_bounded
@@ -38,6 +40,7 @@ MAX_CALLS = 1024
 MAX_ARRAYS = 2**15
 _MAX_KINDS = 64
 """The signatures, apart from their sizes, for which an instance keeps classes."""
+_PLAN = "plan"
 
 
 class Instance:
@@ -57,6 +60,8 @@ class Instance:
         self._calls: dict[Hashable, Call] = {}
         self._classes: dict[Hashable, list[tuple[Replay, Call]]] = {}
         self._latest: Choice | None = None
+        self._polls: dict[str, Poll] = {}
+        """For the kernels that calls wait for, by name, and for a plan."""
 
     def run(self, /, *operands: Any, out: Any = None, stream: Any = None, workspace: Any = None, **named: Any) -> Any:
         """Compute the result, asynchronously on the arrays' current stream or on `stream`, and return it.
@@ -206,14 +211,29 @@ class Instance:
         """
         signature, _, _ = self._reader.read(operands, out, named)
         call = self._calls.get(signature) or self._resized_call(signature)
+        if call and call.is_loaded:
+            return call
+        if not waits and self._is_pending(call.choice.candidate.name if call else _PLAN):
+            return None
         if call is None:
             if not waits:
                 arguments, _, device = self._reader.describe(operands, out, named)
-                if not start_planning(ClassEntry.of(self.problem, arguments, self._target_on(device), self._wanted)):
+                entry = ClassEntry.of(self.problem, arguments, self._target_on(device), self._wanted)
+                if planning := start_planning(entry):
+                    self._polls[_PLAN] = planning
                     return None
             call = self._prepare(operands, out, named)[0]
-        is_ready = call.is_loaded or start_kernels(call.choice.kernels, call.choice.target)
-        return call if is_ready or waits else None
+        compiling = poll_for_kernels(call.choice.kernels, call.choice.target)
+        if compiling() or waits:
+            return call
+        self._polls[call.choice.candidate.name] = compiling
+        return None
+
+    def _is_pending(self, name: str) -> bool:
+        if (poll := self._polls.get(name)) and not poll():
+            return True
+        self._polls.pop(name, None)
+        return False
 
     def _has_winner(self, operands: tuple[Any, ...], out: Any, named: dict[str, Any]) -> bool:
         """Whether the tuning file has a line for this call."""

@@ -4,13 +4,13 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from ckbuilder import folders
 from ckbuilder.backends import cache, cxx, hiprtc, nvrtc
 from ckbuilder.backends.code import CodeObject, Compiler, Stamp, recent_stamps
-from ckbuilder.backends.service import MAX_FINISHED, SERVICE
+from ckbuilder.backends.service import MAX_FINISHED, SERVICE, Poll
 from ckbuilder.errors import CompilerError
 from ckbuilder.kernel import Kernel
 from ckbuilder.targets import Target
@@ -105,10 +105,15 @@ def start_kernels(kernels: Iterable[Kernel], target: Target) -> bool:
     The result says whether the kernels are finished, so calling this again is the way to poll. A failure counts as
     finished, and is left for `compile_kernels` to raise.
     """
+    return poll_for_kernels(kernels, target)()
+
+
+def poll_for_kernels(kernels: Iterable[Kernel], target: Target) -> Poll:
+    """`start_kernels`, for a caller that will ask many times."""
     try:
-        return SERVICE.start(_jobs(kernels, target))
+        return partial(SERVICE.start, _jobs(kernels, target))
     except CompilerError:  # There is no compiler.
-        return True
+        return lambda: True
 
 
 def compile_kernels(kernels: Iterable[Kernel], target: Target) -> list[CodeObject]:

@@ -7,17 +7,20 @@ import atexit
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from ckbuilder.backends import processes
 from ckbuilder.backends.code import cores
 
 MAX_FINISHED = 256
 _MAX_THREADS = 32  # Each compiler takes about 100 MB, and a container may see far more cores than it has memory for.
+
+Poll: TypeAlias = Callable[[], bool]
+"""`Service.start` for jobs that are known already. It takes microseconds, where finding them takes a millisecond."""
 
 
 class Job(Protocol):

@@ -4,12 +4,13 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ckbuilder import folders
 from ckbuilder.backends.code import Settings, settings
 from ckbuilder.backends.processes import Crash, Worker, borrow_worker
-from ckbuilder.backends.service import SERVICE
+from ckbuilder.backends.service import SERVICE, Poll
 from ckbuilder.bounded import put_bounded
 from ckbuilder.errors import CompilerError
 from ckbuilder.selection.plan_cache import ClassEntry
@@ -56,22 +57,22 @@ def plan_in_worker(entry: ClassEntry) -> bytes | None:
 _pending: dict[Path, _Planning] = {}
 
 
-def start_planning(entry: ClassEntry) -> bool:
-    """Says whether the call can go ahead. If not, a worker is planning it, and calling again is the way to poll.
+def start_planning(entry: ClassEntry) -> Poll | None:
+    """None if the call can go ahead. If not, a worker is planning it, and the result says when to call again.
 
     An entry has one job at a time, since the sizes that come meanwhile are mostly of the same class. If the job
     fails, the call goes ahead: it then plans for itself, and so meets the error.
     """
     if job := _pending.get(entry.path):
         if not SERVICE.start([job]):
-            return entry.find() is not None
+            return None if entry.find() else partial(SERVICE.start, [job])
         _pending.pop(entry.path, None)
         (record,) = SERVICE.wait([job])
         if record is None:
-            return True
+            return None
         entry.remember(record)
     if entry.find():
-        return True
+        return None
     put_bounded(_pending, entry.path, job := _Planning(entry), _MAX_PENDING)
     SERVICE.start([job])
-    return False
+    return partial(SERVICE.start, [job])

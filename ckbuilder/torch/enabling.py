@@ -21,7 +21,7 @@ from ckbuilder.torch.kinds import PLAIN_TYPES, Kinds, Launcher
 from ckbuilder.torch.rate_limit import RateLimit
 
 _POLLING = RateLimit()
-"""Starting a kernel, or asking whether it is ready, costs as much as tens of PyTorch's calls."""
+"""Starting a plan or a kernel costs as much as tens of PyTorch's calls."""
 _NOT_READY = "our kernel was still being compiled"
 _UNREPORTED = ("bias_sizes", "benchmark", "deterministic", "cudnn_enabled", "allow_tf32")
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager, suppress
 from random import Random
@@ -13,9 +14,10 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import ckbuilder.torch as ck
-from ckbuilder import ArgumentError, ConvolutionBuilder, DeviceError, tune
-from ckbuilder.backends import cache_info
+from ckbuilder import ArgumentError, ConvolutionBuilder, DeviceError, instance, tune
+from ckbuilder.backends import cache_info, compilation
 from ckbuilder.backends.torch_arrays import PyTorch
+from ckbuilder.selection import background
 from ckbuilder.torch import calls, enabling, usage
 from ckbuilder.torch.rate_limit import RateLimit
 
@@ -280,6 +282,26 @@ def test_pytorch_serves_until_our_kernel_is_ready(empty_cache, monkeypatch):
         assert_same(got, expected)
         conv(torch.randn(1, 3, 17))  # A new size of the same class waits for nothing.
     assert [(row.ours, bool(row.pytorch)) for row in ck.report()] == [(1, True), (1, False)]
+
+
+def test_calls_that_wait_for_the_same_job_look_it_up_once(empty_cache, monkeypatch):
+    monkeypatch.setattr(enabling._POLLING, "attempt", lambda start: start())
+    finished, looked_up = threading.Event(), []
+    for job in (background._Planning, compilation._Compilation):
+        monkeypatch.setattr(job, "run", lambda self, run=job.run: finished.wait() and run(self))
+    for name in ("start_planning", "poll_for_kernels"):
+        function = getattr(instance, name)
+        monkeypatch.setattr(instance, name, lambda *each, f=function: looked_up.append(f.__name__) or f(*each))
+    conv, deadline = nn.Conv1d(3, 5, 2), time.monotonic() + 120
+    with ck.enable(cpu=True):
+        for length in range(9, 19):
+            conv(torch.randn(1, 3, length))
+        finished.set()
+        assert looked_up == ["start_planning"]
+        while not ck.report()[0].ours and time.monotonic() < deadline:
+            time.sleep(0.01)
+            conv(torch.randn(1, 3, 9))
+    assert looked_up == ["start_planning"] * 2 + ["poll_for_kernels"] * 2  # To start each, and when it has finished.
 
 
 @pytest.mark.parametrize("is_ready", [False, True])
