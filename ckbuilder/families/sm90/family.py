@@ -51,6 +51,7 @@ MIN_MULTICAST_TILE = 128 * 128
 
 _MAX_SPLITS = 1024
 _MAX_SHUFFLED_ACCUMULATORS = 128
+_MAX_ACCUMULATORS_BESIDE_MOMENTS = 168
 _MAX_UNPROMOTED_K = 128
 """The longest sum that fp8's wgmma may accumulate by itself."""
 
@@ -69,6 +70,7 @@ class Sm90Search(ABC):
     """The ways to run one problem. A subclass knows how its kind of problem becomes the kernel's GEMM."""
 
     is_wgrad = False
+    takes_moments = False
 
     def __init__(self, product: Product, packings: tuple[Packing, ...], target: Target) -> None:
         self.product, self.target, self.model = product, target, Sm90Coefficients.of(target)
@@ -190,6 +192,8 @@ class Sm90Search(ABC):
         """The configuration with each path through the epilogue that suits it, and that spills no registers."""
         if splits > 1 or self._always_stores_partials:
             return [config._replace(splits=splits, stores_partials=True, narrows=False)]
+        if self.takes_moments and config.accumulators > _MAX_ACCUMULATORS_BESIDE_MOMENTS:
+            return []
         max_columns = 192 if config.a_in_registers else 256
         if self._has_heavy_epilogue and (config.consumers == 3 or config.m_atoms * config.wgmma_n > max_columns):
             return []

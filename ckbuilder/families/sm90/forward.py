@@ -42,7 +42,7 @@ class ForwardSearch(Sm90Search):
     def __init__(
         self, work: Convolution, element: Element, target: Target, a_in_registers: bool = False, cp_async: bool = False
     ) -> None:
-        self._work, self._element = work, element
+        self._work, self._element, self.takes_moments = work, element, work.statistics is not None
         self.tensors = tensors = pack_where_needed(work, element, a_in_registers, cp_async)
         super().__init__(tensors.product, tensors.packings, target)
         self.groups, self.channels = work.window.groups, tensors.extents[tensors.sliding.channel]
