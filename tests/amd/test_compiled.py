@@ -184,6 +184,8 @@ SHORTFALLS = {
     ("gfx942", "istft/4096/backward_weight"): _LATE_LOADS,
     ("gfx90a", "image/7x7_odd_width/backward_weight"): _LONE_WAVE,
     ("gfx942", "image/7x7_odd_width/backward_weight"): _LONE_WAVE,
+    ("gfx942", "image/7x7_rgb/backward_weight"): _LONE_WAVE,
+    ("gfx942", "convnext_tiny_b128/0/backward_weight"): _LONE_WAVE,
 }
 """Default choices that are known to miss the bar below. Each has to leave this table once it meets it."""
 

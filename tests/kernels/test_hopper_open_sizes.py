@@ -28,7 +28,7 @@ NARROWING = {
     "patches with a residual": (THREE | {"epilogue": "acc + residual"}, {"halo": "patch", "blocks_m": 2}),
     "lines, channels first": (THREE | {"layout": "NCW"}, {"halo": "line"}),
     "the shuffled epilogue": (ONE | {"epilogue": "acc * gate + residual"}, {"shuffles": True}),
-    "an fp32 result": (ONE | {"out_dtype": "fp32"}, {}),
+    "an fp32 result": (ONE | {"out_dtype": "fp32"}, {"tile_m": 256}),
     "phases": (THREE | DATA | {"stride": 2, "in_channels": 128, "out_channels": 32}, {"phases": 4, "tile_n": 128}),
 }
 
