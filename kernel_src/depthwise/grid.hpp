@@ -34,23 +34,30 @@ template <class Config> struct ChannelThreads {
   }
 
   // Adds the accumulators of each channel's threads in a fixed order, and calls store(channel, tap, sum) for each sum.
-  // Shared memory holds a row for each accumulator, with one more as padding against bank conflicts.
+  // Shared memory holds a row for each accumulator, with one more as padding against bank conflicts. If it has too few
+  // rows, the accumulators take several passes.
   template <class Accumulator, int channels, int taps, class Store>
   static DEVICE void reduce(const typename Config::Parameters& p, const typename Config::Tile& t,
                             const Accumulator (&sums)[channels][taps], Store store) {
-    constexpr int per_thread = channels * taps;
-    constexpr int size = sizeof(Accumulator);
-    const auto offset = [](int e, int thread) { return (e * (CK_THREADS + 1) + thread) * size; };
-    UNROLL for (int e = 0; e < per_thread; ++e)
-      store_shared<size>(offset(e, thread_index()), bit_cast<Words<size>>(sums[e / taps][e % taps]));
-    barrier();
-    NO_UNROLL for (u32 i = thread_index(); i < channel_vectors * per_thread && t.row + i / taps < Config::Filter::rows(p, t); i += CK_THREADS) {
-      Accumulator sum = 0;
-      for (int j = 0; j < task_threads; ++j) {
-        const int thread = Config::channels_last ? j * channel_vectors + i / per_thread : i / per_thread * task_threads + j;
-        sum = fn::add(sum, bit_cast<Accumulator>(load_shared<size>(offset(i % per_thread, thread))));
+    constexpr int size = sizeof(Accumulator), pitch = (CK_THREADS + 1) * size;
+    constexpr int per_thread = channels * taps, per_pass = math::min(per_thread, CK_SHARED_BYTES / pitch);
+    UNROLL for (int first = 0; first < per_thread; first += per_pass) {
+      const int rows = math::min(per_pass, per_thread - first);
+      if (first > 0) barrier();
+      UNROLL for (int row = 0; row < rows; ++row)
+        store_shared<size>(row * pitch + thread_index() * size, bit_cast<Words<size>>(sums[(first + row) / taps][(first + row) % taps]));
+      barrier();
+      NO_UNROLL for (u32 i = thread_index(); i < channel_vectors * rows; i += CK_THREADS) {
+        const u32 vector = i / rows, row = i % rows;
+        const index_t channel = t.row + vector * channels + (first + row) / taps;
+        if (channel >= Config::Filter::rows(p, t)) break;
+        Accumulator sum = 0;
+        for (int j = 0; j < task_threads; ++j) {
+          const int thread = Config::channels_last ? j * channel_vectors + vector : vector * task_threads + j;
+          sum = fn::add(sum, bit_cast<Accumulator>(load_shared<size>(row * pitch + thread * size)));
+        }
+        store(channel, (first + row) % taps, sum);
       }
-      store(t.row + i / taps, i % taps, sum);
     }
   }
 };

@@ -177,15 +177,10 @@ def assert_tight(choice, loop, arch):
 
 
 _LATE_LOADS = "in fp32 with both operands transposed, v3 waits for some loads a few MFMAs after it issues them"
-_LONE_WAVE = "the reduction of 49 taps takes so much LDS that a SIMD holds one wave"
 SHORTFALLS = {
     ("gfx90a", "istft/4096/backward_data"): _LATE_LOADS,
     ("gfx942", "istft/4096/backward_data"): _LATE_LOADS,
     ("gfx942", "istft/4096/backward_weight"): _LATE_LOADS,
-    ("gfx90a", "image/7x7_odd_width/backward_weight"): _LONE_WAVE,
-    ("gfx942", "image/7x7_odd_width/backward_weight"): _LONE_WAVE,
-    ("gfx942", "image/7x7_rgb/backward_weight"): _LONE_WAVE,
-    ("gfx942", "convnext_tiny_b128/0/backward_weight"): _LONE_WAVE,
 }
 """Default choices that are known to miss the bar below. Each has to leave this table once it meets it."""
 

@@ -205,3 +205,11 @@ def test_planes_of_a_declared_size_are_staged_alike_for_any_batch():
     candidates = ConvolutionBuilder(parse_problem(fields), "host:gfx942").candidates()
     staged = [each.settings["staged"] for each in candidates if each.settings.get("staged")]
     assert staged and all(type(threads) is int for threads in staged)
+
+
+@pytest.mark.parametrize("layout", ["NHWC", pytest.param("NCHW", marks=pytest.mark.full)])
+def test_a_weight_gradient_is_reduced_in_passes_where_lds_is_short(layout):
+    fields, target = layer(layout, 5, [9, 8], 7, direction="backward_weight"), "host:gfx942"
+    instance = Instance(parse_problem(fields), parse_target(target), best(fields, target, DIRECT, staged=0))
+    Arrangement(Trial(fields, target, "numpy")).check(instance)
+    assert instance.resources[0].shared_bytes <= parse_target(target).multiprocessor_shared_bytes // 4

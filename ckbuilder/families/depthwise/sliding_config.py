@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from copy import copy
 from functools import lru_cache
 
-from ckbuilder.families.common.cost import IMAGENET_UNIT, occupancy
+from ckbuilder.families.common.cost import IMAGENET_UNIT, SIMDS, occupancy
 from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeometry, Strips, StripSizes
 from ckbuilder.index.values import ceil_div, is_constant, round_up
 from ckbuilder.targets import Target
@@ -132,9 +132,15 @@ class SlidingWindowConfig:
         filter_bytes = 0 if geometry.is_wgrad else round_up(vectors * self.filter_pitch, 16)
         input_bytes = round_up(vectors * self.plane_capacities[INPUT] * self.element_bytes, 16)
         output_bytes = round_up(vectors * self.plane_capacities[OUTPUT] * geometry.output_element.bytes, 16)
-        reduction_bytes = self.filter_values * (THREADS + 1) * self.accumulator_bytes if geometry.is_wgrad else 0
-        total = max(filter_bytes + input_bytes + output_bytes, reduction_bytes)
+        total = max(filter_bytes + input_bytes + output_bytes, self._reduction_bytes() if geometry.is_wgrad else 0)
         return (filter_bytes, filter_bytes + input_bytes), total
+
+    def _reduction_bytes(self) -> int:
+        """The accumulators take as many equal passes as leave room for two waves on each SIMD."""
+        target, row_bytes = self.target, (THREADS + 1) * self.accumulator_bytes
+        blocks = 2 * SIMDS * target.wave_size // THREADS
+        max_rows = (target.multiprocessor_shared_bytes // blocks - target.shared_reserve) // row_bytes
+        return ceil_div(self.filter_values, ceil_div(self.filter_values, max_rows)) * row_bytes
 
     @property
     def registers(self) -> int:
