@@ -187,6 +187,7 @@ class BackwardWeightSearch(Sm90Search):
     def gemm(self, config: Sm90Config) -> TmaGemm:
         tensors, base = self.tensors, self.product
         gradient, image = tensors.fixed, tensors.sliding
+        gradient_copy_bytes, image_copy_bytes = self._cp_async_bytes
         a: TmaMatrix | None
         b: TmaMatrix | None
         if config.halo:
@@ -199,13 +200,13 @@ class BackwardWeightSearch(Sm90Search):
             a, b = tensors.by_planes(gradient), tensors.by_planes(image)
             a_pixels = b_pixels = tensors.plane_rows(config.tile_k)
         else:
-            if tensors.cp_async_bytes(gradient):
+            if gradient_copy_bytes:
                 a, a_pixels = None, base.a.cols
             elif self._is_gradient_k_major:
                 a, a_pixels = tensors.by_planes(gradient), tensors.plane_rows(config.tile_k)
             else:
                 a, a_pixels = tensors.flat(gradient), tensors.flat_rows(gradient)
-            b, flat_rows = (None, None) if tensors.cp_async_bytes(image) else tensors.by_windows
+            b, flat_rows = (None, None) if image_copy_bytes else tensors.by_windows
             b_pixels = flat_rows or base.b.cols
         # Those matrices have pixels as their rows, and here the pixels are K, the operands' columns.
         a, b = (each and replace(each, lines_along_cols=not each.lines_along_cols) for each in (a, b))
@@ -226,8 +227,8 @@ class BackwardWeightSearch(Sm90Search):
 
     def launched(self, cost: Sm90Cost, adapts_splits: bool) -> TmaGemm:
         """Blocks that start beside a copy land on whichever SMs it leaves first, and no longer share their loads."""
-        config, is_long = cost.config, cost.counts.k_tiles_per_block >= _MIN_K_TILES_WORTH_PLACING
-        relies_on_neighbours = is_long and not (config.multicast or config.halo)
+        config, has_long_blocks = cost.config, cost.counts.k_tiles_per_block >= _MIN_K_TILES_WORTH_PLACING
+        relies_on_neighbours = has_long_blocks and not (config.multicast or config.halo)
         return replace(self.gemm(config), overlaps=not (self.packs and relies_on_neighbours))
 
     def _result_cols(self, halo: Halo | None) -> tuple[Side, dict[str, Value]]:

@@ -11,6 +11,7 @@ from ckbuilder.families.common.coefficients import Coefficients
 from ckbuilder.families.common.cost import GemmSizes, overlapped
 from ckbuilder.families.common.split_k import reduction_cycles
 from ckbuilder.families.sm90.config import STAGED_ELEMENT_BYTES, WGMMA_M, SharedMemory, Sm90Config, swizzle_bytes
+from ckbuilder.index.dynamic import maximum, minimum
 from ckbuilder.index.views import LINE_BYTES, SECTOR_BYTES
 from ckbuilder.targets import Target
 
@@ -122,7 +123,7 @@ _ROUGH_OVERLAP_NORM = 3
 _MIN_DRIFTING_K_TILES = 100
 _CLASS_SAMPLES = tuple(2 ** ((i + 0.5) / 6 - 1) for i in range(12))
 """Sizes that are spread evenly over a size class, as multiples of the class's own."""
-MAX_SPLIT_GROWTH = 2
+_MAX_SPLIT_GROWTH = 2
 """A size class reaches down to half its own size, where twice the splits fill the same SMs."""
 
 
@@ -161,17 +162,26 @@ def expected_waves(waves: float, times: tuple[tuple[int, int], ...]) -> float:
     return _class_mean(time)
 
 
+def launch_splits(tiles: int, class_tiles: float, class_splits: int, multiprocessors: int) -> int:
+    """For open sizes, the splits of a launch that has so many `tiles` before the split.
+
+    They fill the blocks that the class's own size fills with `class_tiles` after it: half the SMs, or whole waves.
+    """
+    half = multiprocessors // 2
+    blocks = half if class_tiles <= half else math.ceil(class_tiles / multiprocessors) * multiprocessors
+    return maximum(minimum(blocks // maximum(tiles, 1), class_splits * _MAX_SPLIT_GROWTH), 1)
+
+
 @lru_cache(maxsize=4096)
 def expected_split_waves(rows: float, tiles: float, splits: int, multiprocessors: int) -> float:
-    """The same under split-K, where a launch takes as many splits as fill the SMs.
+    """`expected_waves` under split-K, with `launch_splits`.
 
     The class's own size has so many `tiles` before the split, in so many `rows`, of which the last may be a fraction.
     """
-    slots = math.ceil(tiles * splits / multiprocessors) * multiprocessors
 
     def time(scale: float) -> float:
-        launched_tiles = tiles * math.ceil(scale * rows) / math.ceil(rows)
-        launched_splits = max(min(slots // launched_tiles, splits * MAX_SPLIT_GROWTH), 1)
+        launched_tiles = round(tiles * math.ceil(scale * rows) / math.ceil(rows))
+        launched_splits = launch_splits(launched_tiles, tiles * splits, splits, multiprocessors)
         return math.ceil(launched_tiles * launched_splits / multiprocessors) * splits / launched_splits
 
     return _class_mean(time)

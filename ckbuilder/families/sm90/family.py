@@ -36,7 +36,7 @@ from ckbuilder.families.sm90.cost import (
     width_times,
 )
 from ckbuilder.families.sm90.packing import Packing, PackingLaunch
-from ckbuilder.families.sm90.plan import TmaGemm, large_inputs, multiplied_element, plan_gemm
+from ckbuilder.families.sm90.plan import TmaGemm, has_registers_for_moments, large_inputs, multiplied_element, plan_gemm
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import Dynamic, ceil_div, value_range
 from ckbuilder.index.views import LINE_BYTES, SECTOR_BYTES, View
@@ -51,7 +51,6 @@ MIN_MULTICAST_TILE = 128 * 128
 
 _MAX_SPLITS = 1024
 _MAX_SHUFFLED_ACCUMULATORS = 128
-_MAX_ACCUMULATORS_BESIDE_MOMENTS = 168
 _MAX_UNPROMOTED_K = 128
 """The longest sum that fp8's wgmma may accumulate by itself."""
 
@@ -192,7 +191,7 @@ class Sm90Search(ABC):
         """The configuration with each path through the epilogue that suits it, and that spills no registers."""
         if splits > 1 or self._always_stores_partials:
             return [config._replace(splits=splits, stores_partials=True, narrows=False)]
-        if self.takes_moments and config.accumulators > _MAX_ACCUMULATORS_BESIDE_MOMENTS:
+        if self.takes_moments and not has_registers_for_moments(config):
             return []
         max_columns = 192 if config.a_in_registers else 256
         if self._has_heavy_epilogue and (config.consumers == 3 or config.m_atoms * config.wgmma_n > max_columns):

@@ -20,10 +20,10 @@ from ckbuilder.families.common.cost import GemmSizes, expected_tiles, size_class
 from ckbuilder.families.common.tma import MAX_BOX_EXTENT, if_storable, logical_coordinates
 from ckbuilder.families.sm90.config import MAX_WGMMA_N, PATCH_WIDTH, WGMMA_M, Halo, Sm90Config, with_each_tile
 from ckbuilder.families.sm90.convolution import ConvTensors, best_chunk, in_chunks, pack_where_needed
-from ckbuilder.families.sm90.cost import MAX_SPLIT_GROWTH, Sm90Cost, TmaTraffic, width_times
+from ckbuilder.families.sm90.cost import Sm90Cost, TmaTraffic, launch_splits, width_times
 from ckbuilder.families.sm90.family import MIN_MULTICAST_TILE, Option, Sm90Search
 from ckbuilder.families.sm90.plan import TmaGemm, sector_elements
-from ckbuilder.index.dynamic import maximum, minimum
+from ckbuilder.index.dynamic import minimum
 from ckbuilder.index.values import Dynamic, Value, ceil_div, multiple, upper_bound
 from ckbuilder.index.views import Dim, Side, View
 from ckbuilder.index.work import Convolution
@@ -42,11 +42,13 @@ class ForwardSearch(Sm90Search):
     def __init__(
         self, work: Convolution, element: Element, target: Target, a_in_registers: bool = False, cp_async: bool = False
     ) -> None:
-        self._work, self._element, self.takes_moments = work, element, work.statistics is not None
+        self._work, self._element = work, element
         self.tensors = tensors = pack_where_needed(work, element, a_in_registers, cp_async)
         super().__init__(tensors.product, tensors.packings, target)
         self.groups, self.channels = work.window.groups, tensors.extents[tensors.sliding.channel]
         self.tile_k, self._cp_async_bytes = self._choose_tile_k(), tensors.cp_async_bytes(tensors.sliding)
+        has_staged_lines = self._is_staged and not (self._is_result_channels_first or self.unpacks)
+        self.takes_moments = work.statistics is not None and has_staged_lines
         self._result_runs = cache(self._find_result_runs)
 
     def with_alternatives(self) -> list[Sm90Search]:
@@ -183,7 +185,7 @@ class ForwardSearch(Sm90Search):
             tensors.is_backward_data and not tensors.transposes_weight,
         )
         return TmaTraffic.of(config, is_mn_major)._replace(
-            is_im2col=(config.halo is None and not tensors.is_gemm and not tensors.cp_async, False),
+            is_im2col=(config.halo is None and not tensors.is_gemm, False),
             cp_async_bytes=(self._cp_async_bytes, 0),
             partial_sectors=self._partial_sectors(config),
             is_result_strided=result.inner_mode.steps[0] != 1,
@@ -220,11 +222,9 @@ class ForwardSearch(Sm90Search):
             return replace(self.gemm(config, width := self._best_width(config)), launch_n=width)
         gemm = self.gemm(config)
         if cost.sizes.is_open and config.splits > 1 and adapts_splits:
-            # As many splits as fill the waves that the size class fills.
-            waves = math.ceil(cost.counts.tiles / self.target.multiprocessors)
-            slots = waves * self.target.multiprocessors // config.cluster_size
-            filling = slots // maximum(self._cluster_tiles(config, config.tile[0]), 1)
-            return replace(gemm, splits=maximum(minimum(filling, config.splits * MAX_SPLIT_GROWTH), 1))
+            tiles = self._cluster_tiles(config, config.tile[0]) * config.cluster_size
+            splits = launch_splits(tiles, cost.counts.tiles, config.splits, self.target.multiprocessors)
+            return replace(gemm, splits=splits)
         return gemm
 
     def _cluster_tiles(self, config: Sm90Config, pixels: int) -> int:

@@ -163,7 +163,8 @@ def plan_gemm(
     moments, spanning = None, {}
     if is_staged and epilogue.constants["stores_along_m"] == config.swap_ab:
         moments = TileMoments.of(work, product, chunk_rows, packed_bytes, pads_images=config.halo is not None)
-    if moments and moments.can_span_tiles and (config.resident_b or col_tiles == 1) and _has_spare_registers(config):
+    keeps_its_channels = config.resident_b or col_tiles == 1
+    if moments and moments.can_span_tiles and keeps_its_channels and has_registers_for_moments(config, kept=True):
         blocks_across = int(col_tiles) * config.cluster_tile[1] // config.tile[1]
         chunks_per_block = 1 if config.swap_ab and not config.pingpong else config.consumers
         moments = replace(moments, spanning_chunks=blocks // blocks_across * chunks_per_block)
@@ -242,8 +243,10 @@ def plan_gemm(
     return split_k.plan(launch, target) if split_k else Plan((launch,), packed_bytes)
 
 
-def _has_spare_registers(config: Sm90Config) -> bool:
-    """Whether a consumer can keep the moments of its channels through the main loop."""
+def has_registers_for_moments(config: Sm90Config, kept: bool = False) -> bool:
+    """Whether a consumer can take the moments of its tile. They need more if they are `kept` through the main loop."""
+    if not kept:
+        return config.accumulators <= _MAX_KEPT_REGISTERS
     slots = config.m_atoms if config.swap_ab else config.wgmma_n // config.box_n
     held = config.accumulators + config.fragment_registers
     return config.consumers <= 2 and held + _REGISTERS_PER_MOMENTS_SLOT * slots <= _MAX_KEPT_REGISTERS
