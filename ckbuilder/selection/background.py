@@ -9,11 +9,12 @@ from pathlib import Path
 
 from ckbuilder import folders
 from ckbuilder.backends.code import Settings, settings
+from ckbuilder.backends.compilation import start_kernels
 from ckbuilder.backends.processes import Crash, Worker, borrow_worker
 from ckbuilder.backends.service import SERVICE, Poll
 from ckbuilder.bounded import put_bounded
 from ckbuilder.errors import CompilerError
-from ckbuilder.selection.plan_cache import ClassEntry
+from ckbuilder.selection.plan_cache import ClassEntry, kernels_of
 
 _MAX_PENDING = 4096
 
@@ -34,7 +35,16 @@ class _Planning:
         """`start_planning` has just looked."""
 
     def run(self) -> bytes | None:
-        """The record, or None if the worker could not make it."""
+        """The record, or None if the worker could not make it.
+
+        Its kernels start compiling at once, since the next call of this class may be long in coming.
+        """
+        record = self._plan()
+        if record:
+            start_kernels(kernels_of(record), self.entry.target)
+        return record
+
+    def _plan(self) -> bytes | None:
         search_path = os.pathsep.join([str(folders.PACKAGE.parent), *filter(None, sys.path)])
         environment = (
             ("PYTHONPATH", search_path),
@@ -63,16 +73,17 @@ def start_planning(entry: ClassEntry) -> Poll | None:
     An entry has one job at a time, since the sizes that come meanwhile are mostly of the same class. If the job
     fails, the call goes ahead: it then plans for itself, and so meets the error.
     """
-    if job := _pending.get(entry.path):
-        if not SERVICE.start([job]):
-            return None if entry.find() else partial(SERVICE.start, [job])
+    job = _pending.get(entry.path)
+    if job and SERVICE.start([job]):
         _pending.pop(entry.path, None)
         (record,) = SERVICE.wait([job])
         if record is None:
             return None
         entry.remember(record)
+        job = None
     if entry.find():
         return None
-    put_bounded(_pending, entry.path, job := _Planning(entry), _MAX_PENDING)
-    SERVICE.start([job])
+    if job is None:
+        put_bounded(_pending, entry.path, job := _Planning(entry), _MAX_PENDING)
+        SERVICE.start([job])
     return partial(SERVICE.start, [job])

@@ -105,11 +105,19 @@ def choose_for_class(
     entry = ClassEntry.of(problem, arguments, target, wanted)
     record, sizes = entry.find() or entry.plan(), entry.sizes
 
-    replay, stored = _replay_of(record), _ClassPlan.model_validate_json(record.partition(b"\0")[2])
+    replay, stored = _replay_of(record), _plan_of(record)
     _, plan_sizes = replay(*sizes)
     candidate = stored.candidate(stored.kernels)
     plan = Choice(bound, target, candidate).plan.resized(plan_sizes)
     return Choice(bound, target, replace(candidate, _plan=lambda: plan)), None if bound.is_list else replay
+
+
+def kernels_of(record: bytes) -> list[Kernel]:
+    return list(_plan_of(record).kernels.values())
+
+
+def _plan_of(record: bytes) -> _ClassPlan:
+    return _ClassPlan.model_validate_json(record.partition(b"\0")[2])
 
 
 def _replay_of(record: bytes) -> Replay:

@@ -301,7 +301,17 @@ def test_calls_that_wait_for_the_same_job_look_it_up_once(empty_cache, monkeypat
         while not ck.report()[0].ours and time.monotonic() < deadline:
             time.sleep(0.01)
             conv(torch.randn(1, 3, 9))
-    assert looked_up == ["start_planning"] * 2 + ["poll_for_kernels"] * 2  # To start each, and when it has finished.
+    # Each is looked up to start it, and when it has finished.
+    assert looked_up.count("start_planning") == 2 and 1 <= looked_up.count("poll_for_kernels") <= 2
+
+
+def test_a_plans_kernels_compile_without_a_second_call(empty_cache, monkeypatch):
+    compiled = threading.Event()
+    monkeypatch.setattr(enabling._POLLING, "attempt", lambda start: start())
+    monkeypatch.setattr(compilation._Compilation, "run", lambda self: compiled.set())
+    with ck.enable(cpu=True):
+        nn.Conv1d(3, 7, 2)(torch.randn(1, 3, 9))
+        assert compiled.wait(120)
 
 
 @pytest.mark.parametrize("is_ready", [False, True])
