@@ -56,6 +56,11 @@ class Element(Enum):
         return np.dtype(kind)
 
     @property
+    def limits(self) -> Any:
+        """A floating-point type's `finfo`."""
+        return import_module("ml_dtypes").finfo(self.numpy)
+
+    @property
     def cpp(self) -> str:
         """The type's name in `kernel_src/core/numbers.hpp`."""
         return self.name.lower()

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from ml_dtypes import finfo
 
 from ckbuilder.elements import Element
 from ckbuilder.problem import ExpertStepDescriptor, GroupedGemmDescriptor, Implementation
@@ -166,7 +165,7 @@ def _quantize(arrays: Arrays, x: Array, element: Element) -> tuple[Bounded, Boun
     blocks = -(-x.shape[1] // BLOCK)
     padded = arrays.zeros((len(x), blocks * BLOCK))
     padded[:, : x.shape[1]] = x
-    largest = float(finfo(element.value).max)  # type: ignore[no-untyped-call]
+    largest = float(element.limits.max)
     scales = arrays.xp.amax(abs(padded).reshape(len(x), blocks, BLOCK), 2).clip(_LEAST_MAGNITUDE, None) / largest
     values = x / scales[:, arrays.upload(np.arange(x.shape[1]) // BLOCK)]
     return _within(values, 8 * FP32_ROUNDING * abs(values)), _within(scales, 3 * FP32_ROUNDING * scales)

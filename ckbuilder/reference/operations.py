@@ -6,7 +6,6 @@ from math import gcd, prod
 from typing import Any, TypeAlias
 
 import numpy as np
-from ml_dtypes import finfo
 
 from ckbuilder.elements import Element
 from ckbuilder.problem import Implementation
@@ -201,7 +200,7 @@ class Sliding:
         if not (may_fold and any(axis.upsample > 1 for axis in self.window.axes)):
             return weights
         added = prod(min(axis.upsample, axis.taps) for axis in self.window.axes)
-        limits = finfo(element.value)  # type: ignore[no-untyped-call]
+        limits = element.limits
         in_sum = FP64_ROUNDING if element is Element.FP64 else FP32_ROUNDING
         error = abs(weights.value) * (float(limits.eps) / 2 + added * in_sum) + float(limits.smallest_subnormal) / 2
         # `Sum` lets an operand be off by its interval's whole width.

@@ -63,9 +63,9 @@ def test_only_tools_use_the_reference():
     assert users <= {"reference", "tuning", "bench", "cli"}
 
 
-def test_importing_the_package_imports_no_gpu_library():
+def test_importing_the_package_imports_no_slow_library():
     script = "import sys, ckbuilder; print(*sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=PACKAGE.parent, capture_output=True, text=True, check=True
     )
-    assert not {"torch", "cupy", "cuda", "hip"} & set(done.stdout.split())
+    assert not {"torch", "cupy", "cuda", "hip", "ml_dtypes"} & set(done.stdout.split())
