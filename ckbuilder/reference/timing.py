@@ -16,6 +16,7 @@ _ROTATION_BYTES = 200_000_000  # More than an L2 cache holds.
 _MAX_COPIES = 2048
 _REPLAYS = 5
 _SHORTEST_REPLAY = 1e-3  # Seconds; below it the gap between two replays would show.
+_CLEARED_BYTES_PER_SECOND = 120e9  # An H100 is somewhat faster.
 _LONG_HOST_CALL = 0.25  # Seconds; above it one call is measure enough.
 
 
@@ -80,8 +81,14 @@ def _capture_stream(torch: Any, device: int) -> Any:
     return torch.cuda.Stream(device)
 
 
+def _freed_bytes(torch: Any) -> int:
+    """All that PyTorch has given back to the driver so far."""
+    return int(torch.cuda.memory_stats().get("reserved_bytes.all.freed", 0))
+
+
 def _in_graph(torch: Any, call: Callable[[T], object], inputs: Sequence[T]) -> float:
     torch.cuda.synchronize()
+    freed_before = _freed_bytes(torch)
     with torch.cuda.stream(_capture_stream(torch, torch.cuda.current_device())):
         call(inputs[0])  # Compiles, loads, and lets a peer search for its algorithm.
         torch.cuda.synchronize()
@@ -98,6 +105,8 @@ def _in_graph(torch: Any, call: Callable[[T], object], inputs: Sequence[T]) -> f
                 call(each)
         finally:
             graph.capture_end()
+        # The driver clears freed memory in the background, which takes a seventh of DRAM's rate from the kernels.
+        time.sleep((_freed_bytes(torch) - freed_before) / _CLEARED_BYTES_PER_SECOND)
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(1 + _REPLAYS)]
         for mark in marks:  # Queued back to back, so that the GPU does not wait for the host. The first is a warm-up.
             graph.replay()
