@@ -243,12 +243,16 @@ class Instance:
         target = self._target_on(device)
         return bool(covering(key_of(bind(self.problem, target.fp8, arguments).work), target))
 
-    def _resized_call(self, signature: tuple[Hashable, ...]) -> Call | None:
+    def _borrowed_call(self, operands: tuple[Any, ...], out: Any, named: dict[str, Any]) -> Call | None:
+        """A call that can run at once, on the kernels of an adjacent size class."""
+        return self._resized_call(self._reader.read(operands, out, named)[0], borrows=True)
+
+    def _resized_call(self, signature: tuple[Hashable, ...], borrows: bool = False) -> Call | None:
         """The call for new sizes, if they are of a class that has been planned for."""
         if split := split_signature(signature):
             kind, sizes = split
             for replay, call in self._classes.get((kind, stored_count()), ()):
-                if replayed := replay(*sizes):
+                if (call.is_loaded or not borrows) and (replayed := replay(*sizes, ignores_hints=borrows)):
                     return call.resized(sizes, *replayed)
         return None
 

@@ -49,14 +49,17 @@ class Service:
     def start(self, jobs: Sequence[Job]) -> bool:
         """Queues what is needed, and says whether all have finished. Failed ones have, and are not started again."""
         futures = [self._submit(job, is_awaited=False) for job in jobs]
-        self._add_threads()
+        if self._queued:
+            # The program goes on meanwhile. With a compiler on every core, its own steps took twice as long.
+            self._add_threads(cores() - cores() // 4)
         return all(future.done() for future in futures)
 
     def wait(self, jobs: Sequence[Job]) -> list[Any]:
         """The jobs go ahead of the queue. After an error or Ctrl-C, those that have not begun are dropped."""
         try:
             futures = [self._submit(job, is_awaited=True) for job in reversed(jobs)][::-1]
-            self._add_threads()
+            if not all(future.done() for future in futures):
+                self._add_threads(cores())
             return [self._result(job, future) for job, future in zip(jobs, futures, strict=True)]
         except BaseException:
             self._drop(jobs)
@@ -113,12 +116,11 @@ class Service:
         if len(self._finished) > MAX_FINISHED:
             self._finished.popitem(last=False)
 
-    def _add_threads(self) -> None:
-        if self._queued:
-            with self._lock:
-                wanted = min(cores(), _MAX_THREADS, len(self._queued) + len(self._running)) - len(self._threads)
-                for _ in range(wanted):
-                    self._start_thread(None)
+    def _add_threads(self, limit: int) -> None:
+        with self._lock:
+            wanted = min(limit, _MAX_THREADS, len(self._queued) + len(self._running)) - len(self._threads)
+            for _ in range(wanted):
+                self._start_thread(None)
 
     def _start_thread(self, job: Job | None) -> bool:
         """Called with the lock held. It fails past the system's limit, and while the interpreter exits."""

@@ -15,7 +15,8 @@ So planning code may do anything with one and stays correct, but the last row co
 import math
 import operator
 import struct
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -157,6 +158,22 @@ def for_all_sizes(compare: Callable[[int, int], bool], a: int, b: int) -> bool:
     not rest on them, since the comparison is then made and guarded as any other.
     """
     return all(map(compare, _probes_of(a), _probes_of(b))) and compare(a, b)
+
+
+def interval_of(size: int, starts: Sequence[int]) -> int:
+    """How many of the ascending `starts` a size has reached, for a choice on which only speed depends.
+
+    Such a plan is still correct for other sizes. It may serve the adjacent intervals while their own are made.
+    """
+    index, term = bisect_right(starts, _value_of(size)), term_of(size)
+
+    def bounds(reach: int) -> tuple[int | None, int | None]:
+        first, end = index - 1 - reach, index + reach
+        return starts[first] if first >= 0 else None, starts[end] - 1 if end < len(starts) else None
+
+    trace.hint(term, *bounds(0))
+    trace.guard(term, *bounds(1))
+    return index
 
 
 def term_of(number: int) -> Term:

@@ -5,9 +5,12 @@ for every comparison whose outcome planning has seen. It then writes both as a P
 function returns exactly the numbers that planning would have computed, or None if planning would have branched
 another way.
 
+A *hint* is a guard on which only speed depends, such as a size's class. The function can be told to ignore those.
+
 Planning code does not use this module: it computes with `Dynamic` (`values.py`), which does the recording.
 """
 
+import marshal
 import math
 import struct
 from collections.abc import Callable, Iterable
@@ -16,7 +19,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 Replay: TypeAlias = Callable[..., Any]
-"""A traced function of the sizes. It returns None where a guard fails."""
+"""A traced function of the sizes, and of the keyword `ignores_hints`. It returns None where a guard fails."""
 
 _CODE = {
     **{symbol: f"{{}} {symbol} {{}}" for symbol in ("+", "*", "//", "%", "<<")},
@@ -41,7 +44,7 @@ class Node:
         """The guard as Python."""
         if self.low == self.high:
             return None if self.low is None else f"v{self.number} == {self.low}"
-        return " <= ".join(str(part) for part in (self.low, f"v{self.number}", self.high) if part is not None)
+        return _range_condition(self.low, f"v{self.number}", self.high)
 
 
 class Term(NamedTuple):
@@ -132,6 +135,16 @@ def guard(term: Term, low: int | None, high: int | None) -> None:
         node.high = bound if node.high is None else min(node.high, bound)
 
 
+def hint(term: Term, low: int | None, high: int | None) -> None:
+    """Records that the plan is the fastest only if `low <= term <= high`."""
+    if term.node and (low, high) != (None, None):
+        term.node.trace.hints[term, low, high] = None
+
+
+def _range_condition(low: int | None, code: str, high: int | None) -> str:
+    return " <= ".join(str(part) for part in (low, code, high) if part is not None)
+
+
 class Pack(NamedTuple):
     """Among a trace's outputs, the bytes that `struct.pack` makes of these terms."""
 
@@ -146,6 +159,7 @@ class Trace:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._by_operation: dict[tuple[str, tuple[Term, ...]], Node] = {}
+        self.hints: dict[tuple[Term, int | None, int | None], None] = {}
 
     def size(self) -> Term:
         """The next parameter of the traced function."""
@@ -163,7 +177,7 @@ class Trace:
     def source(self, output: Output) -> str:
         """The function `replay`, which checks the guards and returns the output."""
         parameters = [node for node in self._nodes if node.operator is None]
-        lines = [f"def replay({', '.join(f'v{node.number}' for node in parameters)}):"]
+        lines = [f"def replay({''.join(f'v{node.number}, ' for node in parameters)}*, ignores_hints=False):"]
         written: set[Node] = set()
 
         def write(node: Node) -> None:
@@ -181,7 +195,13 @@ class Trace:
         operations = [node for node in self._nodes if node.condition and any(_nodes_in(node.operands))]
         # A call may have to try many classes. These mostly differ in alignment, so those guards come first.
         alignments = [node for node in operations if node.operator in ("gcd", "%")]
-        for node in (*alignments, *operations, *parameters, *_nodes_in(output)):
+        for node in alignments:
+            write(node)
+        for term, low, high in self.hints:
+            for node in _nodes_in(term):
+                write(node)
+            lines.append(f" if not ({_range_condition(low, _code(term), high)} or ignores_hints): return None")
+        for node in (*operations, *parameters, *_nodes_in(output)):
             write(node)
         return "\n".join([*lines, f" return {_code(output)}"])
 
@@ -209,10 +229,14 @@ def _code(output: Any) -> str:
     return repr(output)
 
 
+def compile_replay(source: str) -> bytes:
+    """What `Trace.source` wrote, as this Python's bytecode. Compiling takes milliseconds, so the planner does it."""
+    return marshal.dumps(compile(source, "<traced plan>", "exec"))
+
+
 @lru_cache(maxsize=256)
-def load_replay(source: str) -> Replay:
-    """The function that `Trace.source` wrote."""
+def load_replay(bytecode: bytes) -> Replay:
     namespace: dict[str, Any] = {"pack": struct.pack, "gcd": math.gcd}
-    exec(compile(source, "<traced plan>", "exec"), namespace)
+    exec(marshal.loads(bytecode), namespace)
     replay: Replay = namespace["replay"]
     return replay

@@ -7,6 +7,7 @@ None for all others. That is exactly what planning afresh would give, so no resu
 
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
+from importlib.util import MAGIC_NUMBER
 from itertools import count
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from ckbuilder.bounded import put_bounded
 from ckbuilder.families.base import Candidate
 from ckbuilder.families.common.coefficients import coefficients_digest
 from ckbuilder.index.dynamic import Dynamic, traced
-from ckbuilder.index.trace import Replay, Trace, load_replay
+from ckbuilder.index.trace import Replay, Trace, compile_replay, load_replay
 from ckbuilder.kernel import Kernel
 from ckbuilder.problem import Problem
 from ckbuilder.selection.choice import Choice, choose
@@ -31,7 +32,7 @@ MAX_CLASSES = 64
 """The classes that are kept for one problem and one kind of arguments, on disk and by an instance."""
 
 _FILES = [*folders.PACKAGE.glob("**/*.py"), *folders.KERNEL_SOURCES.glob("*.jinja")]
-_RELEASE = sha256(repr(stamps(sorted(map(str, _FILES)))).encode()).digest()
+_RELEASE = sha256(MAGIC_NUMBER + repr(stamps(sorted(map(str, _FILES)))).encode()).digest()
 """A hash of all that a plan could depend on. It is taken on import, since an upgrade may come at any time."""
 
 _MAX_FROM_WORKERS = 256
@@ -48,7 +49,7 @@ class _ClassPlan(StoredPlan):
 class ClassEntry:
     """The cache's entry for one problem and one kind of arguments, and a call whose class is wanted from it.
 
-    The entry has a record for each class, the latest first: the traced function's source, and the plan as JSON.
+    The entry has a record for each class, the latest first: the traced function's bytecode in hex, and the plan's JSON.
     """
 
     path: Path
@@ -121,8 +122,8 @@ def _plan_of(record: bytes) -> _ClassPlan:
 
 
 def _replay_of(record: bytes) -> Replay:
-    """The source is as trusted as the executable code that lies beside it in the cache."""
-    return load_replay(record.partition(b"\0")[0].decode())
+    """The bytecode is as trusted as the executable code that lies beside it in the cache."""
+    return load_replay(bytes.fromhex(record.partition(b"\0")[0].decode()))
 
 
 def _plan_class(
@@ -139,4 +140,4 @@ def _plan_class(
 
     keys = dict(zip(choice.kernels, map(str, count()), strict=False))
     stored = _ClassPlan.of(choice, keys.__getitem__, kernels={key: kernel for kernel, key in keys.items()})
-    return f"{source}\0{stored.model_dump_json()}".encode()
+    return f"{compile_replay(source).hex()}\0{stored.model_dump_json()}".encode()

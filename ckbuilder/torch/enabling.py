@@ -34,10 +34,12 @@ class _Options(NamedTuple):
 class _Route:
     """One kind of call, and whose kernel serves it."""
 
-    __slots__ = ("is_ready", "lowered", "row")
+    __slots__ = ("borrows", "is_ready", "lowered", "row")
 
     def __init__(self, row: usage.Served, lowered: aten.Lowered | None) -> None:
         self.row, self.lowered, self.is_ready = row, lowered, False
+        self.borrows: bool | None = None
+        """Whether an adjacent size class's kernels serve until its own are ready. That is asked only once."""
 
     def run(self, tensors: Tensors, waits: bool) -> Any:
         """The call's result, or None if PyTorch's kernel is to make it. The row then has the reason."""
@@ -47,9 +49,13 @@ class _Route:
         launchers, find_operands, find_result = lowered
         operands = find_operands(tensors)
         try:
-            if is_first and not _start(launchers, operands, waits or _must_wait(tensors[0])):
-                row.reason = _NOT_READY
-                return None
+            is_ready = not is_first or _start(launchers, operands, waits or _must_wait(tensors[0]))
+            if not is_ready:
+                if self.borrows is None:
+                    self.borrows = all(map(Launcher.borrow, launchers, operands))
+                if not self.borrows:
+                    row.reason = _NOT_READY
+                    return None
             outputs = [*map(Launcher.run, launchers, operands)]
         except CkBuilderError as error:
             row.reason = str(error).partition("\n")[0]
@@ -58,7 +64,7 @@ class _Route:
                 warnings.warn(f"{row.operator} stays on PyTorch's kernel: {row.reason}", stacklevel=2)
             return None
         if is_first:
-            self.is_ready, row.kernels = True, [name for each in launchers for name in each.kernel_names]
+            self.is_ready, row.kernels = is_ready, [name for each in launchers for name in each.kernel_names]
         row.ours += 1
         return find_result(tensors, outputs)
 

@@ -143,6 +143,10 @@ class Kinds(Generic[T]):
             put_bounded(self._expired, hash(oldest), None, MAX_KINDS)
 
 
+def _are_aligned(tensors: Tensors) -> bool:
+    return not any(tensor.data_ptr() & 15 for tensor in tensors if tensor is not None)
+
+
 class Launcher:
     """An operator with its constants, for tensors of the one kind that it is first given.
 
@@ -158,6 +162,7 @@ class Launcher:
     ) -> None:
         self._empty, self._request, self._constants, self._fixes_sizes = empty, request, constants, fixes_sizes
         self._call: Call | None = None
+        self._is_borrowed = False
         self._allocate: Callable[[], Any]
 
     def run(self, tensors: Tensors) -> Any:
@@ -192,13 +197,24 @@ class Launcher:
 
     def start(self, tensors: Tensors, waits: bool) -> bool:
         """Starts planning and compiling in the background, and says whether to go on and `run`."""
-        if self._call:
+        if self._call and not self._is_borrowed:
             return True
         (instance, operands, named), out = self.request(tensors)
         call = instance._start(operands, out, named, waits)
-        if call and not any(tensor.data_ptr() & 15 for tensor in tensors if tensor is not None):
-            self._keep(call, out)
+        if call:
+            self._call, self._is_borrowed = None, False
+            if _are_aligned(tensors):
+                self._keep(call, out)
         return call is not None
+
+    def borrow(self, tensors: Tensors) -> bool:
+        """Until `start` succeeds, `run` may use the kernels of an adjacent size class. This says whether it has any."""
+        if self._call is None and _are_aligned(tensors):
+            (instance, operands, named), out = self.request(tensors)
+            if call := instance._borrowed_call(operands, out, named):
+                self._keep(call, out)
+                self._is_borrowed = True
+        return self._call is not None
 
     def _keep(self, call: Call, out: Any) -> None:
         if type(out) is tuple:

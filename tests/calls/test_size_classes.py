@@ -157,7 +157,8 @@ def test_a_copy_is_costed_for_as_many_pixels_as_its_gemm(side, channels, stride)
 def test_tiles_divide_what_halving_makes_of_224_pixels(side):
     tile = open_choice(conv("NHWC", 256, 256, 3, groups=32), 128, [side, side]).settings["tile"]
     assert side % int(tile.split("x")[-1]) == 0
-    assert side % open_choice(conv("NHWC", 256, 256, 7, groups=256), 128, [side, side]).settings["columns"] == 0
+    sliding = conv("NHWC", 256, 256, 7, groups=256, implementation={"family": "DeviceDepthwiseConv_Direct"})
+    assert side % open_choice(sliding, 128, [side, side]).settings["columns"] == 0
 
 
 @pytest.mark.parametrize(
@@ -182,6 +183,33 @@ def test_results_are_right_and_do_not_depend_on_earlier_sizes(name, target):
     for case, first, second in zip(cases, results[0], results[1][::-1], strict=True):
         assert not case.compare(first).complaint
         assert (first == second).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *sampled(["host:sm_90", "host:gfx942"], 19),
+        *(pytest.param(name, None, marks=pytest.mark.gpu) for name in PROBLEMS),
+    ],
+)
+def test_the_kernels_of_an_adjacent_class_give_right_results(name, target):
+    problem, target = parse_problem(PROBLEMS[name]), target or current_device().target.name
+    cases = [make_case(sized(problem, batch, [144, 3]), target, form="packed") for batch in (2, 6)]
+    for first, second in (cases, cases[::-1]):
+        instance, out = ConvolutionBuilder(problem, target).build(), second.blank()
+        first.run(instance, out=first.blank())
+        call = instance._borrowed_call(second.operands, out, second.arguments)
+        _, addresses, numbers = instance._reader.read(second.operands, out, second.arguments)
+        call.run(addresses, numbers, out, None, call.current_stream())
+        assert not second.compare(out).complaint
+
+
+def test_a_plan_is_lent_only_to_adjacent_classes():
+    problem, target = parse_problem(PROBLEMS["dense/forward"]), parse_target("sm_90")
+    arguments = [arguments_for(problem, target, 4**exponent, [16, 16]) for exponent in range(5)]
+    _, replay = plan_cache.choose_for_class(bind(problem, target.fp8, arguments[2]), arguments[2], target, None)
+    assert [bool(replay(*each.sizes)) for each in arguments] == [False, False, True, False, False]
+    assert [bool(replay(*each.sizes, ignores_hints=True)) for each in arguments] == [False, True, True, True, False]
 
 
 SIGNAL = conv("NWC", 8, 8, 3) | {"dtype": "fp32"}

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from ckbuilder.index.dynamic import Dynamic, Packed, concrete, gcd, maximum, minimum, traced
-from ckbuilder.index.trace import Trace, load_replay
+from ckbuilder.index.trace import Trace, compile_replay, load_replay
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, minimum, maximum, gcd]
 ARITHMETIC += [lambda a, b: a // (b or 3), lambda a, b: a % (b or 3), lambda a, b: a.bit_length(), lambda a, b: -a]
@@ -28,7 +28,7 @@ ESCAPES = [
 def trace_of(function, sizes):
     trace = Trace()
     output = function(*(Dynamic(size, "size", trace.size()) for size in sizes))
-    return load_replay(trace.source(traced(output)))
+    return load_replay(compile_replay(trace.source(traced(output))))
 
 
 def random_program(seed):

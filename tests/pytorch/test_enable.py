@@ -18,6 +18,7 @@ from ckbuilder import ArgumentError, ConvolutionBuilder, DeviceError, instance, 
 from ckbuilder.backends import cache_info, compilation
 from ckbuilder.backends.torch_arrays import PyTorch
 from ckbuilder.selection import background
+from ckbuilder.targets import parse_target
 from ckbuilder.torch import calls, enabling, usage
 from ckbuilder.torch.rate_limit import RateLimit
 
@@ -282,6 +283,27 @@ def test_pytorch_serves_until_our_kernel_is_ready(empty_cache, monkeypatch):
         assert_same(got, expected)
         conv(torch.randn(1, 3, 17))  # A new size of the same class waits for nothing.
     assert [(row.ours, bool(row.pytorch)) for row in ck.report()] == [(1, True), (1, False)]
+
+
+def test_an_adjacent_size_class_serves_until_its_own_kernel_is_ready(empty_cache, monkeypatch):
+    monkeypatch.setattr(enabling._POLLING, "attempt", lambda start: start())
+    monkeypatch.setattr(calls, "HOST", parse_target("host:gfx942"))  # The plain CPU target has one class for all sizes.
+    finished, run = threading.Event(), background._Planning.run
+    monkeypatch.setattr(background._Planning, "run", lambda self: finished.wait() and run(self))
+    conv, x, deadline = nn.Conv1d(5, 9, 2), torch.randn(1, 5, 801), time.monotonic() + 120
+    with ck.enable(wait=True, cpu=True):
+        conv(x[..., :201].contiguous())
+    expected = conv(x)
+    with ck.enable(cpu=True):
+        assert_same(conv(x), expected)
+        finished.set()
+        assert [(row.ours, row.pytorch) for row in ck.report()] == [(1, 0)]
+        monkeypatch.setattr(enabling, "_start", lambda *given, f=enabling._start: ready.append(f(*given)) or ready[-1])
+        ready = []
+        while not any(ready) and time.monotonic() < deadline:
+            time.sleep(0.05)
+            assert_same(conv(x), expected)
+        assert ready[-1] and not ck.report()[0].pytorch
 
 
 def test_calls_that_wait_for_the_same_job_look_it_up_once(empty_cache, monkeypatch):

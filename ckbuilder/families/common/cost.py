@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ckbuilder.index.dynamic import interval_of
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import Dynamic, ceil_div, upper_bound
 from ckbuilder.targets import HOST, Target
@@ -33,12 +34,10 @@ def size_class(size: int, target: Target, smallest: int = 64) -> int:
         return size
     if target is HOST:  # On a CPU a new kernel costs more than a better tile saves.
         return smallest * smallest
+    powers = [4**exponent for exponent in range(_MAX_CLASS_EXPONENT + 1) if 4**exponent >= smallest // 2]
     # A size that lies halfway between two powers, such as 128 or 512, goes to the one that is a power of 16.
-    for power in (4**exponent for exponent in range(_MAX_CLASS_EXPONENT)):
-        is_power_of_16 = power.bit_length() % 4 == 1
-        if power >= smallest // 2 and size < 2 * power + is_power_of_16:
-            return max(power, smallest)
-    return int(4**_MAX_CLASS_EXPONENT)
+    starts = [2 * power + (power.bit_length() % 4 == 1) for power in powers[:-1]]
+    return int(max(powers[interval_of(size, starts)], smallest))
 
 
 def expected_tiles(side: int, tile: int, is_open: bool) -> float:
