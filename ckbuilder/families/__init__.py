@@ -8,6 +8,7 @@ from functools import cache, partial
 from ckbuilder.families.base import CONVOLUTIONS, Candidate, Decline, Family, Settings, requests_of
 from ckbuilder.families.calibrated import with_calibrated_costs
 from ckbuilder.families.depthwise.banded import BandedFamily
+from ckbuilder.families.depthwise.banded_strips import BandedStripsFamily
 from ckbuilder.families.depthwise.blocked import BlockedFamily
 from ckbuilder.families.depthwise.causal_family import CausalFamily
 from ckbuilder.families.depthwise.sliding_family import SlidingWindowFamily
@@ -38,6 +39,7 @@ FAMILIES: tuple[Family, ...] = (
     Xdl("GroupedConvBwdWeightTwoStage_Xdl_CShuffle", "backward_weight"),
     SlidingWindowFamily("DeviceDepthwiseConv_Direct", *CONVOLUTIONS),
     BandedFamily("DeviceDepthwiseConv_Banded", *CONVOLUTIONS),
+    BandedStripsFamily("DeviceDepthwiseConv_BandedStrips", *CONVOLUTIONS),
     BlockedFamily("DeviceDepthwiseConv_Blocked", "forward", "backward_data"),
     CausalFamily("DeviceDepthwiseConv_Causal", "causal_conv"),
     Dl("DeviceGroupedConvFwdDlMultipleD_NHWC_KYXC_NHWK", "forward"),

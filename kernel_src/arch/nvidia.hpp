@@ -104,6 +104,11 @@ template <bool transposed> DEVICE Words<16> ldmatrix(int at) {
 DEVICE void raise_wave_priority() {}
 DEVICE void lower_wave_priority() {}
 
+DEVICE u32 permute_bytes(u32 high, u32 low, u32 selector) {
+  // PTX has four bits for each byte's number, where the selector has eight.
+  return __byte_perm(low, high, __byte_perm(selector | selector >> 4, 0, 0x4420));
+}
+
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 DEVICE u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
 

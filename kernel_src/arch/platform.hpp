@@ -6,6 +6,7 @@
 //   load_global, store_global, GlobalReader   global memory; a GlobalReader gives zeros for loads that are masked off
 //   load_shared, store_shared                 shared memory (LDS), by byte offset
 //   load_shared_transposed                    ds_read_b64_tr, on gfx950 and the host
+//   permute_bytes                             four bytes out of two words, as v_perm_b32 selects them
 //   cp_async and its groups, ldmatrix         as in PTX, on NVIDIA and the host
 //   grid_dependency_wait_and_launch           called before a kernel first touches global memory
 //

@@ -18,11 +18,13 @@ template <int bytes> DEVICE void round_to_tf32(Words<bytes>& values) {
 
 // Fragments hold `Element`, and the instruction multiplies `Multiplied`, `mma_k` elements of K at a time. An
 // instruction that accumulates with too few bits for a long sum `promotes` each of its results to an fp32 accumulator.
-template <class Lanes, class Element, int mma_k, bool tf32, class Multiplied = Element, bool promotes = false>
+// By default a lane's part of a fragment is at least a 16-byte chunk.
+template <class Lanes, class Element, int mma_k, bool tf32, class Multiplied = Element, bool promotes = false,
+          int fragment_k = 16 / sizeof(Element) * Lanes::groups>
 struct MmaOp : Lanes {
   using Accumulator = AccumulatorOf<Element>;
   static constexpr int per_lane = mma_k / Lanes::groups;  // elements that one instruction takes from a lane
-  static constexpr int elements = math::max(per_lane, int(16 / sizeof(Element)));
+  static constexpr int elements = math::max(per_lane, fragment_k / Lanes::groups);
   static constexpr int instructions = elements / per_lane;
   using Fragment = Pack<Element, elements>;
   using Accumulators = Accumulator[Lanes::accumulators];

@@ -35,10 +35,11 @@ NORMS = {
     for kind, more in {"group": {"groups": 6}, "batch": {"layout": "NCHW"}, "rms": {}}.items()
     for direction, gradients in {"forward": [], "backward": ["gamma", "beta", "residual"]}.items()
 }
-HALO = "ConvDirect_Halo"
+HALO, STRIPS = "ConvDirect_Halo", "DeviceDepthwiseConv_BandedStrips"
 _DIRECT_SHAPES = {
     "DeviceDepthwiseConv_Direct": {"groups": 24, "in_channels": 24, "out_channels": 24, "stride": 2},
     "DeviceDepthwiseConv_Banded": {"groups": 8, "in_channels": 8, "out_channels": 8, "filter_size": 9, "padding": 4},
+    STRIPS: {"groups": 8, "in_channels": 8, "out_channels": 8, "filter_size": [4, 7], "padding": 2},
     "DeviceDepthwiseConv_Blocked": {"groups": 2, "in_channels": 2, "out_channels": 2, "filter_size": [3, 5]},
     "GroupedConvDirect_SmallGroups": {"groups": 12, "out_channels": 48},
     "ConvDirect_FewChannels": {"in_channels": 3, "out_channels": 32, "stride": 2},
@@ -158,7 +159,10 @@ def has_family(arch, family, dtype):
 
 
 def direct_cases(archs):
-    """Of these families, only two depthwise ones and the overlap-add do without matrix cores."""
+    """Of these families, only two depthwise ones and the overlap-add do without matrix cores.
+
+    Banded strips need MFMA, and more registers than gfx908 has.
+    """
     without_cores = ("DeviceDepthwiseConv_Direct", "DeviceDepthwiseConv_Blocked", "ConvBwdDataOverlapAdd")
     return [
         (arch, family, dtype)
@@ -166,6 +170,7 @@ def direct_cases(archs):
         for family in DIRECT
         for arch in archs
         if parse_target(arch).matrix or family.startswith(without_cores)
+        if not (family.startswith(STRIPS) and arch.startswith(("gfx1", "gfx908")))
     ]
 
 

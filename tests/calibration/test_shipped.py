@@ -16,7 +16,7 @@ from ckbuilder.targets import _ARCHITECTURES
 FILES = {target.coefficients for target in _ARCHITECTURES.values()}
 NOT_TIMED = {"ConvBwdDataOverlapAdd", "DeviceDepthwiseConv_Blocked", "DeviceDepthwiseConv_Causal"}
 NOT_TIMED |= {"DeviceExpertStep", "DeviceNormalizationFwd", "DeviceNormalizationBwdData"}
-NOT_TIMED |= {"ConvDirect_Halo"}
+NOT_TIMED |= {"ConvDirect_Halo", "DeviceDepthwiseConv_BandedStrips"}
 """The families that docs/calibration.md names as missing from the H100's timings."""
 
 

@@ -36,6 +36,7 @@ SHAPES = {
     "GroupedConvBwdWeightTwoStage_Wgmma": (WEIGHT, ONE_GROUP, {}),
     "DeviceDepthwiseConv_Direct": (ALL, PIXELS | {"g": 13}, {}),
     "DeviceDepthwiseConv_Banded": (ALL, PIXELS | {"g": 13}, {"taps": 7}),
+    "DeviceDepthwiseConv_BandedStrips": (ALL, PIXELS, {"g": 12, "taps": 3, "layout": "NHWC"}),
     "DeviceDepthwiseConv_Blocked": (FORWARD + DATA, PIXELS | {"g": 3}, {}),
     "GroupedConvDirect_SmallGroups": (ALL, PIXELS | {"k": 3}, {"c": 5, "g": 3}),
     "ConvDirect_FewChannels": (ALL, PIXELS | {"c": 3, "k": 21}, {}),
@@ -61,7 +62,7 @@ def make_trial(job, extents, random):
     if job in STEPS:
         return Trial(step(job, tokens=n, top_k=k, width=c), views=views)
     problem = {
-        "layout": random.choice(["NHWC", "NHWC", "NCHW"]),
+        "layout": extents.get("layout") or random.choice(["NHWC", "NHWC", "NCHW"]),
         "dtype": random.choice(["fp16", "bf16"]),
         "batch": n,
         "groups": g,

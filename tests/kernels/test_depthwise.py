@@ -8,11 +8,13 @@ import pytest
 
 from ckbuilder import ConvolutionBuilder, Instance, parse_problem
 from ckbuilder.families import FAMILIES, rank
+from ckbuilder.families.depthwise.banded_strips import BandedStripsConfig
 from ckbuilder.families.depthwise.sliding_cost import SlidingWindowCost, StripSchedule
 from ckbuilder.targets import parse_target
 from kernels.trial import Arrangement, Trial, _usable
 
 DIRECT, BANDED = "DeviceDepthwiseConv_Direct", "DeviceDepthwiseConv_Banded"
+STRIPS = "DeviceDepthwiseConv_BandedStrips"
 DIRECTIONS = ("forward", "backward_data", "backward_weight")
 
 
@@ -41,6 +43,7 @@ KINDS = {
     "loop over outer taps": (layer("NCDHW", 3, [5, 7, 8], [3, 4, 3], 2, stride=[2, 3, 1]), DIRECT, {"flat": True}),
     "banded planes": (layer("NCHW", 5, [12, 40], [31, 17], padding=[[20, 9], [3, 18]]), BANDED, {}),
     "banded signal": (layer("NWC", 8, 90, 63), BANDED, {}),
+    "banded strips": (layer("NHWC", 24, [9, 43], 7, epilogue="relu(acc + bias)"), STRIPS, {}),
 }
 TARGETS = ("host", "host:gfx942", "host:gfx1100")
 
@@ -51,6 +54,8 @@ def kinds():
         for j, direction in enumerate(DIRECTIONS):
             yield pytest.param(kind, direction, None, marks=pytest.mark.gpu)
             for k, target in enumerate(TARGETS):
+                if KINDS[kind][1] == STRIPS and target == "host:gfx1100":
+                    continue
                 is_quick = k == (i + j + i // 3) % 3 and (i < 3 or j == i % 3)
                 yield pytest.param(kind, direction, target, marks=() if is_quick else pytest.mark.full)
 
@@ -115,8 +120,33 @@ def test_the_transposed_form_matches_float64_with_tasks_of_any_length(request, m
     assert "int lead = 0;" not in instance.source
 
 
+def small_filter(random):
+    taps = [random.randint(2, 7), random.randint(5, 9)]
+    padding = [[random.randint(0, each + 1) for _ in "ab"] for each in taps]
+    size = [max(random.randint(1, 21), each - sum(pads)) for each, pads in zip(taps, padding, strict=True)]
+    more = {"batch": random.randint(1, 12), "padding": padding, "direction": random.choice(DIRECTIONS)}
+    more |= random.choice([{}, {"dtype": "fp16"}, {"out_dtype": "fp32"}, {"a_op": "relu(a)"}])
+    if more["direction"] != "backward_weight":
+        more["epilogue"] = random.choice([None, "relu(acc + bias) + r"])
+    return layer("NHWC", random.choice([4, 16, 20, 40]), size, taps, **more)
+
+
+@pytest.mark.parametrize("place", ["host", "host:gfx942", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(each, marks=pytest.mark.full) for each in range(2, 40))])
+def test_banded_strips_match_float64_wherever_blocks_cut_them(request, monkeypatch, place, seed):
+    random = Random(seed)
+    fields, rows = small_filter(random), random.choice([1, 3, 8, 30])
+    monkeypatch.setattr(BandedStripsConfig, "block_iterations", lambda self, sizes: rows)
+    target, library = (request.getfixturevalue("gpu"), "torch:cuda") if place == "gpu" else (place, "numpy")
+    trial = Trial(fields, target, library)
+    if seed % 2 and fields["direction"] != "backward_data":
+        fields = {name: value for name, value in fields.items() if name not in ("batch", "input_size")}
+    usable = [each for each in ConvolutionBuilder(fields, target).candidates() if each.family == STRIPS]
+    Arrangement(trial).check(Instance(parse_problem(fields), parse_target(target), random.choice(usable)))
+
+
 @pytest.mark.parametrize("direction", ["forward", "backward_weight"])
-@pytest.mark.parametrize("family", [DIRECT, BANDED])
+@pytest.mark.parametrize("family", [DIRECT, BANDED, STRIPS])
 def test_an_infinite_pixel_reaches_only_the_results_that_depend_on_it(family, direction):
     fields = layer("NHWC", 4, [37, 17], 5, dtype="fp16", out_dtype="fp32", padding=0, batch=1, direction=direction)
     generator = np.random.default_rng(0)
@@ -143,15 +173,16 @@ def test_models_layers_select_these_families(target, direction):
         (layer("NWC", 512, 500, 31, dtype="fp32"), DIRECT),
         (layer("NDHWC", 108, [16, 28, 28], 3), DIRECT),
         (layer("NHWC", 128, 56, 27), BANDED),
+        (layer("NHWC", 192, 96, 7), DIRECT if target == "gfx1100" else STRIPS),
     ):
         names = ConvolutionBuilder(fields | {"batch": 32, "direction": direction}, target).kernel_names()
         assert names[0].startswith(family), fields
 
 
-@pytest.mark.parametrize("family", [DIRECT, BANDED])
+@pytest.mark.parametrize("family", [DIRECT, BANDED, STRIPS])
 def test_estimates_give_the_costs_and_depend_on_every_coefficient(family):
     model = next(each for each in FAMILIES if each.name == family).coefficients.of(parse_target("sm_90"))
-    layers = (layer("NHWC", 144, 56, 7), layer("NCHW", 728, 14, 3), layer("NCHW", 64, 32, 31))
+    layers = (layer("NHWC", 136, 56, 7), layer("NCHW", 728, 14, 3), layer("NCHW", 64, 32, 31))
     candidates = [
         each
         for fields in layers

@@ -25,6 +25,7 @@ KERNELS = {
     "sliding window": ("host", DEPTHWISE, {"family": "DeviceDepthwiseConv_Direct"}),
     "sliding window, staged": ("host", SMALL_PLANES, {"family": "DeviceDepthwiseConv_Direct"}),
     "banded": ("host", DEPTHWISE | {"input_size": [35, 9]}, {"family": "DeviceDepthwiseConv_Banded"}),
+    "banded strips": ("host", DEPTHWISE, {"family": "DeviceDepthwiseConv_BandedStrips"}),
     "direct, small groups": ("host", CONV | {"groups": 2}, {"family": "GroupedConvDirect_SmallGroups"}),
     "direct, few channels": ("host:gfx942", CONV | {"in_channels": 3}, {"family": "ConvDirect_FewChannels"}),
 }

@@ -103,11 +103,12 @@ def test_a_split_that_is_asked_for_is_not_recounted():
 
 @pytest.mark.parametrize("batch", range(64, 160, 12))
 def test_the_last_wave_is_mostly_full(batch):
-    """Tiles of 256 pixels alone would leave up to half of it empty."""
+    """Tiles of 224 pixels alone would leave up to half of it empty."""
     problem = parse_problem(THREE | {"in_channels": 256, "out_channels": 256})
     sized = problem.model_copy(update={"batch": batch, "input_size": 14})
-    first = candidates_for(problem, sized, SM_90)[1][0]
-    tiles = math.ceil(batch * 196 / int(launched(first).launch_n)) * 256 // first.settings["tile_n"]
+    listed = candidates_for(problem, sized, SM_90)[1]
+    wide = next(each for each in listed if each.settings["swapped"] and each.settings["tile_m"] == 224)
+    tiles = math.ceil(batch * 196 / int(launched(wide).launch_n)) * 256 // wide.settings["tile_n"]
     assert tiles / math.ceil(tiles / 132) / 132 > 0.8
 
 

@@ -62,10 +62,13 @@ def _builtin_arguments(instruction: MatrixInstruction) -> str:
     return f"{signed}, a, {signed}, b, c, false" if instruction.element.is_integer else "a, b, c"
 
 
-def write_matrix_op(program: Program, instruction: MatrixInstruction, has_short_sums: bool = False) -> str:
+def write_matrix_op(
+    program: Program, instruction: MatrixInstruction, has_short_sums: bool = False, fragment_k: int | None = None
+) -> str:
     """The C++ type of `common/mma.hpp` that multiplies with this instruction.
 
     A kernel that `has_short_sums` adds them up in fp32 itself, so the instruction's results need no promotion.
+    `fragment_k` is the K of a fragment, for a kernel that does not read fragments as 16-byte chunks.
     """
     element = instruction.element
     program.macros["CK_MMA_NAME"] = instruction.name
@@ -82,5 +85,6 @@ def write_matrix_op(program: Program, instruction: MatrixInstruction, has_short_
         literal(instruction.tf32),
         (instruction.converts_to or element).cpp,
         literal(instruction.fast_sums and not has_short_sums),
+        *([str(fragment_k)] if fragment_k else []),
     )
     return f"MmaOp<{', '.join(arguments)}>"

@@ -107,6 +107,8 @@ class StripGrid:
     tile_channels: int
     tasks_per_iteration: int
     block_iterations: int
+    iterations_per_task: int = 1
+    """It is more than one where a block may take a part of a task."""
 
     def write_view(self, program: Program, name: str, view: View, along_rows: bool, vector: int) -> str:
         return write_view(program, f"View{name}", view, along_rows, vector, self.strips.geometry.element)
@@ -123,10 +125,12 @@ class StripGrid:
         threads: int,
         shared_bytes: int,
         occupancy: int,
+        sizes: Mapping[str, int] | None = None,
+        bounds_amdgpu: bool = False,
     ) -> Plan:
         """Completes the kernel's `Config` with the grid and the filter, and gives the launches."""
         strips, geometry, target = self.strips, self.strips.geometry, program.target
-        iterations = ceil_div(strips.task_count, self.tasks_per_iteration)
+        iterations = ceil_div(strips.task_count, self.tasks_per_iteration) * self.iterations_per_task
         splits = Dynamic(maximum(ceil_div(iterations, self.block_iterations), 1), "splits")
         blocks = splits * geometry.batches * ceil_div(geometry.channel_count, self.tile_channels)
 
@@ -154,6 +158,7 @@ class StripGrid:
                 "block_iterations": Dynamic(self.block_iterations, "block_iterations"),
                 "iterations": iterations,
                 "tasks_per_iteration": self.tasks_per_iteration,
+                **(sizes or {}),
             },
         )
         kernel, parameters = program.finish(
@@ -161,8 +166,8 @@ class StripGrid:
             f"{kernel_type}<Config>",
             [header],
             blocks,
-            # AMD's compiler needs more registers than the configurations count, so it gets no bound to spill for.
-            min_occupancy=1 if target.compiler == "amdgpu" else occupancy,
+            # AMD's compiler needs more registers than most configurations count, and would spill to meet a bound.
+            min_occupancy=1 if target.compiler == "amdgpu" and not bounds_amdgpu else occupancy,
             threads=threads,
             shared_bytes=shared_bytes,
         )

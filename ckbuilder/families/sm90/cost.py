@@ -23,14 +23,16 @@ class Sm90Coefficients(Coefficients):
     # One k-tile.
     wgmma_flops_per_cycle: float
     """The rate for 16-bit operands. It scales inversely with the element's size."""
-    lone_consumer_cycles: float
-    """What a k-tile adds where no second consumer fills the gaps between one's MMAs."""
     promotion_cycles_per_atom: float
     promotion_cycles_per_accumulator: float
     """A consumer issues no MMAs while it waits for an atom and adds it up."""
     shared_bytes_per_cycle: float
+    shared_a_weight: float
+    """How many times a byte of wgmma's A counts there. A narrow atom has too few MMAs to hide the reading of its A."""
     l2_bytes_per_cycle: float
     """What one SM gets while all are loading."""
+    lone_sm_l2_share: float
+    """The share of that time which the same loads take if no other SM is loading."""
     split_sector_penalty: float
     """The share of its bytes that an operand adds if its lines start within 32-byte sectors."""
     split_line_penalty: float
@@ -43,6 +45,8 @@ class Sm90Coefficients(Coefficients):
     tma_cycles_per_im2col_line: float
     tma_cycles_per_short_im2col_line: float
     """For one of under 128 bytes."""
+    wgrad_im2col_share: float
+    """The share of those that a line takes in backward weight."""
     tma_issue_cycles_per_box: float
     cp_async_cycles_per_copy: float
     """For each of a warp's instructions."""
@@ -50,6 +54,8 @@ class Sm90Coefficients(Coefficients):
     """The stages in flight share it."""
     min_k_tile_cycles: float
     k_tile_overlap_norm: float
+    multicast_k_tile_cycles: float
+    """What a k-tile adds where its stage waits for the consumers of two blocks."""
 
     # One tile's epilogue.
     epilogue_cycles: float
@@ -64,6 +70,8 @@ class Sm90Coefficients(Coefficients):
     """A TMA store that fills only a part of a 32-byte sector makes L2 read, merge and write it."""
     partial_sector_wait_cycles: float
     """For how long any such store holds up its consumer."""
+    partial_sector_load_cycles: float
+    """The same for its load of a residual there, unless TMA brings that."""
     strided_partial_sectors: float
     """How many such stores an element counts as, where the result has no contiguous axis."""
 
@@ -79,6 +87,9 @@ class Sm90Coefficients(Coefficients):
     """The shares of the MMAs' time, padding included, and of the loads' time that the power limit adds."""
     dram_bytes_per_cycle: float
     """What one SM gets."""
+    idle_sm_dram_penalty: float
+    """It is multiplied by the share of SMs that have no block, and so no loads in flight."""
+    residual_dram_passes: float
     stacked_dram_slowdown: float
     l2_interference: float
     long_sum_l2_interference: float
@@ -93,10 +104,14 @@ class Sm90Coefficients(Coefficients):
     drifting_dram_slowdown: float
     """Under a long split-K, clusters can drift apart, and then no longer share their loads in L2."""
     overlap_norm: float
+    few_channels_slowdown: float
+    """A stem takes up to twice as long as the other terms say."""
 
     # The kernels before and after it.
     reduction_launch_cycles: float
     reduction_dram_passes: float
+    evicted_reduction_dram_passes: float
+    """The further passes of the partials, where the operands are large enough to push them out of L2."""
     packing_launch_cycles: float
     packing_dram_passes: float
 
@@ -120,6 +135,7 @@ class TileCounts(NamedTuple):
 
 
 _ROUGH_OVERLAP_NORM = 3
+_L2_BYTES = 50_000_000
 _MIN_DRIFTING_K_TILES = 100
 _CLASS_SAMPLES = tuple(2 ** ((i + 0.5) / 6 - 1) for i in range(12))
 """Sizes that are spread evenly over a size class, as multiples of the class's own."""
@@ -199,6 +215,8 @@ class TmaTraffic(NamedTuple):
     """The stores that fill only a part of a sector, for each element of a result that has a contiguous axis."""
     is_result_strided: bool = False
     evicts_a_first: bool = False
+    has_few_channels: bool = False
+    """Whether they fill at most half of the shortest k-tile, as a stem's do."""
 
     @staticmethod
     def of(config: Sm90Config, is_mn_major: tuple[bool, bool]) -> "TmaTraffic":
@@ -246,6 +264,12 @@ class Sm90Cost(NamedTuple):
     packing_bytes: int
     alignments: tuple[int, int, int]
     """Of the contiguous runs of A, B and the result, in bytes and up to a cache line."""
+    residual_bytes: int
+    """What the epilogue reads for each element of the result."""
+
+    @property
+    def _idle_share(self) -> float:
+        return 1 - self.counts.blocks / self.target.multiprocessors
 
     @property
     def _is_stacked(self) -> bool:
@@ -266,7 +290,7 @@ class Sm90Cost(NamedTuple):
             penalty = model.split_line_penalty * _split_share(alignment)
             penalty += model.split_sector_penalty if alignment < SECTOR_BYTES else 0
             l2_bytes += self.memory.stage_bytes[i] * share * (1 + penalty)
-        return l2_bytes / model.l2_bytes_per_cycle * self.counts.blocks / self.target.multiprocessors
+        return l2_bytes / model.l2_bytes_per_cycle * (1 - self._idle_share * (1 - model.lone_sm_l2_share))
 
     def _k_tile_cycles(self, l2_cycles: float, model: Sm90Coefficients) -> float:
         """The tensor cores, shared memory, L2 and TMA work side by side, and the slowest sets the pace."""
@@ -287,6 +311,7 @@ class Sm90Cost(NamedTuple):
             if traffic.is_im2col[i]:
                 is_short = traffic.line_bytes[i] < 128
                 per_line = model.tma_cycles_per_short_im2col_line if is_short else model.tma_cycles_per_im2col_line
+                per_line *= model.wgrad_im2col_share if config.wgrad_channels else 1
                 im2col += operand_bytes * own_share / traffic.line_bytes[i] * per_line
             latency = max(latency, model.load_latency * stages_per_k_tile[i] / max(memory.stages[i] - 1, 1))
         if counts.k_tiles_per_block <= min(memory.stages):
@@ -294,7 +319,7 @@ class Sm90Cost(NamedTuple):
 
         # Each atom reads its own 64 rows of one operand and all its columns of the other.
         atoms = m * n / WGMMA_M / config.wgmma_n
-        read_bytes = atoms * (WGMMA_M + config.wgmma_n) * config.tile_k_bytes
+        read_bytes = atoms * (WGMMA_M * model.shared_a_weight + config.wgmma_n) * config.tile_k_bytes
 
         mma, waiting_consumer = _mma_cycles(config, model), 0.0
         if config.promotes or config.a_in_registers:
@@ -302,9 +327,9 @@ class Sm90Cost(NamedTuple):
             registers = config.wgmma_n / 2 if config.promotes else 2 * config.fragment_registers / config.m_atoms
             per_atom = model.promotion_cycles_per_atom + registers * model.promotion_cycles_per_accumulator
             waiting_consumer = mma / config.consumers_m / config.consumers_n + config.m_atoms * per_atom
-        return overlapped(
+        return (model.multicast_k_tile_cycles if config.multicast else 0) + overlapped(
             model.k_tile_overlap_norm,
-            mma + (model.lone_consumer_cycles if config.consumers == 1 else 0),
+            mma,
             waiting_consumer,
             (read_bytes + loaded_bytes) / model.shared_bytes_per_cycle,
             l2_cycles,
@@ -324,6 +349,8 @@ class Sm90Cost(NamedTuple):
     def _epilogue_cycles(self, partial_sectors: float, model: Sm90Coefficients) -> float:
         config, elements = self.config, math.prod(self.config.tile)
         cycles = model.epilogue_cycles + partial_sectors * model.partial_sector_wait_cycles
+        if self.residual_bytes and not config.stages_residual:
+            cycles += partial_sectors * model.partial_sector_load_cycles
         if not self.memory.epilogue_buffers:
             rate = model.partial_elements_per_cycle if config.stores_partials else model.direct_elements_per_cycle
             return cycles + elements / rate
@@ -335,7 +362,9 @@ class Sm90Cost(NamedTuple):
         result_bytes = STAGED_ELEMENT_BYTES * sizes.m * sizes.n
         split_bytes = 0 if self.config.stores_partials else result_bytes * _split_share(self.alignments[2])
         dram_bytes = sizes.least_bytes + model.split_result_penalty * split_bytes * sizes.batches
+        dram_bytes += model.residual_dram_passes * self.residual_bytes * sizes.m * sizes.n * sizes.batches
         cycles = dram_bytes / multiprocessors / model.dram_bytes_per_cycle
+        cycles *= 1 + model.idle_sm_dram_penalty * self._idle_share
         if self._is_stacked:
             cycles *= model.stacked_dram_slowdown
         if self.config.multicast and self.config.splits > 1 and counts.k_tiles_per_tile >= _MIN_DRIFTING_K_TILES:
@@ -369,8 +398,10 @@ class Sm90Cost(NamedTuple):
         reduction = 0.0
         if config.stores_partials:
             partials = math.prod(config.tile) * config.stride_phases * counts.tiles
+            evicted_share = min(self.sizes.least_bytes / _L2_BYTES, 1)
+            passes = model.reduction_dram_passes + model.evicted_reduction_dram_passes * evicted_share
             reduction = reduction_cycles(
-                Element.FP32.bytes * partials, self.target, model.reduction_launch_cycles, model.reduction_dram_passes
+                Element.FP32.bytes * partials, self.target, model.reduction_launch_cycles, passes
             )
 
         hot_line = 0 if config.resident_b else self.sizes.m / config.cluster_tile[0] * model.hot_line_cycles
@@ -381,6 +412,7 @@ class Sm90Cost(NamedTuple):
         busy = overlapped(model.overlap_norm, block, self._dram_cycles(l2_cycles, model), in_l2)
         throttled = model.throttling * _mma_cycles(config, model) + model.l2_throttling * l2_cycles
         busy += throttled * counts.tiles * k_tiles / self.target.multiprocessors
+        busy *= model.few_channels_slowdown if self.traffic.has_few_channels else 1
         first_stage = sum(self.memory.stage_bytes) / model.first_stage_bytes_per_cycle
         return _launch_cycles(config, model) + first_stage + busy + last_epilogue + reduction
 

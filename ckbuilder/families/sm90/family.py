@@ -83,7 +83,8 @@ class Sm90Search(ABC):
         self._promotes |= bool(product.scales)
 
         result = product.oriented.e
-        result_bytes, has_large_inputs = result.tensor.element.bytes, bool(large_inputs(result))
+        self._residual_bytes = sum(result.operand.tensors[i].element.bytes for i in large_inputs(result))
+        result_bytes, has_large_inputs = result.tensor.element.bytes, self._residual_bytes > 0
         self._is_staged = result_bytes == STAGED_ELEMENT_BYTES
         # Single 16-bit stores to far-apart places are so slow that the reduction kernel had better make them.
         self._always_stores_partials = self.is_wgrad and result.tensor.strides["c"] != 1
@@ -133,7 +134,7 @@ class Sm90Search(ABC):
         sizes, launches = GemmSizes.of(self.product, target), self.packs + self.unpacks
         packing_bytes = sum(each.dram_bytes(target) for each in launches)
         alignments = _alignment(self.product.a), _alignment(self.product.b), _alignment(self.product.e)
-        common = sizes, target, len(launches), packing_bytes, alignments
+        common = sizes, target, len(launches), packing_bytes, alignments, self._residual_bytes
         bounded = [
             (min_cycles(config, counts, model), config, counts)
             for option in self.options(sizes, with_unlisted=stored is not None)

@@ -34,6 +34,7 @@ _MIN_MULTICAST_TILES = 64
 _MAX_OPEN_BOXES = 7
 _TF32_LINE_PIXELS = 32
 _WIDENED_TILE_K = 64
+_FEW_CHANNEL_BYTES = 16
 _K_TILE_OVERHEAD_BYTES = 48
 """In choosing `tile_k`, each k-tile counts as this much longer, so that fewer and longer ones win."""
 
@@ -190,6 +191,7 @@ class ForwardSearch(Sm90Search):
             partial_sectors=self._partial_sectors(config),
             is_result_strided=result.inner_mode.steps[0] != 1,
             evicts_a_first=self._evicts_a_first(config),
+            has_few_channels=self.channels * self.element_bytes <= _FEW_CHANNEL_BYTES,
         )
 
     def _partial_sectors(self, config: Sm90Config) -> float:

@@ -9,7 +9,7 @@ from ckbuilder.families.common.cost import SIMDS, GemmSizes, overlapped
 from ckbuilder.families.common.split_k import reduction_cycles
 from ckbuilder.families.tiled.config import TiledConfig
 from ckbuilder.families.tiled.stream_k import StreamK
-from ckbuilder.index.values import ceil_div
+from ckbuilder.index.values import ceil_div, value_range
 from ckbuilder.targets import MatrixInstruction
 
 # By llvm-mca, MFMAs fill about this much more of the async loop than of v3's. Others have timed gains of 7% to 30%.
@@ -219,7 +219,10 @@ def _tile_load(config: TiledConfig, sizes: GemmSizes, tiles: float, splits: int,
         chance = model.uneven_placement_split if splits > 1 else model.uneven_placement
         most += (model.uneven_placement_persistent if config.persistent else chance) * (mean / most) ** 2
     k_tiles = ceil_div(ceil_div(sizes.k, config.tile_k), splits)
-    return _Load(min(most, config.occupancy) if config.persistent else most, most, 0, most * k_tiles)
+    # In strided backward data K is a mean, and some block has the longest phase.
+    longest_k = value_range(config.product.a.cols.extent)[1] if config.has_uneven_k and not config.product.groups else 0
+    all_k_tiles = max(most * k_tiles, ceil_div(longest_k, config.tile_k * splits))
+    return _Load(min(most, config.occupancy) if config.persistent else most, most, 0, all_k_tiles)
 
 
 def _stream_k_load(config: TiledConfig, stream_k: StreamK, model: TiledCoefficients) -> _Load:
