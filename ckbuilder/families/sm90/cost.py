@@ -10,7 +10,14 @@ from ckbuilder.elements import Element
 from ckbuilder.families.common.coefficients import Coefficients
 from ckbuilder.families.common.cost import GemmSizes, overlapped
 from ckbuilder.families.common.split_k import reduction_cycles
-from ckbuilder.families.sm90.config import STAGED_ELEMENT_BYTES, WGMMA_M, SharedMemory, Sm90Config, swizzle_bytes
+from ckbuilder.families.sm90.config import (
+    MAX_WGMMA_N,
+    STAGED_ELEMENT_BYTES,
+    WGMMA_M,
+    SharedMemory,
+    Sm90Config,
+    swizzle_bytes,
+)
 from ckbuilder.index.dynamic import maximum, minimum
 from ckbuilder.index.views import LINE_BYTES, SECTOR_BYTES
 from ckbuilder.targets import Target
@@ -33,6 +40,9 @@ class Sm90Coefficients(Coefficients):
     """What one SM gets while all are loading."""
     lone_sm_l2_share: float
     """The share of that time which the same loads take if no other SM is loading."""
+    tf32_l2_slowdown: float
+    resident_column_penalty: float
+    """Beside a resident B each column of tiles reads A at its own pace. This share is added as their count doubles."""
     split_sector_penalty: float
     """The share of its bytes that an operand adds if its lines start within 32-byte sectors."""
     split_line_penalty: float
@@ -54,8 +64,11 @@ class Sm90Coefficients(Coefficients):
     """The stages in flight share it."""
     min_k_tile_cycles: float
     k_tile_overlap_norm: float
-    multicast_k_tile_cycles: float
+    multicast_a_k_tile_cycles: float
+    multicast_b_k_tile_cycles: float
     """What a k-tile adds where its stage waits for the consumers of two blocks."""
+    narrowing_penalty: float
+    """The share that it adds in a tile of 256 filters that narrows, since those are loaded at any width."""
 
     # One tile's epilogue.
     epilogue_cycles: float
@@ -104,6 +117,8 @@ class Sm90Coefficients(Coefficients):
     drifting_dram_slowdown: float
     """Under a long split-K, clusters can drift apart, and then no longer share their loads in L2."""
     overlap_norm: float
+    open_overlap_norm: float
+    """It is lower, since the sizes of one class differ in what bounds them."""
     few_channels_slowdown: float
     """A stem takes up to twice as long as the other terms say."""
 
@@ -290,6 +305,9 @@ class Sm90Cost(NamedTuple):
             penalty = model.split_line_penalty * _split_share(alignment)
             penalty += model.split_sector_penalty if alignment < SECTOR_BYTES else 0
             l2_bytes += self.memory.stage_bytes[i] * share * (1 + penalty)
+        if self.config.resident_b:
+            l2_bytes *= 1 + model.resident_column_penalty * math.log2(math.ceil(self.sizes.n / self.config.tile[1]))
+        l2_bytes *= model.tf32_l2_slowdown if self.config.element_bytes == 4 else 1
         return l2_bytes / model.l2_bytes_per_cycle * (1 - self._idle_share * (1 - model.lone_sm_l2_share))
 
     def _k_tile_cycles(self, l2_cycles: float, model: Sm90Coefficients) -> float:
@@ -327,7 +345,7 @@ class Sm90Cost(NamedTuple):
             registers = config.wgmma_n / 2 if config.promotes else 2 * config.fragment_registers / config.m_atoms
             per_atom = model.promotion_cycles_per_atom + registers * model.promotion_cycles_per_accumulator
             waiting_consumer = mma / config.consumers_m / config.consumers_n + config.m_atoms * per_atom
-        return (model.multicast_k_tile_cycles if config.multicast else 0) + overlapped(
+        cycles = overlapped(
             model.k_tile_overlap_norm,
             mma,
             waiting_consumer,
@@ -340,6 +358,9 @@ class Sm90Cost(NamedTuple):
             latency,
             model.min_k_tile_cycles,
         )
+        cycles *= 1 + model.narrowing_penalty * config.narrows * n / MAX_WGMMA_N
+        multicast_cycles = {"a": model.multicast_a_k_tile_cycles, "b": model.multicast_b_k_tile_cycles, None: 0}
+        return cycles + multicast_cycles[config.multicast]
 
     def _partial_sectors(self, model: Sm90Coefficients) -> float:
         """The stores to parts of sectors in one tile of the result."""
@@ -409,7 +430,8 @@ class Sm90Cost(NamedTuple):
         if self.memory.epilogue_buffers and not config.shuffle_epilogue:
             merges = counts.tiles_per_block * config.stride_phases * partial_sectors
         in_l2 = max(hot_line, merges * model.partial_sector_cycles)
-        busy = overlapped(model.overlap_norm, block, self._dram_cycles(l2_cycles, model), in_l2)
+        norm = model.open_overlap_norm if self.sizes.is_open and not self.sizes.is_ragged else model.overlap_norm
+        busy = overlapped(norm, block, self._dram_cycles(l2_cycles, model), in_l2)
         throttled = model.throttling * _mma_cycles(config, model) + model.l2_throttling * l2_cycles
         busy += throttled * counts.tiles * k_tiles / self.target.multiprocessors
         busy *= model.few_channels_slowdown if self.traffic.has_few_channels else 1
