@@ -124,6 +124,14 @@ def test_a_stored_choice_is_found_although_it_is_not_listed(monkeypatch):
     assert stored_candidate(bound.work, SM_90, listed, dearest.family, dearest.settings | {"tile_k": 7}) is None
 
 
+def test_vast_channels_first_planes_get_patches_only_if_a_stored_choice_names_them():
+    problem = parse_problem(THREE | {"layout": "NCHW", "batch": 1, "input_size": 1024})
+    bound, listed = candidates_for(problem, problem, SM_90)
+    assert {each.settings["halo"] for each in listed} == {None, "line", "rows"}
+    patches = next(each for each in listed if each.settings["halo"] == "rows").settings | {"halo": "patch"}
+    assert stored_candidate(bound.work, SM_90, listed, listed[0].family, patches).settings == patches
+
+
 def test_a_pickled_candidate_need_not_be_listed(monkeypatch):
     builder = ConvolutionBuilder(THREE | {"batch": 64, "input_size": 28}, "sm_90")
     dearest = [each for each in builder.candidates() if each.family.endswith("Wgmma")][-1]

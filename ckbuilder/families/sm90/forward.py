@@ -31,6 +31,8 @@ from ckbuilder.targets import Target
 
 _MAX_RESIDENT_BYTES = 160_000
 _MIN_MULTICAST_TILES = 64
+_MAX_PATCHED_PLANE = 2**19
+"""Pixels. Stores of a patch's short rows to channels-first planes of twice that size doubled a layer's time."""
 _MAX_OPEN_BOXES = 7
 _TF32_LINE_PIXELS = 32
 _WIDENED_TILE_K = 64
@@ -99,7 +101,7 @@ class ForwardSearch(Sm90Search):
                 continue
             tile_m, tile_n = tiled.tile
             col_tiles = ceil_div(sizes.n, tile_n) * self.groups
-            for config, row_tiles in self._with_each_load(tiled, sizes):
+            for config, row_tiles in self._with_each_load(tiled, sizes, with_unlisted):
                 tiles = row_tiles * col_tiles
                 if phases > 1:
                     # Phases differ in length, so a block takes all those of a tile, unless SMs would stand idle.
@@ -114,7 +116,9 @@ class ForwardSearch(Sm90Search):
                     if ceil_div(sizes.n, tile_n) % 2 == 0 and config.halo is None and not config.cp_async_operands:
                         yield Option(config._replace(multicast="a"), tiles / 2, k_tiles)
 
-    def _with_each_load(self, config: Sm90Config, sizes: GemmSizes) -> Iterator[tuple[Sm90Config, int]]:
+    def _with_each_load(
+        self, config: Sm90Config, sizes: GemmSizes, with_unlisted: bool
+    ) -> Iterator[tuple[Sm90Config, int]]:
         """The configuration with each way to load its pixels, and the count of tiles along M that this makes."""
         tensors, pixels, halo = self.tensors, config.tile[0], self.tensors.halo
         if config.a_in_registers and config.swap_ab:  # Only wgmma's own A can come from registers.
@@ -142,7 +146,9 @@ class ForwardSearch(Sm90Search):
         if halo.form == "line":
             return
         has_rows = self._is_result_channels_first and not config.swap_ab and pixels > WGMMA_M
-        for form in (halo, halo._replace(form="rows")) if has_rows else (halo,):
+        has_vast_planes = self._is_result_channels_first and halo.taps_x > 1 and height * width > _MAX_PATCHED_PLANE
+        patches = [halo] if with_unlisted or not has_vast_planes else []
+        for form in (*patches, halo._replace(form="rows")) if has_rows else patches:
             if max(form.box_extents(pixels)) <= MAX_BOX_EXTENT and form.tile_extents(pixels)[0] < 2 * height:
                 yield config._replace(halo=form), self._patches(form, config, sizes)
 
