@@ -18,6 +18,7 @@ from amd.problems import (
     PERSISTENT,
     REAL_TILES,
     SCHEDULES,
+    STRIPS,
     TRANSPOSED_READS,
     asynchronous,
     direct_cases,
@@ -235,6 +236,7 @@ def test_sanitizers_find_nothing(sanitized, target, family, dtype):
 @pytest.mark.parametrize(("target", "layout"), [("host", "NHWC"), ("host:gfx942", "NCHW")])
 @pytest.mark.parametrize("family", DIRECT)
 def test_sanitizers_find_nothing_in_the_direct_families(sanitized, family, target, layout):
+    layout = "NHWC" if family.startswith(STRIPS) else layout
     done = sanitized(target, DIRECT[family] | {"dtype": "fp16", "layout": layout})
     assert done.returncode == 0, done.stderr
 

@@ -21,7 +21,7 @@ SWAPPED = {"swapped": True, "tile_m": 96, "two_stage": False}
 # A problem, and the settings of a configuration that narrows.
 NARROWING = {
     "a plain GEMM": (ONE, {"in_turn": False, "resident": False, "multicast": None}),
-    "im2col": (THREE | {"stride": 2}, {"halo": None, "multicast": None}),
+    "im2col": (THREE | {"stride": 2, "in_channels": 64}, {"halo": None, "multicast": None}),
     "pixels by multicast": (ONE | {"in_channels": 64, "out_channels": 256}, {"multicast": "a", "tile_m": 256}),
     "filters by multicast": (ONE, {"multicast": "b", "tile_m": 128}),
     "patches": (THREE, {"halo": "patch", "multicast": None}),
