@@ -51,7 +51,7 @@ def test_nvrtc_with_wgmma_from_registers(trait, monkeypatch):
 def test_nvrtc_keeps_a_sliding_window_in_registers(channels, side, taps, monkeypatch):
     monkeypatch.setattr(nvrtc, "_library_folders", lambda: [str(TOOLS / "nvrtc12/nvidia/cuda_nvrtc/lib")])
     fields = layer("NHWC", channels, [side, side], taps, batch=64, padding=taps // 2, direction="backward_weight")
-    problem = parse_problem(fields)
+    problem = parse_problem(fields | {"implementation": {"family": "DeviceDepthwiseConv_Direct"}})
     arguments = dense_arguments(problem, SM_90, usual_form(problem))
     kernels = choose(bind(with_open_sizes(problem), SM_90.fp8, arguments), SM_90).kernels
     assert [code.resources.scratch_bytes for code in compile_kernels(kernels, SM_90)] == [0] * len(kernels)
@@ -61,5 +61,6 @@ def test_nvrtc_keeps_a_sliding_window_in_registers(channels, side, taps, monkeyp
 def test_hiprtc(name, monkeypatch):
     monkeypatch.setattr(hiprtc, "_library_folders", lambda: [str(TOOLS / "rocm-lowest/lib")])
     codes = compile_every_family(parse_target(name))
-    assert set(codes) == {family.name for family in FAMILIES if "Wgmma" not in family.name}
+    absent = ("Wgmma", "BandedStrips") if name == "gfx1100" else "Wgmma"
+    assert set(codes) == {family.name for family in FAMILIES if not family.name.endswith(absent)}
     assert all(b"clang version 17." in code.binary for family in codes.values() for code in family)
