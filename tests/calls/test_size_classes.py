@@ -11,7 +11,9 @@ from ckbuilder import ArgumentError, ConvolutionBuilder, Direction, parse_proble
 from ckbuilder.backends import cache_info, clear_cache, current_device
 from ckbuilder.bench.sweep import sweep
 from ckbuilder.binding import bind
-from ckbuilder.index.dynamic import concrete
+from ckbuilder.families.common.cost import size_class
+from ckbuilder.index.dynamic import Dynamic, concrete
+from ckbuilder.index.trace import Trace, compile_replay, load_replay
 from ckbuilder.reference import make_case
 from ckbuilder.selection import choose, plan_cache
 from ckbuilder.targets import parse_target
@@ -206,12 +208,13 @@ def test_the_kernels_of_an_adjacent_class_give_right_results(name, target):
         assert not second.compare(out).complaint
 
 
-def test_a_plan_is_lent_only_to_adjacent_classes():
-    problem, target = parse_problem(PROBLEMS["dense/forward"]), parse_target("sm_90")
-    arguments = [arguments_for(problem, target, 4**exponent, [16, 16]) for exponent in range(5)]
-    _, replay = plan_cache.choose_for_class(bind(problem, target.fp8, arguments[2]), arguments[2], target, None)
-    assert [bool(replay(*each.sizes)) for each in arguments] == [False, False, True, False, False]
-    assert [bool(replay(*each.sizes, ignores_hints=True)) for each in arguments] == [False, True, True, True, False]
+def test_a_class_is_lent_only_to_the_adjacent_ones():
+    """A whole plan has further guards, which depend on the kernel that was chosen."""
+    trace = Trace()
+    assert size_class(Dynamic(4000, "size", trace.size()), parse_target("sm_90")) == 4096
+    replay, sizes = load_replay(compile_replay(trace.source(()))), (512, 513, 2047, 2048, 8192, 8193, 32767, 32768)
+    assert [size for size in sizes if replay(size) is not None] == [2048, 8192]
+    assert [size for size in sizes if replay(size, ignores_hints=True) is not None] == list(sizes[1:-1])
 
 
 SIGNAL = conv("NWC", 8, 8, 3) | {"dtype": "fp32"}
