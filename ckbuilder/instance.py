@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from ckbuilder.backends import (
     LIBRARIES,
     Device,
     ForeignArrayFound,
     Importer,
+    Library,
     Resources,
     compile_kernels,
     current_device,
@@ -20,7 +21,7 @@ from ckbuilder.backends.service import Poll
 from ckbuilder.binding import Arguments, Bound, Reader, bind
 from ckbuilder.binding.reader import split_signature
 from ckbuilder.bounded import put_bounded
-from ckbuilder.errors import ArgumentError
+from ckbuilder.errors import ArgumentError, CkBuilderError
 from ckbuilder.families.base import Candidate
 from ckbuilder.index.trace import Replay
 from ckbuilder.problem import Problem
@@ -40,7 +41,20 @@ MAX_CALLS = 1024
 MAX_ARRAYS = 2**15
 _MAX_KINDS = 64
 """The signatures, apart from their sizes, for which an instance keeps classes."""
-_PLAN = "plan"
+
+_Described: TypeAlias = tuple[Arguments, Library, Device]
+
+
+class _Pending(NamedTuple):
+    """A call whose plan or kernels are being made in the background.
+
+    An instance has one at a time. So every layer of a model gets its first kernels before any layer its second, and
+    those can then serve the adjacent size classes too.
+    """
+
+    has_finished: Poll
+    signature: tuple[Hashable, ...]
+    described: _Described
 
 
 class Instance:
@@ -60,8 +74,7 @@ class Instance:
         self._calls: dict[Hashable, Call] = {}
         self._classes: dict[Hashable, list[tuple[Replay, Call]]] = {}
         self._latest: Choice | None = None
-        self._polls: dict[str, Poll] = {}
-        """For the kernels that calls wait for, by name, and for a plan."""
+        self._pending: _Pending | None = None
 
     def run(self, /, *operands: Any, out: Any = None, stream: Any = None, workspace: Any = None, **named: Any) -> Any:
         """Compute the result, asynchronously on the arrays' current stream or on `stream`, and return it.
@@ -195,7 +208,8 @@ class Instance:
         if call is None:
             call, is_cacheable = self._resized_call(signature), not is_new
             if call is None:
-                call, is_cacheable = self._new_call(signature, operands, out, named, runs, stream)
+                described = self._reader.describe(operands, out, named)
+                call, is_cacheable = self._new_call(signature, described, runs, stream)
             if is_cacheable:
                 limit = max(min(MAX_CALLS, MAX_ARRAYS // len(addresses)), 1)
                 put_bounded(self._calls, signature, call, limit)
@@ -210,30 +224,35 @@ class Instance:
         Calling this again is the way to poll. A failure counts as finished, and is left for the call to raise.
         """
         signature, _, _ = self._reader.read(operands, out, named)
+        try:
+            is_busy = not waits and not self._finish_pending()
+        except CkBuilderError:  # The cause may lie in the other call's sizes. If not, this call now meets it too.
+            is_busy, waits = False, True
         call = self._calls.get(signature) or self._resized_call(signature)
         if call and call.is_loaded:
             return call
-        if not waits and self._is_pending(call.choice.candidate.name if call else _PLAN):
+        if is_busy:
             return None
-        if call is None:
-            if not waits:
-                arguments, _, device = self._reader.describe(operands, out, named)
-                entry = ClassEntry.of(self.problem, arguments, self._target_on(device), self._wanted)
-                if planning := start_planning(entry):
-                    self._polls[_PLAN] = planning
-                    return None
-            call = self._prepare(operands, out, named)[0]
-        compiling = poll_for_kernels(call.choice.kernels, call.choice.target)
-        if compiling() or waits:
-            return call
-        self._polls[call.choice.candidate.name] = compiling
+        arguments, _, device = described = self._reader.describe(operands, out, named)
+        poll = None
+        if call is None and not waits:
+            poll = start_planning(ClassEntry.of(self.problem, arguments, self._target_on(device), self._wanted))
+        if poll is None:
+            call = call or self._prepare(operands, out, named)[0]
+            poll = poll_for_kernels(call.choice.kernels, call.choice.target)
+            if poll() or waits:
+                return call
+        self._pending = _Pending(poll, signature, described)
         return None
 
-    def _is_pending(self, name: str) -> bool:
-        if (poll := self._polls.get(name)) and not poll():
-            return True
-        self._polls.pop(name, None)
-        return False
+    def _finish_pending(self) -> bool:
+        """Says whether the background is free. It loads what has finished there, so that other sizes can borrow it."""
+        if pending := self._pending:
+            if not pending.has_finished():
+                return False
+            self._pending = None
+            (self._resized_call(pending.signature) or self._new_call(pending.signature, pending.described)[0]).load()
+        return True
 
     def _has_winner(self, operands: tuple[Any, ...], out: Any, named: dict[str, Any]) -> bool:
         """Whether the tuning file has a line for this call."""
@@ -257,19 +276,13 @@ class Instance:
         return None
 
     def _new_call(
-        self,
-        signature: tuple[Hashable, ...],
-        operands: tuple[Any, ...],
-        out: Any,
-        named: dict[str, Any],
-        runs: bool,
-        stream: Any,
+        self, signature: tuple[Hashable, ...], described: _Described, runs: bool = False, stream: Any = None
     ) -> tuple[Call, bool]:
         """Prepares a call, and says whether to cache it.
 
         It is not cached if a later call still has to tune, or to compile what a bundle lacks.
         """
-        arguments, library, device = self._reader.describe(operands, out, named)
+        arguments, library, device = described
         target = self._target_on(device)
         bound = bind(self.problem, target.fp8, arguments)
         is_cacheable = runs or not (self._tune or self._bundle)

@@ -67,6 +67,12 @@ class Call:
         """Whether its kernels are on the device."""
         return bool(self._functions)
 
+    def load(self) -> None:
+        """Puts them there, and first compiles them if need be."""
+        if not self._functions:
+            functions = self.device.load_all(self.choice.kernels, self.choice.target)
+            self._functions[:] = [functions[launch.kernel] for launch in self.choice.plan.launches]
+
     @property
     def allocators(self) -> list[Callable[[], Any]]:
         """Each makes a new array for one of the results."""
@@ -158,18 +164,16 @@ class Call:
 
     def _bind(self, addresses: list[int], stream: int) -> BoundLaunches:
         starts, parameters = [], []
-        for function, blocks, blank, maps in self._loaded or self._load(addresses):
+        for function, blocks, blank, maps in self._loaded or self._lay_out(addresses):
             buffer = (ctypes.c_char * len(blank)).from_buffer_copy(blank)
             starts.append(function.bind(blocks, buffer, stream))
             parameters.append((memoryview(buffer).cast("B").cast("Q"), maps))
         return starts, parameters, []
 
-    def _load(self, addresses: list[int]) -> list[LoadedLaunch]:
-        """Compiles the kernels if need be, and lays out each launch's parameters."""
+    def _lay_out(self, addresses: list[int]) -> list[LoadedLaunch]:
+        """Each launch with its parameters."""
+        self.load()
         launches, loaded = self.choice.plan.launches, []
-        if not self._functions:
-            functions = self.device.load_all(self.choice.kernels, self.choice.target)
-            self._functions[:] = [functions[launch.kernel] for launch in launches]
         for i, (constants, blocks, map_sizes) in enumerate(self._launch_sizes):
             if not blocks:
                 continue

@@ -4,19 +4,15 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from ckbuilder import folders
 from ckbuilder.backends.code import Settings, settings
-from ckbuilder.backends.compilation import start_kernels
+from ckbuilder.backends.compilation import poll_for_kernels
 from ckbuilder.backends.processes import Crash, Worker, borrow_worker
 from ckbuilder.backends.service import SERVICE, Poll
-from ckbuilder.bounded import put_bounded
 from ckbuilder.errors import CompilerError
 from ckbuilder.selection.plan_cache import ClassEntry, kernels_of
-
-_MAX_PENDING = 4096
 
 
 @dataclass(frozen=True)
@@ -34,17 +30,21 @@ class _Planning:
     def cached(self) -> None:
         """`start_planning` has just looked."""
 
-    def run(self) -> bytes | None:
-        """The record, or None if the worker could not make it.
-
-        Its kernels start compiling at once, since the next call of this class may be long in coming.
-        """
+    def run(self) -> Poll:
+        """Has the plan made, and starts its kernels at once, since the next call may be long in coming."""
         record = self._plan()
         if record:
-            start_kernels(kernels_of(record), self.entry.target)
-        return record
+            self.entry.remember(record)
+        compiling = poll_for_kernels(kernels_of(record) if record else (), self.entry.target)
+        compiling()
+        return compiling
+
+    def has_finished(self) -> bool:
+        """Whether the plan and its kernels have."""
+        return SERVICE.start([self]) and SERVICE.wait([self])[0]()
 
     def _plan(self) -> bytes | None:
+        """The record, or None if the worker could not make it."""
         search_path = os.pathsep.join([str(folders.PACKAGE.parent), *filter(None, sys.path)])
         environment = (
             ("PYTHONPATH", search_path),
@@ -64,26 +64,13 @@ def plan_in_worker(entry: ClassEntry) -> bytes | None:
     return entry.find() or entry.plan()
 
 
-_pending: dict[Path, _Planning] = {}
-
-
 def start_planning(entry: ClassEntry) -> Poll | None:
-    """None if the call can go ahead. If not, a worker is planning it, and the result says when to call again.
+    """None if the cache has the plan. If not, a worker makes it, and the result says when its kernels are compiled too.
 
-    An entry has one job at a time, since the sizes that come meanwhile are mostly of the same class. If the job
-    fails, the call goes ahead: it then plans for itself, and so meets the error.
+    A worker that fails counts as finished. The caller then plans for itself, and so meets the error.
     """
-    job = _pending.get(entry.path)
-    if job and SERVICE.start([job]):
-        _pending.pop(entry.path, None)
-        (record,) = SERVICE.wait([job])
-        if record is None:
-            return None
-        entry.remember(record)
-        job = None
     if entry.find():
         return None
-    if job is None:
-        put_bounded(_pending, entry.path, job := _Planning(entry), _MAX_PENDING)
-        SERVICE.start([job])
-    return partial(SERVICE.start, [job])
+    job = _Planning(entry)
+    SERVICE.start([job])
+    return job.has_finished

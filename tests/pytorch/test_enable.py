@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from itertools import cycle
 from random import Random
 
 import pytest
@@ -14,7 +15,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import ckbuilder.torch as ck
-from ckbuilder import ArgumentError, ConvolutionBuilder, DeviceError, instance, tune
+from ckbuilder import ArgumentError, CompilerError, ConvolutionBuilder, DeviceError, instance, tune
 from ckbuilder.backends import cache_info, compilation
 from ckbuilder.backends.torch_arrays import PyTorch
 from ckbuilder.selection import background
@@ -323,8 +324,46 @@ def test_calls_that_wait_for_the_same_job_look_it_up_once(empty_cache, monkeypat
         while not ck.report()[0].ours and time.monotonic() < deadline:
             time.sleep(0.01)
             conv(torch.randn(1, 3, 9))
-    # Each is looked up to start it, and when it has finished.
-    assert looked_up.count("start_planning") == 2 and 1 <= looked_up.count("poll_for_kernels") <= 2
+    assert ck.report()[0].ours and looked_up == ["start_planning"]
+
+
+def test_a_class_that_has_never_run_serves_while_the_next_one_is_planned(empty_cache, monkeypatch):
+    monkeypatch.setattr(enabling._POLLING, "attempt", lambda start: start())
+    monkeypatch.setattr(calls, "HOST", parse_target("host:gfx942"))
+    planned, finished, run = [], threading.Event(), background._Planning.run
+
+    def plan_only_the_first(self):
+        planned.append(self.entry.sizes)
+        return (len(planned) == 1 or finished.wait()) and run(self)
+
+    monkeypatch.setattr(background._Planning, "run", plan_only_the_first)
+    conv, lengths, deadline = nn.Conv1d(5, 11, 2), cycle(range(801, 2000, 8)), time.monotonic() + 60
+    try:
+        with ck.enable(cpu=True):
+            conv(torch.randn(1, 5, 201))
+            while not ck.report()[-1].ours and time.monotonic() < deadline:
+                assert len(planned) <= 1
+                time.sleep(0.05)
+                got = conv(x := torch.randn(1, 5, next(lengths)))
+            assert ck.report()[-1].ours and not ck.report()[0].ours
+    finally:
+        finished.set()
+    assert_same(got, conv(x))
+
+
+def test_a_failure_in_the_background_reaches_a_call_of_any_size(empty_cache, monkeypatch):
+    def fail(self):
+        raise CompilerError("no compiler today")
+
+    monkeypatch.setattr(enabling._POLLING, "attempt", lambda start: start())
+    monkeypatch.setattr(compilation._Compilation, "run", fail)
+    conv = nn.Conv1d(3, 9, 2)
+    with ck.enable(cpu=True), pytest.warns(UserWarning, match="stays on PyTorch's kernel: no compiler today") as warned:
+        for length in range(9, 1200):
+            conv(torch.randn(1, 3, length))
+            if warned:
+                break
+            time.sleep(0.05)
 
 
 def test_a_plans_kernels_compile_without_a_second_call(empty_cache, monkeypatch):
