@@ -93,6 +93,8 @@ class Target:
     """A multiprocessor's share of the device memory's bandwidth."""
 
     matrix: tuple[MatrixInstruction, ...] = ()
+    legacy_matrix: tuple[MatrixInstruction, ...] = ()
+    """An earlier generation's, which it still has. They serve a kernel whose K is too short for those in `matrix`."""
     dots: tuple[tuple[Element, str], ...] = ()
     """Packed dot products, as `kernel_src/common/dot.hpp` names them."""
     fp8: Element = OCP
@@ -291,6 +293,7 @@ _GFX950 = replace(
     matrix_flops_per_cycle=4096,
     dram_bytes_per_cycle=13.0,
     matrix=_CDNA4,
+    legacy_matrix=_MFMA_FP16 + _MFMA_BF16,
     dots=(*_GCN_DOTS, (BF16, "Fdot2Bf16")),
     fp8=OCP,
     has_lds_dma=True,

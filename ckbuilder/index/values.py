@@ -77,6 +77,11 @@ def ceil_div(a: int, b: int) -> int:
     return (a + (b - 1)) // b
 
 
+def even_share(count: int, most: int) -> int:
+    """The size of the fewest equal parts that have at most `most` each."""
+    return ceil_div(count, ceil_div(count, most))
+
+
 def round_up(a: int, unit: int) -> int:
     return ceil_div(a, unit) * unit
 

@@ -85,7 +85,6 @@ template <class Config> struct BandedStrips {
     return {Op::row(lane, element, Op::per_lane), part * Op::per_lane * Op::groups + Op::k_index(lane, element)};
   }
 
-  // Only half of an atom's columns are used. On NVIDIA the compiler drops the other half's registers and instructions.
   const Parameters& p;
   const Tile t;
   const LaneOffsets<InputRow, Op::elements> input_offsets{[](int lane, int e) CK_INLINE {
@@ -182,6 +181,7 @@ template <class Config> struct BandedStrips {
       });
   }
 
+  // Only half of an atom's columns are used. On NVIDIA the compiler drops the other half's registers and instructions.
   DEVICE void write_results(const typename Op::Accumulators (&acc)[wave_channels]) const {
     UNROLL for (int r = 0; r < Op::accumulators; ++r)
       if (Op::accumulator_col(lane_index(), r) < width)

@@ -13,7 +13,7 @@ from ckbuilder.codegen.program import Program
 from ckbuilder.families.base import Candidate, Decline, Plan
 from ckbuilder.families.common.cost import overlapped
 from ckbuilder.families.common.mma import matrix_instructions, write_matrix_op
-from ckbuilder.families.depthwise.base import DepthwiseCoefficients, DepthwiseFamily, StripGrid
+from ckbuilder.families.depthwise.base import DepthwiseCoefficients, DepthwiseFamily, StripGrid, launch_bound
 from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeometry, StripAxis, Strips, StripSizes
 from ckbuilder.index.dynamic import maximum
 from ckbuilder.index.values import ceil_div, round_up
@@ -269,7 +269,7 @@ def _plan(entry: str, config: BandedConfig) -> Plan:
         constants,
         threads=config.threads,
         shared_bytes=config.shared_bytes,
-        occupancy=config.occupancy,
+        min_occupancy=launch_bound(config.occupancy, config.target),
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from ckbuilder.index.dynamic import maximum, minimum
 from ckbuilder.index.values import ceil_div, round_up
 from ckbuilder.index.views import SECTOR_BYTES, View
 from ckbuilder.index.work import Convolution, Work
-from ckbuilder.targets import MatrixInstruction, Target, parse_target
+from ckbuilder.targets import MatrixInstruction, Target
 
 _STRIPS, _WIDTH, _MMA_K = 16, 8, 16
 """The M, N and K of an MMA."""
@@ -166,11 +166,9 @@ def _microseconds(config: BandedStripsConfig, sizes: StripSizes, model: BandedSt
     block_latency = model.block_latency + runs * model.load_latency + steps * step_latency
     latency = ceil_div(blocks, config.occupancy) * block_latency
 
-    input_pixels, output_pixels = sizes.plane_pixels
-    plane_bytes = input_pixels * _ELEMENT_BYTES + output_pixels * geometry.output_element.bytes
     splits_sectors = geometry.channel_count * _ELEMENT_BYTES % SECTOR_BYTES > 0
     penalty = model.narrow_tile_penalty + splits_sectors * model.split_sector_penalty
-    dram_bytes = model.dram_passes * plane_bytes * sizes.batch * geometry.channel_count
+    dram_bytes = model.dram_passes * sum(geometry.activation_bytes(sizes))
     dram_bytes *= 1 + penalty / (config.tile_channels * _ELEMENT_BYTES)
     dram = dram_bytes / target.multiprocessors / target.dram_bytes_per_cycle
 
@@ -211,8 +209,8 @@ def _plan(entry: str, config: BandedStripsConfig) -> Plan:
         sizes={"output_rows": maximum(rows.steps, 1), "image_end": maximum(rows.sizes[INPUT] - rows.start, 0)},
         threads=config.threads,
         shared_bytes=config.shared_bytes,
-        occupancy=1 if geometry.op_tensors else config.occupancy,  # Those take registers that are not counted.
-        bounds_amdgpu=True,  # Unbounded, it keeps two copies of wgrad's accumulators.
+        # Without a bound, AMD's compiler keeps two copies of wgrad's accumulators. An op's tensors are not counted.
+        min_occupancy=1 if geometry.op_tensors else config.occupancy,
     )
 
 
@@ -247,8 +245,7 @@ class BandedStripsFamily(DepthwiseFamily):
 
 def _instruction(work: Convolution, geometry: DepthwiseGeometry, target: Target) -> MatrixInstruction:
     """WMMA's fragments would take two or three times the registers, and so would those of gfx950's longer MFMAs."""
-    if target.arch == "gfx950":  # It still has gfx942's.
-        target = parse_target("gfx942")
+    target = replace(target, matrix=target.matrix + target.legacy_matrix)
     if geometry.element.bytes == _ELEMENT_BYTES and target.matrix:
         for each in matrix_instructions(work.problem, target):
             if each.size == _STRIPS and each.k <= _MMA_K and not each.lanes.startswith("Rdna"):

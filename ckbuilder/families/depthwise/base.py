@@ -70,6 +70,11 @@ def _share_that_gemms_count(work: Convolution, target: Target) -> float:
     return largest / pixels if pixels > 2 * largest else 1
 
 
+def launch_bound(occupancy: int, target: Target) -> int:
+    """AMD's compiler needs more registers than most configurations count, and would spill to meet a bound."""
+    return 1 if target.compiler == "amdgpu" else occupancy
+
+
 @dataclass(frozen=True)
 class DepthwiseCoefficients(Coefficients):
     """The coefficients that all depthwise kernels' models have."""
@@ -124,9 +129,8 @@ class StripGrid:
         *,
         threads: int,
         shared_bytes: int,
-        occupancy: int,
+        min_occupancy: int,
         sizes: Mapping[str, int] | None = None,
-        bounds_amdgpu: bool = False,
     ) -> Plan:
         """Completes the kernel's `Config` with the grid and the filter, and gives the launches."""
         strips, geometry, target = self.strips, self.strips.geometry, program.target
@@ -166,8 +170,7 @@ class StripGrid:
             f"{kernel_type}<Config>",
             [header],
             blocks,
-            # AMD's compiler needs more registers than most configurations count, and would spill to meet a bound.
-            min_occupancy=1 if target.compiler == "amdgpu" and not bounds_amdgpu else occupancy,
+            min_occupancy=min_occupancy,
             threads=threads,
             shared_bytes=shared_bytes,
         )

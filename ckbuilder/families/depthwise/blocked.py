@@ -9,11 +9,11 @@ from itertools import product
 from ckbuilder.codegen.program import Program
 from ckbuilder.families.base import Candidate, Decline, Plan
 from ckbuilder.families.common.cost import SIMDS, occupancy, overlapped
-from ckbuilder.families.depthwise.base import DepthwiseCoefficients, DepthwiseFamily, StripGrid
+from ckbuilder.families.depthwise.base import DepthwiseCoefficients, DepthwiseFamily, StripGrid, launch_bound
 from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeometry, Strips, StripSizes
 from ckbuilder.families.depthwise.sliding_config import MAX_TAPS_OR_STRIDE
 from ckbuilder.index.products import image_view
-from ckbuilder.index.values import ceil_div, round_up
+from ckbuilder.index.values import ceil_div, even_share, round_up
 from ckbuilder.index.views import View
 from ckbuilder.index.work import Convolution, Work
 from ckbuilder.problem import Direction
@@ -101,7 +101,7 @@ class BlockedConfig:
 
     @property
     def loads_in_flight(self) -> int:
-        return _even_share(self.patch_loads, _MAX_LOADS_IN_FLIGHT)
+        return even_share(self.patch_loads, _MAX_LOADS_IN_FLIGHT)
 
     @property
     def stores(self) -> int:
@@ -121,11 +121,6 @@ class BlockedConfig:
         """A SIMD needs a second wave to multiply while the first waits for its patch."""
         waves = self.occupancy * self.threads // self.target.wave_size
         return self.shared_bytes <= _MAX_SHARED_BYTES and waves >= 2 * SIMDS
-
-
-def _even_share(count: int, most: int) -> int:
-    """The size of the fewest equal batches that have at most `most` each."""
-    return ceil_div(count, ceil_div(count, most))
 
 
 def _microseconds(config: BlockedConfig, sizes: StripSizes, model: BlockedCoefficients) -> float:
@@ -155,9 +150,7 @@ def _microseconds(config: BlockedConfig, sizes: StripSizes, model: BlockedCoeffi
     block_latency = model.lone_block_slowdown * block_issue + waits * model.load_latency + model.block_latency
     latency = max(blocks / config.occupancy, 1) * block_latency
 
-    elements = (geometry.element, geometry.output_element)
-    plane_bytes = sum(pixels * each.bytes for pixels, each in zip(sizes.plane_pixels, elements, strict=True))
-    dram = model.dram_passes * plane_bytes * sizes.batch * geometry.channel_count
+    dram = model.dram_passes * sum(geometry.activation_bytes(sizes))
     dram *= 1 + model.interleaved_channel_penalty * (geometry.channel_count - 1) * geometry.channels_last
     dram /= target.multiprocessors * target.dram_bytes_per_cycle
 
@@ -195,7 +188,7 @@ def _plan(entry: str, config: BlockedConfig) -> Plan:
         "run_taps": config.run_taps,
         "filter_pitch": round_up(config.pass_taps[1], config.chunk),
         "loads_in_flight": config.loads_in_flight,
-        "stores_together": _even_share(config.stores, _MAX_STORES_TOGETHER),
+        "stores_together": even_share(config.stores, _MAX_STORES_TOGETHER),
     }
     return grid.plan(
         program,
@@ -206,7 +199,8 @@ def _plan(entry: str, config: BlockedConfig) -> Plan:
         constants,
         threads=config.threads,
         shared_bytes=config.shared_bytes,
-        occupancy=1 if config.geometry.op_tensors else config.occupancy,  # Those take registers that are not counted.
+        # An op's tensors take registers that are not counted.
+        min_occupancy=1 if config.geometry.op_tensors else launch_bound(config.occupancy, config.target),
     )
 
 

@@ -7,6 +7,7 @@ from ckbuilder.codegen.program import Program
 from ckbuilder.codegen.views import write_view
 from ckbuilder.families.base import Candidate, Family, Launch, Plan, printed
 from ckbuilder.families.common.split_k import REDUCTION_KERNEL, SplitK
+from ckbuilder.families.depthwise.base import launch_bound
 from ckbuilder.families.depthwise.causal_config import (
     THREADS,
     Access,
@@ -117,8 +118,7 @@ def _plan(entry: str, config: CausalConfig) -> Plan:
         "CausalConvolution<Config>",
         ["depthwise/causal.hpp"],
         blocks,
-        # AMD's compiler needs more registers than the configurations count, so it gets no bound to spill for.
-        min_occupancy=1 if target.compiler == "amdgpu" else config.occupancy,
+        min_occupancy=launch_bound(config.occupancy, target),
         threads=THREADS,
         shared_bytes=config.shared_bytes,
     )

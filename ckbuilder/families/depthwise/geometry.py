@@ -247,6 +247,11 @@ class DepthwiseGeometry:
         """Whether it is unknown which strips divide the width."""
         return isinstance(self.window.axes[-1].output_size, Dynamic) and not self.has_imagenet_image
 
+    def activation_bytes(self, sizes: StripSizes) -> tuple[int, int]:
+        """Those of the whole input, and of the whole output."""
+        planes, (input_pixels, output_pixels) = sizes.batch * self.channel_count, sizes.plane_pixels
+        return planes * input_pixels * self.element.bytes, planes * output_pixels * self.output_element.bytes
+
     def call_sizes(self) -> StripSizes:
         """The sizes of the call at hand, which set the launch arguments. Open ones stay `Dynamic`."""
         return self._sizes(self.window)

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from ckbuilder.families.common.cost import IMAGENET_UNIT, SIMDS, occupancy
 from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeometry, Strips, StripSizes
-from ckbuilder.index.values import ceil_div, is_constant, round_up
+from ckbuilder.index.values import ceil_div, even_share, is_constant, round_up
 from ckbuilder.targets import Target
 
 THREADS = 128
@@ -140,7 +140,7 @@ class SlidingWindowConfig:
         target, row_bytes = self.target, (THREADS + 1) * self.accumulator_bytes
         blocks = 2 * SIMDS * target.wave_size // THREADS
         max_rows = (target.multiprocessor_shared_bytes // blocks - target.shared_reserve) // row_bytes
-        return ceil_div(self.filter_values, ceil_div(self.filter_values, max_rows)) * row_bytes
+        return even_share(self.filter_values, max_rows) * row_bytes
 
     @property
     def registers(self) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckbuilder.families.common.cost import expected_tiles, overlapped
 from ckbuilder.families.depthwise.base import DepthwiseCoefficients
-from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, StripSizes
+from ckbuilder.families.depthwise.geometry import OUTPUT, StripSizes
 from ckbuilder.families.depthwise.sliding_config import THREADS, SlidingWindowConfig
 from ckbuilder.index.dynamic import maximum
 from ckbuilder.index.values import ceil_div
@@ -95,24 +95,21 @@ class SlidingWindowCost:
 
     def _dram_cycles(self) -> float:
         config, geometry, target, sizes, model = self.config, self.geometry, self.target, self.sizes, self.model
-        input_bytes: float = sizes.plane_pixels[INPUT] * config.element_bytes
-        if geometry.rows_are_batch:
-            input_bytes *= 1 + model.reread_penalty * math.log(geometry.outer_taps * int(geometry.batches))
-        plane_bytes = input_bytes + sizes.plane_pixels[OUTPUT] * geometry.output_element.bytes
+        input_bytes, output_bytes = geometry.activation_bytes(sizes)
+        rereads = math.log(geometry.outer_taps * int(geometry.batches)) if geometry.rows_are_batch else 0
+        dram_bytes = model.dram_passes * (input_bytes * (1 + model.reread_penalty * rereads) + output_bytes)
 
         if not config.is_staged:  # Staged planes move as whole, coalesced runs.
             slowdown = 1 + model.narrow_store_penalty / (config.vectors[OUTPUT] * config.element_bytes)
             ends_within_line = config.tile_channels * config.element_bytes % LINE_BYTES != 0
             if geometry.channels_last and config.tile_channels < geometry.channel_count and ends_within_line:
                 slowdown += model.split_line_penalty
-            plane_bytes *= slowdown
+            dram_bytes *= slowdown
             if not geometry.channels_last:
                 penalty = model.short_row_penalty_wgrad if geometry.is_wgrad else model.short_row_penalty
-                plane_bytes *= 1 + penalty / (sizes.output_width * config.element_bytes)
+                dram_bytes *= 1 + penalty / (sizes.output_width * config.element_bytes)
                 if not geometry.is_wgrad and config.cols.outputs * geometry.output_element.bytes > VECTOR_BYTES:
-                    plane_bytes *= 1 + model.wide_strip_penalty
-
-        dram_bytes = model.dram_passes * plane_bytes * sizes.batch * geometry.channel_count
+                    dram_bytes *= 1 + model.wide_strip_penalty
         return dram_bytes / target.multiprocessors / target.dram_bytes_per_cycle
 
     def microseconds(self, schedule: StripSchedule) -> float:

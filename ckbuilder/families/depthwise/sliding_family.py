@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckbuilder.codegen.program import Program
 from ckbuilder.families.base import Candidate, Decline, Plan
-from ckbuilder.families.depthwise.base import DepthwiseFamily, StripGrid
+from ckbuilder.families.depthwise.base import DepthwiseFamily, StripGrid, launch_bound
 from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeometry, StripAxis, Strips, StripSizes
 from ckbuilder.families.depthwise.sliding_config import THREADS, SlidingWindowConfig, fitting_configs
 from ckbuilder.families.depthwise.sliding_cost import SlidingWindowCoefficients, SlidingWindowCost, StripSchedule
@@ -138,7 +138,7 @@ def _plan(entry: str, config: SlidingWindowConfig) -> Plan:
         constants,
         threads=THREADS,
         shared_bytes=config.shared_bytes,
-        occupancy=config.occupancy,
+        min_occupancy=launch_bound(config.occupancy, target),
     )
 
 

@@ -11,7 +11,7 @@ from ckbuilder.families.direct.config import DirectConfig, DirectSchedule, Direc
 from ckbuilder.families.direct.cost import DirectCoefficients, DirectSizes, microseconds
 from ckbuilder.families.direct.geometry import ATOM, PatchLayout, Stencil
 from ckbuilder.families.direct.views import NarrowestAccesses
-from ckbuilder.index.values import ceil_div, product, round_up, upper_bound
+from ckbuilder.index.values import ceil_div, even_share, product, round_up, upper_bound
 from ckbuilder.index.views import SECTOR_BYTES
 from ckbuilder.targets import MatrixInstruction, Target
 
@@ -200,14 +200,9 @@ def pixel_tile(
             room = max_pixels // math.prod(inner)
             step = 1 if inner else row_unit
             shares = [share for share in (1, 2, 4, 8, 16) if share * step <= room]
-            tiles |= {(min(round_up(_balanced(extent, room // share), step), extent), *inner) for share in shares}
-    whole_tiles = sorted((_balanced(images, max_pixels // math.prod(tile)), *tile) for tile in tiles)
+            tiles |= {(min(round_up(even_share(extent, room // share), step), extent), *inner) for share in shares}
+    whole_tiles = sorted((even_share(images, max_pixels // math.prod(tile)), *tile) for tile in tiles)
     return min(whole_tiles, key=total_work)
-
-
-def _balanced(extent: int, max_side: int) -> int:
-    """The shortest side that covers the extent with no more tiles than `max_side` does."""
-    return ceil_div(extent, ceil_div(extent, max_side))
 
 
 def _schedules(tiling: DirectTiling) -> Iterator[DirectSchedule]:

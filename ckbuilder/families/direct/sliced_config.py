@@ -10,7 +10,7 @@ from ckbuilder.families.direct.cost import DirectSizes
 from ckbuilder.families.direct.geometry import ATOM, CHUNK_BYTES, PatchLayout, Stencil
 from ckbuilder.families.direct.search import Extents, pixel_tile
 from ckbuilder.families.direct.views import NarrowestAccesses
-from ckbuilder.index.values import ceil_div, round_up
+from ckbuilder.index.values import ceil_div, even_share, round_up
 from ckbuilder.targets import MatrixInstruction, Target
 
 MAX_COLUMNS = 256
@@ -107,7 +107,7 @@ def _channel_tiles(stencil: Stencil) -> list[tuple[int, int]]:
     channels, phases = stencil.result_channels, stencil.phases
     counts = {channels}
     if stencil.groups == 1 and phases == 1:
-        balanced = (round_up(ceil_div(channels, ceil_div(channels, most)), most // 4) for most in (64, 128, 256))
+        balanced = (round_up(even_share(channels, most), most // 4) for most in (64, 128, 256))
         counts = {min(count, channels) for count in balanced}
     found: list[tuple[int, int]] = []
     for count, waves_n in itertools.product(sorted(counts), (1, 2, 4)):

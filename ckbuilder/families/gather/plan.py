@@ -8,7 +8,7 @@ from ckbuilder.families.base import Launch, printed
 from ckbuilder.families.common.cost import size_class
 from ckbuilder.index.sums import GatherSum
 from ckbuilder.index.tensors import Signature
-from ckbuilder.index.values import ceil_div, is_constant, upper_bound
+from ckbuilder.index.values import ceil_div, even_share, is_constant, upper_bound
 from ckbuilder.targets import Target
 
 IMAGE_TO_COLUMN = "DeviceImageToColumn"
@@ -66,8 +66,7 @@ class GatherConfig:
 
         # A thread's terms are loaded in equal batches, as few as the registers allow.
         own_terms = ceil_div(terms, threads_per_sum) if is_known else 8
-        batches = ceil_div(own_terms, max(_MAX_LOADS_IN_FLIGHT // loads_per_term, 1))
-        unroll = ceil_div(own_terms, batches)
+        unroll = even_share(own_terms, max(_MAX_LOADS_IN_FLIGHT // loads_per_term, 1))
         # In a large launch, a thread with too few loads to cover DRAM's latency takes several vectors.
         vectors_per_thread = 1
         if threads_per_sum == 1 and vectors >= target.multiprocessors * 8192:

@@ -164,7 +164,7 @@ def plan_gemm(
     if is_staged and epilogue.constants["stores_along_m"] == config.swap_ab:
         moments = TileMoments.of(work, product, chunk_rows, packed_bytes, pads_images=config.halo is not None)
     keeps_its_channels = config.resident_b or col_tiles == 1
-    if moments and moments.can_span_tiles and keeps_its_channels and has_registers_for_moments(config, kept=True):
+    if moments and moments.can_span_tiles and keeps_its_channels and _can_keep_moments(config):
         blocks_across = int(col_tiles) * config.cluster_tile[1] // config.tile[1]
         chunks_per_block = 1 if config.swap_ab and not config.pingpong else config.consumers
         moments = replace(moments, spanning_chunks=blocks // blocks_across * chunks_per_block)
@@ -243,10 +243,13 @@ def plan_gemm(
     return split_k.plan(launch, target) if split_k else Plan((launch,), packed_bytes)
 
 
-def has_registers_for_moments(config: Sm90Config, kept: bool = False) -> bool:
-    """Whether a consumer can take the moments of its tile. They need more if they are `kept` through the main loop."""
-    if not kept:
-        return config.accumulators <= _MAX_KEPT_REGISTERS
+def has_registers_for_moments(config: Sm90Config) -> bool:
+    """Whether a consumer can take the moments of its tile."""
+    return config.accumulators <= _MAX_KEPT_REGISTERS
+
+
+def _can_keep_moments(config: Sm90Config) -> bool:
+    """Whether it can also keep them in registers through the next tile's main loop."""
     slots = config.m_atoms if config.swap_ab else config.wgmma_n // config.box_n
     held = config.accumulators + config.fragment_registers
     return config.consumers <= 2 and held + _REGISTERS_PER_MOMENTS_SLOT * slots <= _MAX_KEPT_REGISTERS
