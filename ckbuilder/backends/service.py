@@ -1,9 +1,10 @@
-"""The process's one queue of compilations and plans, and the threads that see each through another process.
+"""The process's queues of compilations and of plans, and the threads that see each job through another process.
 
 Threads exist only while there is work. A caller only waits for them, so Ctrl-C cannot leave a job half done.
 """
 
 import atexit
+import math
 import os
 import threading
 from collections import OrderedDict
@@ -35,8 +36,12 @@ class Job(Protocol):
 
 
 class Service:
-    def __init__(self) -> None:
+    def __init__(self, background_share: float) -> None:
+        """Jobs that nobody waits for take this share of the cores."""
+        self._background_share = background_share
         self.reset()
+        atexit.register(self.close)
+        os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
         """Forgets everything, as a forked child must: it has none of its parent's threads."""
@@ -50,8 +55,7 @@ class Service:
         """Queues what is needed, and says whether all have finished. Failed ones have, and are not started again."""
         futures = [self._submit(job, is_awaited=False) for job in jobs]
         if self._queued:
-            # The program goes on meanwhile. With a compiler on every core, its own steps took twice as long.
-            self._add_threads(cores() - cores() // 4)
+            self._add_threads(math.ceil(cores() * self._background_share))
         return all(future.done() for future in futures)
 
     def wait(self, jobs: Sequence[Job]) -> list[Any]:
@@ -153,9 +157,8 @@ class Service:
             self._remember(job, self._running.pop(job))
 
 
-SERVICE = Service()
-atexit.register(SERVICE.close)
-os.register_at_fork(after_in_child=SERVICE.reset)
+SERVICE = Service(background_share=3 / 4)
+"""With a compiler on every core, the program's own steps took twice as long."""
 
 
 @contextmanager

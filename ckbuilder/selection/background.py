@@ -10,9 +10,12 @@ from ckbuilder import folders
 from ckbuilder.backends.code import Settings, settings
 from ckbuilder.backends.compilation import poll_for_kernels
 from ckbuilder.backends.processes import Crash, Worker, borrow_worker
-from ckbuilder.backends.service import SERVICE, Poll
+from ckbuilder.backends.service import Poll, Service
 from ckbuilder.errors import CompilerError
 from ckbuilder.selection.plan_cache import ClassEntry, kernels_of
+
+_PLANNING = Service(background_share=1 / 4)
+"""A planner takes as long to start as to make ten plans, and one can keep several compilers busy."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class _Planning:
 
     def has_finished(self) -> bool:
         """Whether the plan and its kernels have."""
-        return SERVICE.start([self]) and SERVICE.wait([self])[0]()
+        return _PLANNING.start([self]) and _PLANNING.wait([self])[0]()
 
     def _plan(self) -> bytes | None:
         """The record, or None if the worker could not make it."""
@@ -72,5 +75,5 @@ def start_planning(entry: ClassEntry) -> Poll | None:
     if entry.find():
         return None
     job = _Planning(entry)
-    SERVICE.start([job])
+    _PLANNING.start([job])
     return job.has_finished
