@@ -244,3 +244,11 @@ def test_a_weight_gradient_is_reduced_in_passes_where_lds_is_short(layout):
     instance = Instance(parse_problem(fields), parse_target(target), best(fields, target, DIRECT, staged=0))
     Arrangement(Trial(fields, target, "numpy")).check(instance)
     assert instance.resources[0].shared_bytes <= parse_target(target).multiprocessor_shared_bytes // 4
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(("layout", "expected"), [("NHWC", "true"), ("NCHW", "false")])
+def test_adjacent_threads_follow_memory_under_a_channel_multiplier(direction, layout, expected):
+    fields = layer(layout, 16, 40, 3, multiplier=2, direction=direction)
+    kernel = best(fields, "sm_90", DIRECT)._plan().launches[0].kernel
+    assert f"channels_last = {expected};" in kernel.source

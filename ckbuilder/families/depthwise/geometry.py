@@ -154,7 +154,8 @@ class DepthwiseGeometry:
         self.element, self.output_element = (operand.tensor.element for operand in self.operands)
         self.op_tensors = sum(len(operand.tensors) - 1 for operand in self.operands)
         """The further tensors, such as a bias, that the activations' elementwise ops read."""
-        self.channels_last = self.operands[INPUT].tensor.strides["g"] == 1
+        fastest_channel = "k" if self.is_backward_data and window.k > 1 else "g"
+        self.channels_last = self.operands[INPUT].tensor.strides[fastest_channel] == 1
         # Backward data sums over the channel multiplier, which therefore counts among its outer taps.
         self.channels = along("g", window.groups) + along("k", 1 if self.is_backward_data else window.k)
         self.channel_count = int(upper_bound(self.channels.extent))
