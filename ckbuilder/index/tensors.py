@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ckbuilder.elements import Element
-from ckbuilder.index.values import Expr, Value
+from ckbuilder.index.values import Expr, Value, is_constant
 from ckbuilder.problem.expression import Node
 
 
@@ -60,6 +60,15 @@ class Operand:
     def tensors(self) -> tuple[Tensor, ...]:
         arguments = self.op.arguments.values() if self.op else ()
         return (self.tensor, *(argument for argument in arguments if isinstance(argument, Tensor)))
+
+    @property
+    def residual_bytes(self) -> int:
+        """What its op reads for each element from arrays as large as its own, as a residual is and a bias is not."""
+
+        def varying_axes(tensor: Tensor) -> set[str]:
+            return {axis for axis, stride in tensor.strides.items() if not is_constant(stride, 0)}
+
+        return sum(each.element.bytes for each in self.tensors[1:] if varying_axes(each) >= varying_axes(self.tensor))
 
 
 @dataclass(frozen=True)

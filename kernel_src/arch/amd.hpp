@@ -138,7 +138,7 @@ template <class T> struct GlobalReader<T, true> {
 };
 
 // Declared so that portable code can name them in branches that AMD's configurations never take.
-template <int bytes, int fetch_bytes = 128> DEVICE void cp_async(int to, const void* from, bool valid);
+template <int bytes, int fetch_bytes = 128, bool bypasses_l1 = true> DEVICE void cp_async(int to, const void* from, bool valid);
 template <bool transposed> DEVICE Words<16> ldmatrix(int at);
 DEVICE void cp_async_commit_group() {}
 template <int pending> DEVICE void cp_async_wait_group() {}

@@ -73,12 +73,13 @@ template <class T, bool> struct GlobalReader {
   }
 };
 
-// A copy that is not `valid` reads nothing and writes zeros. If one of 16 bytes misses, L2 fetches `fetch_bytes`.
-template <int bytes, int fetch_bytes = 128> DEVICE void cp_async(int to, const void* from, bool valid) {
-  if constexpr (bytes == 16 && fetch_bytes == 256)
+// A copy that is not `valid` reads nothing and writes zeros. Only one of 16 bytes can bypass L1. If that one
+// misses L2, it fetches `fetch_bytes`.
+template <int bytes, int fetch_bytes = 128, bool bypasses_l1 = true> DEVICE void cp_async(int to, const void* from, bool valid) {
+  if constexpr (bytes == 16 && bypasses_l1 && fetch_bytes == 256)
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(valid ? 16 : 0));
-  else if constexpr (bytes == 16)
+  else if constexpr (bytes == 16 && bypasses_l1)
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(valid ? 16 : 0));
   else

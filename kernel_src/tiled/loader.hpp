@@ -19,6 +19,7 @@ template <class Config, bool is_b> struct Loader {
   static constexpr int rows = is_b ? Config::tile_n : Config::tile_m, tile_k = Config::tile_k;
   static constexpr bool transposes = is_b ? Config::transpose_b : Config::transpose_a;
   static constexpr bool is_async = is_b ? Config::async_b : Config::async_a;
+  static constexpr bool bypasses_l1 = is_b ? Config::bypass_l1_b : Config::bypass_l1_a;
   static constexpr bool is_ocp_as_fnuz = is_b ? Config::ocp_as_fnuz_b : Config::ocp_as_fnuz_a;
   static constexpr int size = sizeof(Element), bytes = rows * tile_k * size;
   static constexpr bool k_major = !View::along_rows, shared_k_major = k_major || transposes;
@@ -149,12 +150,12 @@ template <class Config, bool is_b> struct Loader {
           const int to = k_major ? advance(write_offset, i * thread_lines, j * View::vector)
                                  : advance(write_offset, i * vector_stride, j * thread_lines);
           if constexpr (line_stride == 0) {
-            cp_async<Vector::bytes, fetch_bytes>(stage + to, reader.data + coord.offset[0], valid);
+            cp_async<Vector::bytes, fetch_bytes, bypasses_l1>(stage + to, reader.data + coord.offset[0], valid);
           } else {
             const Coord first = k_major ? row_coords[0] + within_tap + tap : row_coords[i] + View::run(p, t, k_of(0)) + tap;
             const int lines_on = (k_major ? i : j) * thread_lines;
             const bool is_past_end = k_major && has_row_residue && lines_on >= rows_left;
-            cp_async<Vector::bytes, fetch_bytes>(stage + to, reader.data + first.offset[0] + lines_on * line_stride, k_valid & !is_past_end);
+            cp_async<Vector::bytes, fetch_bytes, bypasses_l1>(stage + to, reader.data + first.offset[0] + lines_on * line_stride, k_valid & !is_past_end);
           }
         } else {
           registers.vector[k_major ? i : j][k_major ? j : i] = load_operand<View>(p, t, reader, coord, valid);

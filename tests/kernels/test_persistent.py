@@ -10,10 +10,12 @@ from amd.workloads import choose, workloads
 
 from ckbuilder import parse_problem
 from ckbuilder.backends import compile_kernel
+from ckbuilder.families.tiled.config import TiledConfig
 from ckbuilder.families.tiled.stream_k import FIXUP_KERNEL, StreamK
+from ckbuilder.index.products import convolve
 from ckbuilder.reference import check, make_case
 from ckbuilder.targets import HOST, parse_target
-from ckbuilder.tuning.declared import usual_form, with_open_sizes
+from ckbuilder.tuning.declared import bind_usual, usual_form, with_open_sizes
 
 TWO_SMS = replace(HOST, multiprocessors=2)
 POINTWISE = CONV | {"filter_size": 1, "padding": 0, "batch": 9, "out_channels": 136}
@@ -129,3 +131,15 @@ def test_on_a_gpu(gpu, name):
     larger = {"sizes": [[m, 2056, 136] for m in (3, 0, 2700, 1300)]} if name == "packed groups" else {"batch": 300}
     problem, instance = build(name, parse_target(gpu), **larger)
     assert check(instance, problem, form=usual_form(problem))
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "through_l1"),
+    [(256, 256, set()), (64, 64, {"weight"}), (200, 256, {"weight"}), (24, 512, {"image", "weight"})],
+)
+def test_small_weights_and_split_sectors_are_loaded_through_l1(channels, filters, through_l1):
+    fields = {"layout": "NHWC", "dtype": "bf16", "batch": 8, "input_size": 56, "filter_size": 3, "padding": 1}
+    problem, target = parse_problem(fields | {"in_channels": channels, "out_channels": filters}), parse_target("sm_80")
+    config = TiledConfig(convolve(bind_usual(problem, target).work), target, (), None, 128, 128, 32, "async3", False)
+    operands = {"image": config.product.a, "weight": config.product.b}
+    assert {name for name, view in operands.items() if not config.bypasses_l1(view)} == through_l1

@@ -1,11 +1,13 @@
 """What all cost models share: overlap, occupancy, and the sizes that selection goes by."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckbuilder.index.dynamic import interval_of
 from ckbuilder.index.products import Product
-from ckbuilder.index.values import Dynamic, ceil_div, upper_bound
+from ckbuilder.index.values import Dynamic, ceil_div, upper_bound, value_range
+from ckbuilder.index.views import LINE_BYTES, SECTOR_BYTES, View
 from ckbuilder.targets import HOST, Target
 
 SIMDS = 4
@@ -68,6 +70,14 @@ class GemmSizes:
     """Whether the batches differ in M, which is then their mean."""
     is_open: bool
     """Whether M is only a size class."""
+    alignments: tuple[int, int, int]
+    """Of the contiguous runs of A, B and the result, in bytes and up to a cache line."""
+    residual_bytes: int
+    """What the epilogue reads for each element of the result. It is not among the `least_bytes`."""
+
+    @property
+    def all_residual_bytes(self) -> int:
+        return self.residual_bytes * self.m * self.n * self.batches
 
     @staticmethod
     def of(product: Product, target: Target) -> "GemmSizes":
@@ -82,12 +92,31 @@ class GemmSizes:
             moved = min(elements * batches, view.tensor.span) if is_span_known else elements * batches / view.reuse
             least_bytes += moved * view.tensor.element.bytes
         is_ragged = groups is not None and groups.form != "ragged_k"
-        return GemmSizes(max(m, 1), max(n, 1), k, max(batches, 1), least_bytes, is_ragged, isinstance(true_m, Dynamic))
+        return GemmSizes(
+            max(m, 1),
+            max(n, 1),
+            k,
+            max(batches, 1),
+            least_bytes,
+            is_ragged,
+            is_open=isinstance(true_m, Dynamic),
+            alignments=(run_alignment(product.a), run_alignment(product.b), run_alignment(product.e)),
+            residual_bytes=product.e.operand.residual_bytes,
+        )
 
     def tiles(self, tile_m: int, tile_n: int) -> float:
         """The expected count of tiles. A ragged group's last row of tiles is half full on average."""
         rows = max(self.m / tile_m + 0.5, 1) if self.is_ragged and self.batches > 1 else ceil_div(self.m, tile_m)
         return rows * ceil_div(self.n, tile_n) * self.batches
+
+
+def run_alignment(array: View) -> int:
+    """The bytes to which its contiguous runs are aligned. No open size is looked at, so none splits a class."""
+    if isinstance(array.inner_mode.extent, Dynamic):
+        return SECTOR_BYTES
+    run = value_range(array.inner_mode.extent)[0]
+    strides = (stride for stride in array.tensor.strides.values() if type(stride) is int and stride >= max(run, 2))
+    return math.gcd(min(strides, default=0) * array.tensor.element.bytes, LINE_BYTES)
 
 
 def _mean_extents(product: Product) -> tuple[int, int, int]:

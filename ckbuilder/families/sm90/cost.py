@@ -277,10 +277,6 @@ class Sm90Cost(NamedTuple):
     target: Target
     packing_launches: int
     packing_bytes: int
-    alignments: tuple[int, int, int]
-    """Of the contiguous runs of A, B and the result, in bytes and up to a cache line."""
-    residual_bytes: int
-    """What the epilogue reads for each element of the result."""
 
     @property
     def _idle_share(self) -> float:
@@ -299,7 +295,7 @@ class Sm90Cost(NamedTuple):
         l2_bytes = 0.0
         for i, operand in enumerate("ab"):
             share = (0.5 if self.config.multicast == operand else 1) * self._stages_per_k_tile[i]
-            tiles, alignment = (self.sizes.m, self.sizes.n)[i] / self.config.tile[i], self.alignments[i]
+            tiles, alignment = (self.sizes.m, self.sizes.n)[i] / self.config.tile[i], self.sizes.alignments[i]
             if operand == "b" or not (self.sizes.is_open or self.sizes.is_ragged):  # Otherwise M is only a guess.
                 share *= 1 + model.zero_fill_penalty * (1 - tiles / math.ceil(tiles))
             penalty = model.split_line_penalty * _split_share(alignment)
@@ -370,7 +366,7 @@ class Sm90Cost(NamedTuple):
     def _epilogue_cycles(self, partial_sectors: float, model: Sm90Coefficients) -> float:
         config, elements = self.config, math.prod(self.config.tile)
         cycles = model.epilogue_cycles + partial_sectors * model.partial_sector_wait_cycles
-        if self.residual_bytes and not config.stages_residual:
+        if self.sizes.residual_bytes and not config.stages_residual:
             cycles += partial_sectors * model.partial_sector_load_cycles
         if not self.memory.epilogue_buffers:
             rate = model.partial_elements_per_cycle if config.stores_partials else model.direct_elements_per_cycle
@@ -381,9 +377,9 @@ class Sm90Cost(NamedTuple):
     def _dram_cycles(self, l2_cycles: float, model: Sm90Coefficients) -> float:
         sizes, counts, multiprocessors = self.sizes, self.counts, self.target.multiprocessors
         result_bytes = STAGED_ELEMENT_BYTES * sizes.m * sizes.n
-        split_bytes = 0 if self.config.stores_partials else result_bytes * _split_share(self.alignments[2])
+        split_bytes = 0 if self.config.stores_partials else result_bytes * _split_share(self.sizes.alignments[2])
         dram_bytes = sizes.least_bytes + model.split_result_penalty * split_bytes * sizes.batches
-        dram_bytes += model.residual_dram_passes * self.residual_bytes * sizes.m * sizes.n * sizes.batches
+        dram_bytes += model.residual_dram_passes * sizes.all_residual_bytes
         cycles = dram_bytes / multiprocessors / model.dram_bytes_per_cycle
         cycles *= 1 + model.idle_sm_dram_penalty * self._idle_share
         if self._is_stacked:

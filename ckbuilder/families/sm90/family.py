@@ -38,8 +38,7 @@ from ckbuilder.families.sm90.cost import (
 from ckbuilder.families.sm90.packing import Packing, PackingLaunch
 from ckbuilder.families.sm90.plan import TmaGemm, has_registers_for_moments, large_inputs, multiplied_element, plan_gemm
 from ckbuilder.index.products import Product
-from ckbuilder.index.values import Dynamic, ceil_div, value_range
-from ckbuilder.index.views import LINE_BYTES, SECTOR_BYTES, View
+from ckbuilder.index.values import ceil_div, value_range
 from ckbuilder.index.work import Convolution, Groups, Work
 from ckbuilder.problem import Implementation
 from ckbuilder.targets import Target
@@ -83,8 +82,7 @@ class Sm90Search(ABC):
         self._promotes |= bool(product.scales)
 
         result = product.oriented.e
-        self._residual_bytes = sum(result.operand.tensors[i].element.bytes for i in large_inputs(result))
-        result_bytes, has_large_inputs = result.tensor.element.bytes, self._residual_bytes > 0
+        result_bytes, has_large_inputs = result.tensor.element.bytes, bool(large_inputs(result))
         self._is_staged = result_bytes == STAGED_ELEMENT_BYTES
         # Single 16-bit stores to far-apart places are so slow that the reduction kernel had better make them.
         self._always_stores_partials = self.is_wgrad and result.tensor.strides["c"] != 1
@@ -133,8 +131,7 @@ class Sm90Search(ABC):
         target, model = self.target, self.model
         sizes, launches = GemmSizes.of(self.product, target), self.packs + self.unpacks
         packing_bytes = sum(each.dram_bytes(target) for each in launches)
-        alignments = _alignment(self.product.a), _alignment(self.product.b), _alignment(self.product.e)
-        common = sizes, target, len(launches), packing_bytes, alignments, self._residual_bytes
+        common = sizes, target, len(launches), packing_bytes
         bounded = [
             (min_cycles(config, counts, model), config, counts)
             for option in self.options(sizes, with_unlisted=stored is not None)
@@ -277,15 +274,6 @@ class Wgmma(Family):
             plan = partial(search.plan, self.name, cost, how, work)
             estimate = cost.microseconds
             yield Candidate(self.name, name, None, estimate(search.model), _settings(config), kernels, plan, estimate)
-
-
-def _alignment(array: View) -> int:
-    """The bytes to which its contiguous runs are aligned. No open size is looked at, so none splits a class."""
-    if isinstance(array.inner_mode.extent, Dynamic):
-        return SECTOR_BYTES
-    run = value_range(array.inner_mode.extent)[0]
-    strides = (stride for stride in array.tensor.strides.values() if type(stride) is int and stride >= max(run, 2))
-    return math.gcd(min(strides, default=0) * array.tensor.element.bytes, LINE_BYTES)
 
 
 def _printed_traits(config: Sm90Config) -> list[str]:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from ckbuilder.codegen.views import column_run
 from ckbuilder.elements import Element
-from ckbuilder.families.common.cost import SIMDS, occupancy
+from ckbuilder.families.common.cost import SIMDS, occupancy, run_alignment
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import Expr, ceil_div, round_up, value_range
-from ckbuilder.index.views import View
+from ckbuilder.index.views import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, View
 from ckbuilder.problem.expert_steps import SCALE_BLOCK
 from ckbuilder.targets import MatrixInstruction, Target
 
@@ -19,6 +19,7 @@ MAX_THREADS = 1024
 PANEL_BYTES = 128
 _MIN_SHUFFLE_HEIGHT = 16
 _MAX_LINE_STRIDE = 2**22
+_MAX_L1_OPERAND_BYTES = 128 << 10
 
 
 class Pipeline(NamedTuple):
@@ -242,6 +243,25 @@ class TiledConfig:
         is_even = column_run(view) % self.tile_k == 0 if view.along_rows else len(view.row_modes) == 1
         stride = (view.col_modes if view.along_rows else view.row_modes)[-1].steps[0]
         return stride if is_even and type(stride) is int and 0 < stride < _MAX_LINE_STRIDE else 0
+
+    def bypasses_l1(self, view: View) -> bool:
+        """Whether cp.async should take an operand past L1, which is the faster way unless L1 saves L2 requests.
+
+        It does where all tiles load the same small B, and where adjacent loads of a tile share a 32-byte sector.
+        """
+        product, span = self.product, view.tensor.span
+        run_bytes, splits_sectors = self._run_bytes(view), run_alignment(view) < SECTOR_BYTES
+        if view is (product.a if product.is_transposed else product.b):
+            is_small = type(span) is int and span * self.element_bytes <= _MAX_L1_OPERAND_BYTES
+            return not (is_small or (splits_sectors and run_bytes > VECTOR_BYTES))
+        # A's other lines would push B out of L1, which costs more than a long run's one shared sector.
+        has_short_runs = not view.along_rows and VECTOR_BYTES < run_bytes < LINE_BYTES
+        return not (has_short_runs and (splits_sectors or run_bytes == SECTOR_BYTES))
+
+    def _run_bytes(self, view: View) -> int:
+        """Those of an operand's contiguous runs. An open size counts as long, and so splits no class."""
+        extent = view.inner_mode.extent
+        return extent * self.element_bytes if type(extent) is int else LINE_BYTES
 
     @property
     def streams_weights(self) -> bool:

@@ -136,6 +136,8 @@ def _gemm(
         "transpose_b": loader_b.transposes,
         "async_a": loader_a.is_async,
         "async_b": loader_b.is_async,
+        "bypass_l1_a": config.bypasses_l1(product.a),
+        "bypass_l1_b": config.bypasses_l1(product.b),
         "masked_taps_a": loader_a.masked_taps,
         "masked_taps_b": loader_b.masked_taps,
         "loads_per_tap_a": loader_a.loads_per_tap,

@@ -70,7 +70,7 @@ template <class T, bool under_2gb> struct GlobalReader {
   }
 };
 
-template <int bytes, int fetch_bytes = 128> DEVICE void cp_async(int to, const void* from, bool valid) {
+template <int bytes, int fetch_bytes = 128, bool bypasses_l1 = true> DEVICE void cp_async(int to, const void* from, bool valid) {
   Fiber& self = *this_block->running;
   require(to % bytes == 0 && (!valid || reinterpret_cast<u64>(from) % bytes == 0), "an asynchronous copy is misaligned");
   require(self.copy_count < int(sizeof self.copies / sizeof(PendingCopy)), "too many asynchronous copies are in flight");
