@@ -224,6 +224,22 @@ def test_new_token_counts_fall_into_a_few_classes(target):
     assert sources(instance, lists) <= 2
 
 
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize(("channels", "groups"), [(64, 1), (256, 16)])
+def test_every_family_counts_the_bytes_of_a_residual(target, channels, groups):
+    """One that left them out would win fused layers on which it is slower."""
+
+    def costs(epilogue):
+        sizes = {"batch": 128, "input_size": 56, "in_channels": channels, "out_channels": 256, "groups": groups}
+        fields = {"layout": "NHWC", "dtype": "bf16", "filter_size": 1, "epilogue": epilogue} | sizes
+        usable = (each for each in ConvolutionBuilder(fields, target).candidates() if each.refusal is None)
+        return {each.family: each.cost for each in reversed(list(usable)) if "Dl" not in each.family}
+
+    with_bias, with_residual = costs("acc + bias"), costs("acc + residual")
+    assert len(with_bias) > (target == "sm_90")
+    assert all(with_residual[family] > 1.05 * cost for family, cost in with_bias.items())
+
+
 def test_a_scalars_value_is_no_part_of_the_kernel(compiled):
     instance, x, w = build(CONVOLUTION, epilogue="scale"), whole(2, 6, 6, 8), whole(8, 3, 3, 8)
     for scale in (2.0, 0.0, 1, -0.5, True, np.float32(4), np.int64(3)):

@@ -152,7 +152,8 @@ class Stencil:
 
         new_source_pixels = math.prod(min(axis.stride, axis.taps * self.taps_per_chunk) for axis in self.axes)
         source_bytes = new_source_pixels * self.source_channels * self.element_bytes
-        result_bytes = self.phases * self.result_channels * self.result.tensor.element.bytes
+        bytes_per_result = self.result.tensor.element.bytes + self.result.residual_bytes
+        result_bytes = self.phases * self.result_channels * bytes_per_result
         self.dram_bytes_per_pixel = self.groups * (source_bytes + result_bytes)
 
     def _merged_groups(self) -> int:

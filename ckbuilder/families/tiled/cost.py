@@ -94,6 +94,8 @@ class TiledCoefficients(Coefficients):
     """The share of the epilogue's time that other blocks cannot use."""
     multistage_store_latency: float
     """The share that they can."""
+    multistage_input_penalty: float
+    """The share that the epilogue adds for each array that it reads."""
     multistage_rounded_share: float
     """What is left of the epilogue where the results are rounded before their shuffle."""
     multistage_block_latency: float
@@ -290,6 +292,7 @@ def _multistage_launch_cycles(config: TiledConfig, load: _Load, dram: float, mod
 
     # While one block starts or stores, the others can multiply.
     stores = _store_cycles(config, load, model)
+    stores *= 1 + model.multistage_input_penalty * (len(config.product.e.operand.tensors) - 1)
     further_item = model.multistage_tile_latency if config.overlaps_tiles else model.multistage_block_latency
     waits = model.multistage_store_latency * stores + load.blocks * model.multistage_block_latency
     busy = loop + model.multistage_exposed_stores * stores + (waits + load.further_items * further_item) / resident
@@ -300,7 +303,8 @@ def _multistage_launch_cycles(config: TiledConfig, load: _Load, dram: float, mod
 
 def microseconds(config: TiledConfig, sizes: GemmSizes, tiles: float, splits: int, model: TiledCoefficients) -> float:
     """The GEMM's launch, and any that adds its partial results."""
-    target, dram_bytes, second_launch = config.target, model.dram_passes * sizes.least_bytes, 0.0
+    target, second_launch = config.target, 0.0
+    dram_bytes = model.dram_passes * (sizes.least_bytes + sizes.all_residual_bytes)
     if config.stream_k:
         stream_k = StreamK(math.ceil(tiles), ceil_div(sizes.k, config.tile_k), config.resident_blocks)
         load = _stream_k_load(config, stream_k, model)
