@@ -41,6 +41,11 @@ MAX_CALLS = 1024
 MAX_ARRAYS = 2**15
 _MAX_KINDS = 64
 """The signatures, apart from their sizes, for which an instance keeps classes."""
+_FREE_LOANS = 100
+"""After a compilation in the background, so many calls that can borrow an adjacent class's kernels start no other.
+
+Their own would save microseconds a call, while compiling them slows the program by milliseconds.
+"""
 
 _Described: TypeAlias = tuple[Arguments, Library, Device]
 
@@ -75,6 +80,7 @@ class Instance:
         self._classes: dict[Hashable, list[tuple[Replay, Call]]] = {}
         self._latest: Choice | None = None
         self._pending: _Pending | None = None
+        self._free_loans = 0
 
     def run(self, /, *operands: Any, out: Any = None, stream: Any = None, workspace: Any = None, **named: Any) -> Any:
         """Compute the result, asynchronously on the arrays' current stream or on `stream`, and return it.
@@ -233,6 +239,9 @@ class Instance:
             return call
         if is_busy:
             return None
+        if not (call or waits) and self._free_loans and self._resized_call(signature, borrows=True):
+            self._free_loans -= 1
+            return None
         arguments, _, device = described = self._reader.describe(operands, out, named)
         poll = None
         if call is None and not waits:
@@ -250,7 +259,7 @@ class Instance:
         if pending := self._pending:
             if not pending.has_finished():
                 return False
-            self._pending = None
+            self._pending, self._free_loans = None, _FREE_LOANS
             (self._resized_call(pending.signature) or self._new_call(pending.signature, pending.described)[0]).load()
         return True
 

@@ -327,9 +327,10 @@ def test_calls_that_wait_for_the_same_job_look_it_up_once(empty_cache, monkeypat
     assert ck.report()[0].ours and looked_up == ["start_planning"]
 
 
-def test_a_class_that_has_never_run_serves_while_the_next_one_is_planned(empty_cache, monkeypatch):
+def test_a_class_that_has_never_run_is_lent_for_a_while_before_the_next_is_planned(empty_cache, monkeypatch):
     monkeypatch.setattr(enabling._POLLING, "attempt", lambda start: start())
     monkeypatch.setattr(calls, "HOST", parse_target("host:gfx942"))
+    monkeypatch.setattr(instance, "_FREE_LOANS", 2)
     planned, finished, run = [], threading.Event(), background._Planning.run
 
     def plan_only_the_first(self):
@@ -346,6 +347,13 @@ def test_a_class_that_has_never_run_serves_while_the_next_one_is_planned(empty_c
                 time.sleep(0.05)
                 got = conv(x := torch.randn(1, 5, next(lengths)))
             assert ck.report()[-1].ours and not ck.report()[0].ours
+            conv(x)
+            time.sleep(0.05)
+            assert len(planned) == 1
+            conv(x)
+            while len(planned) == 1 and time.monotonic() < deadline:
+                time.sleep(0.01)
+            assert len(planned) == 2
     finally:
         finished.set()
     assert_same(got, conv(x))
