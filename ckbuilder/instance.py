@@ -237,19 +237,23 @@ class Instance:
         call = self._calls.get(signature) or self._resized_call(signature)
         if call and call.is_loaded:
             return call
+        if waits:
+            call = call or self._prepare(operands, out, named)[0]
+            start_kernels(call.choice.kernels, call.choice.target)
+            return call
         if is_busy:
             return None
-        if not (call or waits) and self._free_loans and self._resized_call(signature, borrows=True):
+        if call is None and self._free_loans and self._resized_call(signature, borrows=True):
             self._free_loans -= 1
             return None
         arguments, _, device = described = self._reader.describe(operands, out, named)
         poll = None
-        if call is None and not waits:
+        if call is None:
             poll = start_planning(ClassEntry.of(self.problem, arguments, self._target_on(device), self._wanted))
         if poll is None:
             call = call or self._prepare(operands, out, named)[0]
             poll = poll_for_kernels(call.choice.kernels, call.choice.target)
-            if poll() or waits:
+            if poll():
                 return call
         self._pending = _Pending(poll, signature, described)
         return None
