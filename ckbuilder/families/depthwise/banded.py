@@ -159,14 +159,11 @@ class BandedConfig:
             return VectorisedView(view, True, channels)
         return VectorisedView(view, False, math.gcd(view.vector(False), row_pixels))
 
-    @property
-    def channel_tiles(self) -> int:
-        return ceil_div(self.geometry.channel_count, self.tile_channels)
-
     def block_iterations(self, tasks: int) -> int:
         """Four waves of blocks balance the SMs or CUs. Wgrad has one, since each block adds a partial result."""
         waves = 1 if self.geometry.is_wgrad else 4
-        splits = max(waves * self.occupancy * self.target.multiprocessors // self.channel_tiles, 1)
+        channel_tiles = self.geometry.channel_tiles(self.tile_channels)
+        splits = max(waves * self.occupancy * self.target.multiprocessors // channel_tiles, 1)
         return maximum(ceil_div(tasks, splits), 1)
 
 
@@ -226,7 +223,8 @@ def _microseconds(config: BandedConfig, sizes: StripSizes, model: BandedCoeffici
     tasks = sizes.strips(config.strips.cols) * sizes.strip_steps
     iterations = config.block_iterations(tasks)
     splits = ceil_div(tasks, iterations)
-    blocks = ceil_div(splits * config.channel_tiles, target.multiprocessors)  # On the busiest SM or CU.
+    channel_tiles = geometry.channel_tiles(config.tile_channels)
+    blocks = ceil_div(splits * channel_tiles, target.multiprocessors)  # On the busiest SM or CU.
 
     throughput = blocks * iterations * task_cycles
 

@@ -109,16 +109,13 @@ class BandedStripsConfig:
         """A SIMD needs a second wave, to multiply while the first waits."""
         return self.shared_bytes <= self.target.shared_bytes and self.occupancy * self.waves >= 2 * SIMDS
 
-    @property
-    def channel_tiles(self) -> int:
-        return ceil_div(self.geometry.channel_count, self.tile_channels)
-
     def iterations(self, sizes: StripSizes) -> int:
         return ceil_div(sizes.strips(self.strips.cols), _STRIPS) * sizes.strip_steps
 
     def block_iterations(self, sizes: StripSizes) -> int:
         """One wave of blocks shares the rows evenly. Blocks take whole strips if that costs less than a cut in one."""
-        splits = max(self.occupancy * self.target.multiprocessors // self.channel_tiles, 1)
+        channel_tiles = self.geometry.channel_tiles(self.tile_channels)
+        splits = max(self.occupancy * self.target.multiprocessors // channel_tiles, 1)
         rows = maximum(ceil_div(self.iterations(sizes), splits), 1)
         missing = round_up(rows, sizes.strip_steps) - rows
         is_cheap = minimum(self.strips.rows.taps // maximum(missing, 1), 1)
@@ -150,7 +147,8 @@ def _microseconds(config: BandedStripsConfig, sizes: StripSizes, model: BandedSt
     geometry, target, taps, height = config.geometry, config.target, config.strips.rows.taps, sizes.strip_steps
     iterations = config.block_iterations(sizes)
     splits = ceil_div(config.iterations(sizes), iterations)
-    blocks = ceil_div(splits * config.channel_tiles, target.multiprocessors)  # On the busiest SM or CU.
+    channel_tiles = geometry.channel_tiles(config.tile_channels)
+    blocks = ceil_div(splits * channel_tiles, target.multiprocessors)  # On the busiest SM or CU.
 
     # Each run of rows fills the pipeline again. A whole strip leaves out the padding at one end.
     runs = iterations / height + (iterations % height > 0)

@@ -136,7 +136,7 @@ class StripGrid:
         strips, geometry, target = self.strips, self.strips.geometry, program.target
         iterations = ceil_div(strips.task_count, self.tasks_per_iteration) * self.iterations_per_task
         splits = Dynamic(maximum(ceil_div(iterations, self.block_iterations), 1), "splits")
-        blocks = splits * geometry.batches * ceil_div(geometry.channel_count, self.tile_channels)
+        blocks = splits * geometry.batches * geometry.channel_tiles(self.tile_channels)
 
         split_k = None
         if geometry.is_wgrad:

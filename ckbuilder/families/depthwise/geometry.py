@@ -248,6 +248,9 @@ class DepthwiseGeometry:
         """Whether it is unknown which strips divide the width."""
         return isinstance(self.window.axes[-1].output_size, Dynamic) and not self.has_imagenet_image
 
+    def channel_tiles(self, tile_channels: int) -> int:
+        return ceil_div(self.channel_count, tile_channels)
+
     def activation_bytes(self, sizes: StripSizes) -> tuple[int, int]:
         """Those of the whole input, and of the whole output."""
         planes, (input_pixels, output_pixels) = sizes.batch * self.channel_count, sizes.plane_pixels

@@ -74,7 +74,7 @@ class SlidingWindowCost:
         geometry, rows, cols = config.geometry, config.rows, config.cols
         self.config, self.geometry, self.target, self.sizes, self.model = config, geometry, config.target, sizes, model
         self.strips, self.occupancy = sizes.strips(cols), config.occupancy
-        self.blocks_per_split = ceil_div(geometry.channel_count, config.tile_channels) * int(geometry.batches)
+        self.blocks_per_split = geometry.channel_tiles(config.tile_channels) * int(geometry.batches)
         self.dram_cycles = self._dram_cycles()
 
         # A thread's instructions for each step, for each task, and once for its block.
