@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from ckbuilder.index.dynamic import interval_of
 from ckbuilder.index.products import Product
@@ -36,10 +37,17 @@ def size_class(size: int, target: Target, smallest: int = 64) -> int:
         return size
     if target is HOST:  # On a CPU a new kernel costs more than a better tile saves.
         return smallest * smallest
+    sizes, starts = _size_classes(smallest)
+    return sizes[interval_of(size, starts)]
+
+
+@cache
+def _size_classes(smallest: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The size that each class counts as, and where each but the first starts."""
     powers = [4**exponent for exponent in range(_MAX_CLASS_EXPONENT + 1) if 4**exponent >= smallest // 2]
     # A size that lies halfway between two powers, such as 128 or 512, goes to the one that is a power of 16.
-    starts = [2 * power + (power.bit_length() % 4 == 1) for power in powers[:-1]]
-    return int(max(powers[interval_of(size, starts)], smallest))
+    starts = tuple(2 * power + (power.bit_length() % 4 == 1) for power in powers[:-1])
+    return tuple(max(power, smallest) for power in powers), starts
 
 
 def expected_tiles(side: int, tile: int, is_open: bool) -> float:
