@@ -157,7 +157,7 @@ class Service:
             self._remember(job, self._running.pop(job))
 
 
-SERVICE = Service(background_share=3 / 4)
+SERVICE = Service(background_share=7 / 8)
 """With a compiler on every core, the program's own steps took twice as long."""
 
 

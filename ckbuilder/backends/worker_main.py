@@ -4,6 +4,7 @@ Its arguments are a Python file, the descriptor of a connection, and the seconds
 each (function of that file, arguments) with the function's result.
 """
 
+import gc
 import os
 import runpy
 import sys
@@ -14,7 +15,10 @@ _NICENESS = 5
 
 
 def _serve(module: str, connection: Connection, idle_seconds: float) -> None:
+    gc.disable()  # Imports make many objects and no garbage, and no kernel compiles until a planner has started.
     functions = runpy.run_path(module)
+    gc.freeze()
+    gc.enable()
     try:
         while connection.poll(idle_seconds):
             name, arguments = connection.recv()

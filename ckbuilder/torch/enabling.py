@@ -64,7 +64,7 @@ class _Route:
                 warnings.warn(f"{row.operator} stays on PyTorch's kernel: {row.reason}", stacklevel=2)
             return None
         if is_first:
-            self.is_ready, row.kernels = is_ready, [name for each in launchers for name in each.kernel_names]
+            self.is_ready, row.kernels = is_ready, sum((each.kernel_names for each in launchers), ())
         row.ours += 1
         return find_result(tensors, outputs)
 

@@ -28,7 +28,7 @@ Entry: TypeAlias = tuple[tuple[Any, ...], Callable[..., bool], T]
 
 MAX_KINDS = 4096
 _MAX_KINDS_OF_ONE_SIZE = 64
-_MAX_RECENT_SIZES = 128
+_MAX_RECENT_SIZES = 32
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _numel, _data_ptr = Tensor.numel, Tensor.data_ptr
 

@@ -8,7 +8,7 @@ _BURST_SECONDS = 0.03
 
 
 class RateLimit:
-    """A token bucket of seconds. It fills with a share of the time that passes, and holds one burst."""
+    """A token bucket of seconds. It fills with a share of the time that passes, and holds or owes one burst."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._seconds, self._filled_at = clock, _BURST_SECONDS, clock()
@@ -22,5 +22,6 @@ class RateLimit:
             return False
         if start():
             return True
-        self._seconds -= self._clock() - began
+        # A pause that is not the attempt's own, such as a garbage collection, must not keep finished kernels waiting.
+        self._seconds = max(self._seconds - (self._clock() - began), -_BURST_SECONDS)
         return False

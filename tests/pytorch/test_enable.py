@@ -399,6 +399,19 @@ def test_kernels_that_are_not_ready_take_a_third_of_the_time(is_ready):
     assert len(attempts) * 0.01 == pytest.approx(10 * (10 / 11 if is_ready else 1 / 3), rel=0.02)
 
 
+def test_one_long_pause_does_not_keep_finished_kernels_waiting():
+    now = [0.0]
+    limit = RateLimit(lambda: now[0])
+
+    def pause():
+        now[0] += 5
+        return False
+
+    limit.attempt(pause)
+    now[0] += 0.1
+    assert limit.attempt(lambda: True)
+
+
 def test_a_deterministic_program_waits():
     conv, x = nn.Conv1d(2, 7, 2), torch.randn(1, 2, 9)
     with ck.enable(cpu=True), torch.backends.cudnn.flags(enabled=True, deterministic=True):
