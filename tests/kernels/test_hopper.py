@@ -395,6 +395,22 @@ def test_open_image_sizes_share_a_few_weight_gradients():
     assert len(kernels) <= 10
 
 
+@pytest.mark.parametrize(
+    ("batch", "side", "channels", "filters", "dilation"), [(24, 17, 1024, 128, 4), (32, 13, 320, 768, 6)]
+)
+def test_a_weight_gradient_with_much_padding_loads_few_lines_for_its_products(batch, side, channels, filters, dilation):
+    """On an H100, tiles with 192 channels and under 128 filters took 1.3 times as long."""
+    sizes = {"batch": batch, "input_size": side, "in_channels": channels, "out_channels": filters, "filter_size": 3}
+    fields = {
+        "direction": "backward_weight",
+        "layout": "NHWC",
+        "dtype": "bf16",
+        "dilation": dilation,
+        "padding": dilation,
+    }
+    assert ConvolutionBuilder(fields | sizes, "sm_90").candidates()[0].settings["tile_m"] >= 128
+
+
 def test_only_what_tma_cannot_address_is_copied():
     def kernels(fields):
         return [name.partition("<")[0] for name in ConvolutionBuilder(parse_problem(fields), "sm_90").kernel_names()]

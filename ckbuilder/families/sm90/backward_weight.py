@@ -11,6 +11,7 @@ several images.
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from ckbuilder.elements import Element
 from ckbuilder.families.base import Decline
@@ -182,7 +183,23 @@ class BackwardWeightSearch(Sm90Search):
             b_line_bytes = swizzle_bytes(self.chunk * self.element_bytes)
             b_boxes = 1 if config.halo else config.tile[1] // self.chunk
         is_im2col = config.halo is None and not self.tensors.is_gemm and not self.tensors.is_batch_minor
-        return TmaTraffic((a_line_bytes, b_line_bytes), (a_boxes, b_boxes), (False, is_im2col), self._cp_async_bytes)
+        return TmaTraffic(
+            (a_line_bytes, b_line_bytes),
+            (a_boxes, b_boxes),
+            (False, is_im2col),
+            self._cp_async_bytes,
+            padding_lines=b_boxes * config.tile_k * self._padding_share if is_im2col else 0,
+        )
+
+    @cached_property
+    def _padding_share(self) -> float:
+        """Of the pixels that the filter's first tap reads. The cost of every line allows for a border of one pixel."""
+        inside = 1.0
+        for axis in self.tensors.axes:
+            if type(axis.before) is int and axis.before > 1:
+                outputs = size_class(axis.output_size, self.target, 4)
+                inside *= max(1 - ceil_div(axis.before, axis.stride) / outputs, 0)
+        return 1 - inside
 
     def gemm(self, config: Sm90Config) -> TmaGemm:
         tensors, base = self.tensors, self.product

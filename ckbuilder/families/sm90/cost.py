@@ -57,6 +57,8 @@ class Sm90Coefficients(Coefficients):
     """For one of under 128 bytes."""
     wgrad_im2col_share: float
     """The share of those that a line takes in backward weight."""
+    wgrad_cycles_per_padding_line: float
+    """For one that lies in the padding there, which TMA is slow to fill with zeros."""
     tma_issue_cycles_per_box: float
     cp_async_cycles_per_copy: float
     """For each of a warp's instructions."""
@@ -232,6 +234,8 @@ class TmaTraffic(NamedTuple):
     evicts_a_first: bool = False
     has_few_channels: bool = False
     """Whether they fill at most half of the shortest k-tile, as a stem's do."""
+    padding_lines: float = 0
+    """In backward weight, the im2col lines of one k-tile that lie in the padding, for the tap that has most."""
 
     @staticmethod
     def of(config: Sm90Config, is_mn_major: tuple[bool, bool]) -> "TmaTraffic":
@@ -350,6 +354,7 @@ class Sm90Cost(NamedTuple):
             lines * (model.tma_cycles_per_stacked_line if self._is_stacked else model.tma_cycles_per_line),
             boxes * model.tma_issue_cycles_per_box,
             im2col,
+            traffic.padding_lines * model.wgrad_cycles_per_padding_line,
             copies * model.cp_async_cycles_per_copy,
             latency,
             model.min_k_tile_cycles,
