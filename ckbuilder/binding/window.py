@@ -1,5 +1,6 @@
 """Binds a convolution or a rearrangement."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -112,6 +113,9 @@ def _measure(geometry: _Geometry, arrays: list[tuple[Storage, Given]]) -> tuple[
         if any(axis not in extents for axis in letters):
             can_tell = field == "input_size" or problem.op == "conv"
             raise ArgumentError(f"{field}: the operands cannot tell it. Declare it{', or pass out=' * can_tell}")
+    # A single pixel, as after pooling, is compiled in: its array is then a plain matrix in every layout.
+    if math.prod(extents[axis] for axis in image) == 1:
+        extents |= dict.fromkeys(image, 1)
     axes = geometry.axes(extents)
     extents |= {axis.output: axis.output_size for axis in axes}
     for storage, given in arrays:

@@ -155,6 +155,38 @@ def test_a_copy_is_costed_for_as_many_pixels_as_its_gemm(side, channels, stride)
     assert chosen.family == "GroupedConvBwdWeightTwoStage_Wgmma"
 
 
+@pytest.mark.parametrize(
+    ("fields", "batch", "side"),
+    [
+        (conv("NCHW", 58, 116, 3, groups=58, stride=2, dtype="bf16"), 8, 112),
+        (conv("NHWC", 116, 232, 3, groups=116, direction="backward_weight", dtype="bf16"), 1, 128),
+    ],
+)
+def test_a_depthwise_kernel_is_costed_for_as_many_pixels_as_a_gemm(fields, batch, side):
+    assert open_choice(fields, batch, [side, side]).family == "DeviceDepthwiseConv_Direct"
+
+
+@pytest.mark.parametrize("direction", Direction)
+def test_a_single_pixel_gets_the_kernels_of_a_declared_one(direction):
+    fields = conv("NCHW", 768, 48, 1, direction=direction)
+    left_open, declared = (open_choice(each, 256, [1, 1])._plan() for each in (fields, fields | {"input_size": 1}))
+    assert [each.kernel for each in left_open.launches] == [each.kernel for each in declared.launches]
+
+
+@pytest.mark.parametrize("target", ["host:sm_90", "host:gfx942", pytest.param(None, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("direction", Direction)
+@pytest.mark.sample(every=5)
+def test_one_instance_takes_single_pixels_and_larger_images(direction, target):
+    problem, target = (
+        parse_problem(conv("NCHW", 32, 16, 1, direction=direction)),
+        target or current_device().target.name,
+    )
+    instance = ConvolutionBuilder(problem, target).build()
+    for batch, sides in (3, [1, 1]), (3, [1, 2]), (5, [1, 1]):
+        case = make_case(sized(problem, batch, sides), target)
+        assert not case.compare(case.run(instance, out=case.blank())).complaint
+
+
 @pytest.mark.parametrize("side", [7, 14, 28])
 def test_tiles_divide_what_halving_makes_of_224_pixels(side):
     tile = open_choice(conv("NHWC", 256, 256, 3, groups=32), 128, [side, side]).settings["tile"]

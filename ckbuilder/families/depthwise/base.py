@@ -11,7 +11,7 @@ from ckbuilder.families.base import Candidate, Decline, Family, Launch, Plan, Se
 from ckbuilder.families.common.coefficients import Coefficients
 from ckbuilder.families.common.cost import size_class
 from ckbuilder.families.common.split_k import REDUCTION_KERNEL, SplitK, reduction_cycles
-from ckbuilder.families.depthwise.geometry import OUTPUT, DepthwiseGeometry, Strips
+from ckbuilder.families.depthwise.geometry import INPUT, OUTPUT, DepthwiseGeometry, Strips
 from ckbuilder.index.dynamic import maximum
 from ckbuilder.index.products import Product
 from ckbuilder.index.values import Dynamic, ceil_div
@@ -58,16 +58,17 @@ class DepthwiseFamily(Family):
 def _share_that_gemms_count(work: Convolution, target: Target) -> float:
     """Of the pixels that our cost models count. Our costs are scaled by it, so that both are for the same work.
 
-    With open sizes we take a size class for each axis, while a GEMM takes one for all pixels together, and the classes
-    end at about a million. On a 4096 x 4096 image its estimate is thus for a sixteenth of the work.
+    With open sizes we take a size class for each axis, while a GEMM takes one for all pixels together. Ours may all
+    round up, and its classes end at about a million: on a 4096 x 4096 image it estimates a sixteenth of the work.
     """
     geometry = DepthwiseGeometry(work, rows_are_batch=True)
     if not geometry.call_sizes().is_open:
         return 1
-    sizes = geometry.selection_sizes(target)
-    pixels = sizes.batch * sizes.plane_pixels[OUTPUT]
-    largest = size_class(Dynamic(pixels, "pixels"), target)
-    return largest / pixels if pixels > 2 * largest else 1
+    side = INPUT if geometry.is_backward_data else OUTPUT  # A GEMM counts the pixels of y, or of dy.
+    own, actual = (
+        sizes.batch * sizes.plane_pixels[side] for sizes in (geometry.selection_sizes(target), geometry.call_sizes())
+    )
+    return min(2 * size_class(actual, target) / own, 1)  # A class reaches up to twice its own size.
 
 
 def launch_bound(occupancy: int, target: Target) -> int:
