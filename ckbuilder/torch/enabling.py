@@ -63,7 +63,7 @@ class _Route:
                 self.lowered = None
                 warnings.warn(f"{row.operator} stays on PyTorch's kernel: {row.reason}", stacklevel=2)
             return None
-        if is_first:
+        if is_first:  # Rows pile up in a stream, and the garbage collector stops tracking a tuple of strings.
             self.is_ready, row.kernels = is_ready, sum((each.kernel_names for each in launchers), ())
         row.ours += 1
         return find_result(tensors, outputs)

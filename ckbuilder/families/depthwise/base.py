@@ -62,13 +62,14 @@ def _share_that_gemms_count(work: Convolution, target: Target) -> float:
     round up, and its classes end at about a million: on a 4096 x 4096 image it estimates a sixteenth of the work.
     """
     geometry = DepthwiseGeometry(work, rows_are_batch=True)
-    if not geometry.call_sizes().is_open:
+    actual = geometry.call_sizes()
+    if not actual.is_open:
         return 1
     side = INPUT if geometry.is_backward_data else OUTPUT  # A GEMM counts the pixels of y, or of dy.
-    own, actual = (
-        sizes.batch * sizes.plane_pixels[side] for sizes in (geometry.selection_sizes(target), geometry.call_sizes())
-    )
-    return min(2 * size_class(actual, target) / own, 1)  # A class reaches up to twice its own size.
+    typical = geometry.selection_sizes(target)
+    own_pixels = typical.batch * typical.plane_pixels[side]
+    gemm_pixels = size_class(actual.batch * actual.plane_pixels[side], target)
+    return min(2 * gemm_pixels / own_pixels, 1)  # A class reaches up to twice its own size.
 
 
 def launch_bound(occupancy: int, target: Target) -> int:
